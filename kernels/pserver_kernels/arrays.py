@@ -1,0 +1,89 @@
+"""Array types, the dtypes that tables may have, and the checks that every id passes."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = Any
+"""A NumPy or a CuPy array."""
+HostArray: TypeAlias = npt.NDArray[Any]
+Indices: TypeAlias = npt.NDArray[np.int64]
+DType: TypeAlias = np.dtype[Any]
+
+TABLE_DTYPES = tuple(np.dtype(name) for name in ("float32", "float64", "complex64", "complex128"))
+MAX_HEIGHT = 2**63 - 1
+CACHE_LINE = 64
+
+
+def is_cupy(array: object) -> bool:
+    return type(array).__module__.startswith("cupy")
+
+
+def real_dtype(dtype: DType) -> DType:
+    """The dtype of one component: float32 for complex64."""
+    return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
+
+
+def complex_dtype(dtype: DType) -> DType:
+    return np.promote_types(dtype, np.complex64)
+
+
+def as_real(values: Array) -> Array:
+    """A C-contiguous matrix viewed as real numbers: a complex one becomes twice as wide."""
+    return values.view(real_dtype(values.dtype)) if values.dtype.kind == "c" else values
+
+
+def aligned_bytes(size: int) -> HostArray:
+    """Uninitialised bytes that start on a cache line, so that no row straddles more lines than it must."""
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    start = -address_of(raw) % CACHE_LINE
+    return raw[start : start + size]
+
+
+def address_of(array: HostArray) -> int:
+    return int(array.ctypes.data)
+
+
+def as_integer(value: object, subject: str, low: int = 0, high: int = MAX_HEIGHT) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{subject} is {value!r}, expected an integer")
+    if not low <= value <= high:
+        bounds = f"at least {low}" if value < low else f"at most {high}"
+        raise ValueError(f"{subject} is {value}, expected {bounds}")
+    return int(value)
+
+
+def as_ids(ids: Any, subject: str = "ids") -> Array:
+    """`ids` as a C-contiguous int64 array of the same shape. A uint64 keeps its bits."""
+    if is_cupy(ids):
+        array = ids
+    else:
+        array = np.asarray(ids)
+        if not hasattr(ids, "dtype") and (array.dtype.kind in "fO" or array.size == 0):
+            # NumPy makes floats of a list that mixes -1 and 2**63, and of an empty one.
+            array = _exact_ids(np.array(ids, dtype=object), subject)
+        elif array.dtype.kind == "O":
+            array = _exact_ids(array, subject)
+    if array.dtype.kind not in "iu":
+        if array.size:
+            raise TypeError(f"{subject}[0] is {array.ravel()[0]!r}: ids must be integers, not {array.dtype}")
+        return array.real.astype(np.int64)
+    return array.astype(np.int64, order="C", copy=False)
+
+
+def _exact_ids(items: HostArray, subject: str) -> HostArray:
+    bits = [
+        as_integer(item, f"{subject}[{position}]", -(2**63), 2**64 - 1) % 2**64
+        for position, item in enumerate(items.ravel())
+    ]
+    return np.array(bits, np.uint64).reshape(items.shape)
+
+
+def check_range(ids: Array, height: int, subject: str = "ids", remedy: str = "") -> None:
+    """Refuse int64 ids outside `[0, height)`, naming the first."""
+    unsigned = ids.ravel().view(np.uint64)
+    if unsigned.size and int(unsigned.max()) >= height:
+        first = int((unsigned >= np.uint64(height)).argmax())
+        position = ", ".join(str(axis) for axis in np.unravel_index(first, ids.shape or (1,)))
+        raise ValueError(f"{subject}[{position}] is {int(ids.ravel()[first])}, outside [0, {height}){remedy}")

@@ -1,0 +1,106 @@
+"""Rows kept in separate blocks of memory, and the kernels that move them.
+
+Slot `s` is row `s & (2**shift - 1)` of block `s >> shift`. A shard's table grows by blocks, and a trainer's
+batch has one block a shard, so the same kernels serve both. A layout is `[shift, row bytes, *block addresses]`.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numba import types
+
+from ..arrays import CACHE_LINE, HostArray, Indices, address_of, aligned_bytes
+from .jit import I64, NONE, helper, kernel, reads, writes
+from .lanes import pointer, prefetch, row_loop
+
+ONE_BLOCK = 62
+BLOCK_BYTES = 64 << 20
+AHEAD = 12
+"""How many rows ahead kernels prefetch."""
+_PREFETCH_BYTES = 1024
+
+
+def layout_of(blocks: Sequence[HostArray], shift: int, row_bytes: int) -> Indices:
+    """The caller keeps `blocks` alive for as long as it uses the layout."""
+    return np.array([shift, row_bytes, *map(address_of, blocks)], np.int64)
+
+
+class Blocks:
+    """Memory for rows that grows without moving any. The system backs a page when it is first written."""
+
+    def __init__(self, row_bytes: int, capacity: int | None = None) -> None:
+        self._row_bytes = row_bytes
+        if capacity is None:
+            self._shift, self._blocks = (BLOCK_BYTES // row_bytes | 1).bit_length() - 1, []
+        else:
+            self._shift, self._blocks = ONE_BLOCK, [aligned_bytes(capacity * row_bytes)]
+        self.capacity = capacity or 0
+        self.layout = layout_of(self._blocks, self._shift, row_bytes)
+
+    def reserve(self, capacity: int) -> None:
+        while self.capacity < capacity:
+            self._blocks.append(aligned_bytes(self._row_bytes << self._shift))
+            self.capacity += 1 << self._shift
+            self.layout = layout_of(self._blocks, self._shift, self._row_bytes)
+
+    def read(self, slots: Indices, out: HostArray, offset: int = 0) -> None:
+        """Fill the matrix `out` from each slot's row, starting `offset` bytes in. Skips negative slots."""
+        if out.size:
+            gather(self.layout, offset, slots, out.view(np.uint8))
+
+    def write(self, slots: Indices, values: HostArray, offset: int = 0) -> None:
+        if values.size:
+            scatter(self.layout, offset, slots, values.view(np.uint8))
+
+
+@helper
+def locate(layout: Indices, slot: int) -> int:
+    """The address of a slot's row."""
+    shift = layout[0]
+    return layout[np.uint64(2 + (slot >> shift))] + (slot & ((1 << shift) - 1)) * layout[1]  # type: ignore[no-any-return]
+
+
+@helper
+def look_ahead(layout: Indices, slots: Indices, i: int, size: int) -> None:
+    """Prefetch the first `size` bytes of the row that the loop will reach soon."""
+    if i + AHEAD < len(slots):
+        slot = slots[np.uint64(i + AHEAD)]
+        if slot >= 0:
+            start = locate(layout, slot)
+            line, end = start & -CACHE_LINE, start + min(size, _PREFETCH_BYTES)
+            while line < end:
+                prefetch(line)
+                line += CACHE_LINE
+
+
+_copy_words = row_loop(lambda _, target, source: [source])
+
+
+@helper
+def copy_row(target: int, source: int, size: int) -> None:
+    _copy_words((np.float32(0),), size >> 2, (target, source))
+    if size & 3:
+        for byte in range(size & -4, size):
+            pointer(target, np.uint8)[byte] = pointer(source, np.uint8)[byte]
+
+
+@helper
+def start_of(array: HostArray) -> int:
+    return np.int64(array.ctypes.data)  # type: ignore[return-value]
+
+
+@kernel(NONE(reads(I64), I64, reads(I64), writes(types.uint8, 2)))
+def gather(layout: Indices, offset: int, slots: Indices, out: HostArray) -> None:
+    size, target = out.shape[1], start_of(out)
+    for i in range(len(slots)):
+        look_ahead(layout, slots, i, offset + size)
+        if slots[i] >= 0:
+            copy_row(target + i * size, locate(layout, slots[i]) + offset, size)
+
+
+@kernel(NONE(reads(I64), I64, reads(I64), reads(types.uint8, 2)))
+def scatter(layout: Indices, offset: int, slots: Indices, values: HostArray) -> None:
+    size, source = values.shape[1], start_of(values)
+    for i in range(len(slots)):
+        look_ahead(layout, slots, i, offset + size)
+        copy_row(locate(layout, slots[i]) + offset, source + i * size, size)

@@ -1,0 +1,129 @@
+"""Kernels on ids: finding the distinct ones, and placing them on shards."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from ..arrays import HostArray, Indices
+from .jit import I64, NONE, helper, kernel, reads, writes
+
+SHARD_SHIFT = 40
+"""A routed id's slot is `shard << SHARD_SHIFT | its place in that shard's part`."""
+
+_U = np.uint64
+_ODD_1, _ODD_2 = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_MULTIPLIERS = (_U(_ODD_1), _U(_ODD_2))
+_INVERSES = (_U(pow(_ODD_2, -1, 2**64)), _U(pow(_ODD_1, -1, 2**64)))
+GOLDEN = _U(0x9E3779B97F4A7C15)
+
+
+@helper
+def mix(x: Any) -> Any:
+    """The finaliser of SplitMix64, a bijection on uint64."""
+    x = (x ^ (x >> _U(30))) * _MULTIPLIERS[0]
+    x = (x ^ (x >> _U(27))) * _MULTIPLIERS[1]
+    return x ^ (x >> _U(31))
+
+
+class Distinct(NamedTuple):
+    ids: Indices
+    """Each id once, in order of first appearance."""
+    inverse: Indices
+    """Where each input is in `ids`."""
+    first: HostArray
+    """Whether each input is the first with its id."""
+
+
+def distinct(ids: Indices) -> Distinct:
+    count = len(ids)
+    bits = (2 * count + 8).bit_length()
+    unique, inverse, first = (
+        np.empty(count + 1, np.int64),
+        np.empty(count, np.int64),
+        np.empty(count, np.bool_),
+    )
+    found = _distinct(ids, np.zeros(1 << bits, np.uint32), 64 - bits, unique, inverse, first)
+    return Distinct(unique[1 : found + 1], inverse, first)
+
+
+@kernel(I64(reads(I64), writes(types.uint32), I64, writes(I64), writes(I64), writes(types.boolean)))
+def _distinct(
+    ids: Indices, table: HostArray, shift: int, unique: Indices, inverse: Indices, first: Any
+) -> int:
+    # Entries count from 1. An empty one leads to unique[0], which holds the id being sought, so that "new" and
+    # "seen" take the same path: on skewed ids a branch between them cannot be predicted.
+    mask, found = _U(len(table) - 1), 0
+    for i in range(len(ids)):
+        key = ids[i]
+        unique[0] = key
+        spread = _U(key) * GOLDEN
+        place = ((spread ^ (spread >> _U(32))) * GOLDEN) >> _U(shift)
+        while unique[table[place]] != key:
+            place = (place + _U(1)) & mask
+        entry = np.int64(table[place])
+        new = np.int64(entry == 0)
+        unique[_U(found + 1) * _U(new)] = key
+        found += new  # type: ignore[assignment]
+        entry += new * found
+        table[place] = entry
+        inverse[i] = entry - 1
+        first[i] = new
+    return found
+
+
+def shuffle(ids: Indices, height: int | None, *, undo: bool = False) -> Indices:
+    """A fixed bijection on `[0, height)`, or on all 64-bit ids. Stored data depends on it: it never changes."""
+    last = 2**64 - 1 if height is None else max(height - 1, 0)
+    out = np.empty(len(ids), np.int64)
+    _shuffle(ids, _U(last), last.bit_length(), *(_INVERSES if undo else _MULTIPLIERS), out)
+    return out
+
+
+@kernel(NONE(reads(I64), types.uint64, I64, types.uint64, types.uint64, writes(I64)))
+def _shuffle(ids: Indices, last: Any, bits: int, one: Any, two: Any, out: Indices) -> None:
+    # Each step is a bijection on `bits` bits, and a shift of half of them or more undoes itself. Repeating
+    # until the value is in range again keeps it a bijection on the range.
+    mask, half = ~_U(0) >> _U(64 - max(bits, 1)), _U(bits // 2 + 1)
+    for i in range(len(ids)):
+        x = _U(ids[i])
+        while True:
+            x = ((x ^ (x >> half)) * one) & mask
+            x = ((x ^ (x >> half)) * two) & mask
+            x ^= x >> half
+            if x <= last:
+                break
+        out[i] = x
+
+
+class Routes(NamedTuple):
+    slots: Indices
+    """Each input's section and its place there; see SHARD_SHIFT."""
+    order: Indices
+    """The inputs' indices, grouped by section and otherwise in order."""
+    counts: Indices
+
+
+def route(positions: Indices, starts: HostArray) -> Routes:
+    """Group positions, read as unsigned, by the last section whose uint64 start is not above them."""
+    routes = Routes(np.empty_like(positions), np.empty_like(positions), np.zeros(len(starts), np.int64))
+    _route(positions, starts, *routes, np.empty(len(starts), np.int64))
+    return routes
+
+
+@kernel(NONE(reads(I64), reads(types.uint64), writes(I64), writes(I64), writes(I64), writes(I64)))
+def _route(positions: Indices, starts: Any, slots: Indices, order: Indices, counts: Any, begins: Any) -> None:
+    for i in range(len(positions)):
+        position, section, span = _U(positions[i]), _U(0), _U(len(starts))
+        while span > _U(1):
+            half = span >> _U(1)
+            section += half * _U(starts[section + half] <= position)
+            span -= half
+        slots[i] = np.int64(section) << SHARD_SHIFT | counts[section]
+        counts[section] += 1
+    total = 0
+    for shard in range(len(counts)):
+        begins[shard] = total
+        total += counts[shard]
+    for i in range(len(positions)):
+        order[_U(begins[_U(slots[i] >> SHARD_SHIFT)] + (slots[i] & ((1 << SHARD_SHIFT) - 1)))] = i

@@ -1,0 +1,98 @@
+"""The optimizer updates. Each formula gets the row `p`, its state and the summed gradient `g`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..arrays import HostArray, Indices
+from ..rules import Coefficients, Rule
+from .blocks import locate, look_ahead, start_of
+from .jit import FLOATS, I64, NONE, kernel, reads
+from .lanes import Lanes, pointer, row_loop
+
+
+def _rule(formula: Callable[..., list[Lanes]]) -> Any:
+    """A row loop that decays the row and scales the gradient before it applies `formula`."""
+
+    def prepared(numbers: list[Any], p: Lanes, *rest: Lanes) -> list[Lanes]:
+        c: Any = Coefficients(*numbers[:-1])
+        return formula(c, numbers[-1], p * c.keep, *rest[:-1], rest[-1] * c.scale)
+
+    return row_loop(prepared)
+
+
+@_rule
+def _sgd(c: Any, _: Lanes, p: Lanes, g: Lanes) -> list[Lanes]:
+    return [p - c.rate * g]
+
+
+@_rule
+def _momentum(c: Any, _: Lanes, p: Lanes, u: Lanes, g: Lanes) -> list[Lanes]:
+    u = c.beta1 * u + g
+    return [p - c.rate * u, u]
+
+
+@_rule
+def _adagrad(c: Any, _: Lanes, p: Lanes, s: Lanes, g: Lanes) -> list[Lanes]:
+    s = s + g * g
+    return [p - c.rate * g / (s.sqrt() + c.eps), s]
+
+
+@_rule
+def _rowwise_adagrad(c: Any, denominator: Lanes, p: Lanes, g: Lanes) -> list[Lanes]:
+    return [p - c.rate * g / denominator]
+
+
+@_rule
+def _adam(c: Any, _: Lanes, p: Lanes, m: Lanes, v: Lanes, g: Lanes) -> list[Lanes]:
+    m = c.beta1 * m + c.rest1 * g
+    v = c.beta2 * v + c.rest2 * (g * g)
+    return [p - c.rate * m / (v.sqrt() + c.eps), m, v]
+
+
+@_rule
+def _ftrl(c: Any, largest: Lanes, p: Lanes, n: Lanes, z: Lanes, g: Lanes) -> list[Lanes]:
+    # An infinite n would make the next difference of roots NaN, so it stops at the largest finite number.
+    grown = n + g * g
+    grown = grown.if_at_most(largest, grown, largest)
+    z = z + (g - p * (grown.sqrt() - n.sqrt()) / c.rate)
+    zero, denominator = p.constant(0.0), grown.sqrt() / c.rate + c.twice_l2
+    # The denominator is zero only where g * g underflowed and there is no l2.
+    shrunk = denominator.if_at_most(zero, zero, (c.l1.with_sign_of(z) - z) / denominator)
+    return [abs(z).if_at_most(c.l1, zero, shrunk), grown, z]
+
+
+_SGD, _MOMENTUM, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _FTRL = map(int, Rule)
+
+
+@kernel(*(NONE(reads(I64), reads(I64), reads(T, 2), I64, reads(T)) for T in FLOATS))
+def update(layout: Indices, slots: Indices, gradient: HostArray, rule: int, numbers: HostArray) -> None:
+    """Update each non-negative slot with its row of `gradient`. `numbers` are the Coefficients."""
+    real, width, source, k = gradient.dtype.type, gradient.shape[1], start_of(gradient), numbers
+    size = width * gradient.itemsize
+    shared = (k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7], k[8], k[9])
+    c = (*shared, np.finfo(real).max)
+    for i in range(len(slots)):
+        look_ahead(layout, slots, i, layout[1])
+        if slots[i] < 0:
+            continue
+        p, g = locate(layout, slots[i]), source + i * size
+        if rule == _SGD:
+            _sgd(c, width, (p, g))
+        elif rule == _MOMENTUM:
+            _momentum(c, width, (p, p + size, g))
+        elif rule == _ADAGRAD:
+            _adagrad(c, width, (p, p + size, g))
+        elif rule == _ADAM:
+            _adam(c, width, (p, p + size, p + 2 * size, g))
+        elif rule == _FTRL:
+            _ftrl(c, width, (p, p + size, p + 2 * size, g))
+        else:
+            scale, eps, squares = k[0], k[3], real(0)
+            for column in range(width):
+                scaled = gradient[i, column] * scale
+                squares += scaled * scaled
+            state = pointer(p + size, real)
+            state[0] += squares / real(width)
+            _rowwise_adagrad((*shared, np.sqrt(state[0]) + eps), width, (p, g))

@@ -1,0 +1,82 @@
+"""A table's rows in host memory, each beside its optimizer state."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..arrays import HostArray, Indices, as_real
+from ..backend import Contribution, Staged
+from ..rules import Coefficients, RowFormat
+from . import optimizers
+from .blocks import ONE_BLOCK, Blocks, layout_of
+from .first_values import fill_first_values
+from .sums import accumulate, peak
+
+_BATCH_BYTES = 1 << 20
+
+
+class CpuStore:
+    def __init__(self, row_format: RowFormat, capacity: int | None) -> None:
+        self._format = row_format
+        self._blocks = Blocks(row_format.row_bytes, capacity)
+        self._state_offset = row_format.width * row_format.dtype.itemsize
+
+    @property
+    def capacity(self) -> int:
+        return self._blocks.capacity
+
+    def growth(self, rows: int) -> int:
+        return rows * self._format.row_bytes
+
+    def reserve(self, capacity: int) -> None:
+        self._blocks.reserve(capacity)
+
+    def initialize(self, slots: Indices, ids: Indices) -> None:
+        form = self._format
+        batch = max(1, min(len(slots), _BATCH_BYTES // form.row_bytes))
+        rows = np.zeros((batch, form.width + form.state_width), form.dtype)
+        rows[:, form.width : form.width + form.accumulator_width] = form.accumulator
+        for start in range(0, len(slots), batch):
+            chosen = slots[start : start + batch]
+            fill_first_values(form.first, ids[start : start + batch], rows[: len(chosen), : form.width])
+            self._blocks.write(chosen, rows[: len(chosen)])
+
+    def gather(self, slots: Indices, ids: Indices, out: HostArray) -> None:
+        self._blocks.read(slots, out)
+        if len(slots) and slots.min() < 0:
+            unseen = np.flatnonzero(slots < 0)
+            rows = np.empty((len(unseen), self._format.width), self._format.dtype)
+            fill_first_values(self._format.first, ids[unseen], rows)
+            out[unseen] = rows
+
+    def read_state(self, slots: Indices, out: HostArray) -> None:
+        self._blocks.read(slots, out, self._state_offset)
+
+    def write(self, slots: Indices, values: HostArray, state: HostArray | None = None) -> None:
+        self._blocks.write(slots, values)
+        if state is not None:
+            self._blocks.write(slots, state, self._state_offset)
+
+    def stage(self, gradient: HostArray) -> Staged:
+        largest = peak(as_real(gradient))
+        if gradient.dtype.kind == "c":
+            gradient = np.ascontiguousarray(gradient.real)
+            largest = peak(gradient) if np.isfinite(largest) else largest
+        return Staged(gradient, largest)
+
+    def update(self, slots: Indices, parts: Sequence[Contribution], coefficients: Coefficients) -> None:
+        numbers = np.array(coefficients, self._format.dtype)
+        optimizers.update(
+            self._blocks.layout, slots, self._sum(len(slots), parts), int(self._format.rule), numbers
+        )
+
+    def _sum(self, count: int, parts: Sequence[Contribution]) -> HostArray:
+        if len(parts) == 1 and parts[0].positions is None:
+            return np.asarray(parts[0].gradient.values)
+        total = np.empty((count, self._format.width), self._format.dtype)
+        layout, unseen = layout_of([total], ONE_BLOCK, self._state_offset), np.ones(count, np.bool_)
+        for gradient, positions in parts:
+            places = np.arange(count) if positions is None else positions
+            accumulate(layout, places, unseen[places], gradient.values)
+            unseen[places] = False
+        return total

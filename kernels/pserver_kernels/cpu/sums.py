@@ -1,0 +1,83 @@
+"""Kernels that add rows: merging repeats, pooling bags, and the finite check."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from ..arrays import HostArray, Indices
+from .blocks import locate, look_ahead, start_of
+from .jit import FLOATS, I64, NONE, kernel, reads, writes
+from .lanes import Lanes, row_loop
+
+
+def _add(numbers: list[Lanes], total: Lanes, row: Lanes) -> list[Lanes]:
+    """`total += factor * row`, or `total = factor * row` where the row is the first of its sum."""
+    factor, first = numbers
+    term = factor * row
+    return [first.if_at_most(first.constant(0.0), total + term, term)]
+
+
+_add_row = row_loop(_add)
+
+
+@kernel(*(NONE(reads(I64), reads(I64), reads(types.boolean), reads(T, 2)) for T in FLOATS))
+def accumulate(layout: Indices, slots: Indices, first: HostArray, values: HostArray) -> None:
+    """Add each row of `values` to its slot, in order. A row that is marked `first` replaces what was there."""
+    real, width, source = values.dtype.type, values.shape[1], start_of(values)
+    size = width * values.itemsize
+    for i in range(len(slots)):
+        look_ahead(layout, slots, i, size)
+        _add_row((real(1), real(first[i])), width, (locate(layout, slots[i]), source + i * size))
+
+
+@kernel(*(NONE(reads(I64), reads(I64), reads(I64), reads(T), writes(T, 2)) for T in FLOATS))
+def pool(layout: Indices, slots: Indices, bounds: Indices, factors: HostArray, out: HostArray) -> None:
+    """`out[bag]` is the sum of its slots' rows, each times its factor if there are factors."""
+    real, width, target = out.dtype.type, out.shape[1], start_of(out)
+    size = width * out.itemsize
+    for bag in range(len(out)):
+        if bounds[bag] == bounds[bag + 1]:
+            for column in range(width):
+                out[bag, column] = 0
+        for i in range(bounds[bag], bounds[bag + 1]):
+            look_ahead(layout, slots, i, size)
+            factor = factors[i] if len(factors) else real(1)
+            _add_row((factor, real(i == bounds[bag])), width, (target + bag * size, locate(layout, slots[i])))
+
+
+@kernel(
+    *(NONE(reads(I64), reads(I64), reads(types.boolean), reads(I64), reads(T), reads(T, 2)) for T in FLOATS)
+)
+def unpool(
+    layout: Indices,
+    slots: Indices,
+    first: HostArray,
+    bounds: Indices,
+    factors: HostArray,
+    upstream: HostArray,
+) -> None:
+    """The gradient of `pool`, merged as `accumulate` does."""
+    real, width, source = upstream.dtype.type, upstream.shape[1], start_of(upstream)
+    size = width * upstream.itemsize
+    for bag in range(len(upstream)):
+        for i in range(bounds[bag], bounds[bag + 1]):
+            look_ahead(layout, slots, i, size)
+            factor = factors[i] if len(factors) else real(1)
+            _add_row((factor, real(first[i])), width, (locate(layout, slots[i]), source + bag * size))
+
+
+@kernel(types.int32(reads(types.int32), types.int32), I64(reads(I64), I64))
+def _largest(bits: HostArray, mask: Any) -> Any:
+    top = bits.dtype.type(0)
+    for i in range(len(bits)):
+        top = max(top, bits.dtype.type(bits[i] & mask))
+    return top
+
+
+def peak(values: HostArray) -> float:
+    """The largest magnitude in a contiguous float array; infinite or NaN if any element is."""
+    # Without their signs, floats order like their bits, with NaN last. Integer maxima vectorise exactly.
+    integer: Any = np.int32 if values.itemsize == 4 else np.int64
+    mask = integer((1 << (8 * values.itemsize - 1)) - 1)
+    return float(integer(_largest(values.reshape(-1).view(integer), mask)).view(values.dtype))

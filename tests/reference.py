@@ -1,0 +1,104 @@
+"""Plain NumPy versions of the arithmetic, written from the equations and sharing no code with the kernels."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+VECTORS = json.loads((Path(__file__).parent / "vectors.json").read_text())
+DTYPES = ["float32", "float64", "complex64", "complex128"]
+
+
+def array(case):
+    """An array of vectors.json."""
+    values = np.array(case["re"]) + 1j * np.array(case["im"]) if "im" in case else np.array(case["re"])
+    return values.astype(case["dtype"]).reshape(case["shape"])
+
+
+def random_values(rng, shape, dtype):
+    values = rng.standard_normal(shape)
+    if np.dtype(dtype).kind == "c":
+        values = values + 1j * rng.standard_normal(shape)
+    return values.astype(dtype)
+
+
+def real(values):
+    values = np.ascontiguousarray(values)
+    return values.view(values.real.dtype)
+
+
+def same_bits(a, b):
+    return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+
+
+def merged(ids, values):
+    """Id to the sum of its rows, added in the order given."""
+    sums = {}
+    for key, row in zip(np.asarray(ids).tolist(), values, strict=True):
+        sums[key] = sums[key] + row if key in sums else row.copy()
+    return sums
+
+
+def summed(parts):
+    """The add_n of several members' (ids, values): each merged first, then added in order."""
+    members = [merged(ids, values) for ids, values in parts]
+    return merged([key for m in members for key in m], [row for m in members for row in m.values()])
+
+
+def update_row(name, hyper, p, state, g, t):
+    """One update of a real row. `state` is a dict that starts empty. Rounds as the row's dtype does."""
+    f, lr = p.dtype.type, hyper["lr"]
+    eps, start = f(hyper.get("eps", 0)), f(hyper.get("initial_accumulator_value", 0))
+    p = p * f(1 - lr * hyper.get("decay", 0))
+    if name == "SGD":
+        if hyper.get("momentum"):
+            g = state["u"] = f(hyper["momentum"]) * state.get("u", f(0)) + g
+        return p - f(lr) * g
+    if name in ("Adagrad", "RowwiseAdagrad"):
+        state["s"] = state.get("s", start) + (
+            g * g if name == "Adagrad" else np.cumsum(g * g)[-1] / f(len(g))
+        )
+        return p - f(lr) * g / (np.sqrt(state["s"]) + eps)
+    if name == "Adam":
+        b1, b2 = hyper["betas"]
+        state["m"] = f(b1) * state.get("m", f(0)) + f(1 - b1) * g
+        state["v"] = f(b2) * state.get("v", f(0)) + f(1 - b2) * (g * g)
+        return p - f(lr * np.sqrt(1 - b2**t) / (1 - b1**t)) * state["m"] / (np.sqrt(state["v"]) + eps)
+    assert name == "FTRL"
+    l1, n = f(hyper["l1"]), state.get("n", start)
+    grown = state["n"] = n + g * g
+    z = state["z"] = state.get("z", f(0)) + (g - p * (np.sqrt(grown) - np.sqrt(n)) / f(lr))
+    with np.errstate(all="ignore"):
+        shrunk = (np.sign(z) * l1 - z) / (np.sqrt(grown) / f(lr) + f(2 * hyper["l2"]))
+    return np.where(np.abs(z) <= l1, f(0), shrunk)
+
+
+OPTIMIZERS = [
+    ("SGD", {"lr": 0.1}),
+    ("SGD", {"lr": 0.1, "momentum": 0.9, "decay": 0.01}),
+    ("Adagrad", {"lr": 0.1, "eps": 1e-10, "initial_accumulator_value": 0.1, "decay": 0.1}),
+    ("RowwiseAdagrad", {"lr": 0.1, "eps": 1e-10, "initial_accumulator_value": 0.2, "decay": 0.1}),
+    ("Adam", {"lr": 0.01, "betas": (0.9, 0.999), "eps": 1e-8, "decay": 0.1}),
+    ("FTRL", {"lr": 0.1, "l1": 0.5, "l2": 0.1, "initial_accumulator_value": 0.1, "decay": 0.1}),
+]
+
+
+class ReferenceTable:
+    """A table in a dict. `first(id)` gives a row's first values."""
+
+    def __init__(self, name, hyper, first, reduce="mean"):
+        self.name, self.hyper, self.first, self.reduce = name, hyper, first, reduce
+        self.rows, self.state, self.steps = {}, {}, 0
+
+    def pull(self, ids):
+        return np.array([self.rows[key] if key in self.rows else self.first(key) for key in ids])
+
+    def step(self, parts):
+        self.steps += 1
+        for key, g in summed(parts).items():
+            self.apply(key, real(g) * (1 / len(parts) if self.reduce == "mean" else 1))
+
+    def apply(self, key, g):
+        row = self.pull([key])[0]
+        state = self.state.setdefault(key, {})
+        self.rows[key] = update_row(self.name, self.hyper, real(row), state, g, self.steps).view(row.dtype)

@@ -8,11 +8,9 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pserver_kernels.cpu.jit import kernel
-
-Array = NDArray[Any]
+from ..arrays import Array
+from .jit import kernel
 
 
 def distances(a: Array, b: Array) -> Array:
@@ -28,15 +26,14 @@ def distances_gradient(a: Array, b: Array, upstream: Array) -> Array:
     dx, dy = np.zeros_like(x), np.zeros_like(y)
     weights = np.ascontiguousarray(upstream.T, x.dtype)
     _add_gradient(x, y, *_planes(b), weights, np.finfo(x.dtype).tiny, dx, dy)
-    gradient: Array = (dx + 1j * dy).T
-    return gradient
+    return (dx + 1j * dy).T
 
 
 def _planes(z: Array) -> tuple[Array, Array]:
     return np.ascontiguousarray(z.real.T), np.ascontiguousarray(z.imag.T)
 
 
-@kernel
+@kernel()
 def _add_distances(ax: Array, ay: Array, bx: Array, by: Array, out: Array) -> None:
     for k in range(ax.shape[0]):
         for i in range(ax.shape[1]):
@@ -46,7 +43,7 @@ def _add_distances(ax: Array, ay: Array, bx: Array, by: Array, out: Array) -> No
                 out[i, j] += np.sqrt(u * u + v * v)
 
 
-@kernel
+@kernel()
 def _add_gradient(
     ax: Array, ay: Array, bx: Array, by: Array, weights: Array, tiny: Any, dx: Array, dy: Array
 ) -> None:

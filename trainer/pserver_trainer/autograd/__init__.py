@@ -1,0 +1,1 @@
+"""A small reverse-mode tape over NumPy. `pserver.autograd` exports the public part."""

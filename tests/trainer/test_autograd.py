@@ -91,6 +91,7 @@ OPS = {
     "scale": (lambda a: model_ops.scale(a, -0.5), C),
     "as_real": (lambda a: model_ops.as_real(einsum("ij->ji", a)), C),
     "modulus": (model_ops.modulus, C),
+    "cubed_norm": (model_ops.cubed_norm, C),
     "phasor": (model_ops.phasor, R),
     "softplus": (model_ops.softplus, R),
     "cross_entropy": (lambda a: model_ops.cross_entropy(a, np.array([1, 0, 1])), R),

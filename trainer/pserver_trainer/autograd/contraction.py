@@ -1,6 +1,6 @@
 """Contraction of labelled arrays, two at a time, through `matmul` and so through BLAS.
 
-`numpy.einsum` alone plans again on every call, and before NumPy 2.4 keeps batched products from BLAS.
+`numpy.einsum` alone plans again on every call, and in older releases keeps batched products from BLAS.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,23 +19,29 @@ from pserver_trainer.autograd.tensor import Array
 Labelled = tuple[str, Array]
 
 
+class _Product(NamedTuple):
+    """One `matmul`: which operands it takes, and each one's labels and shape as a stack of matrices."""
+
+    operands: tuple[int, int]
+    orders: tuple[str, str]
+    stacks: tuple[Shape, Shape]
+    labels: str
+    shape: Shape
+
+
 def contract(operands: Sequence[Labelled], output: str) -> Array:
     """Multiply the operands and sum over the labels that `output` lacks. The result may be a view."""
     pending = list(operands)
     while len(pending) > 1:
-        i, j = _next_pair(tuple((labels, array.shape) for labels, array in pending), output)
-        right, left = pending.pop(j), pending.pop(i)
-        pending.append(_contract_pair(left, right, output + "".join(labels for labels, _ in pending)))
+        plan = _next_product(tuple((labels, array.shape) for labels, array in pending), output)
+        a, b = (
+            _arrange(pending[k], order).reshape(stack)
+            for k, order, stack in zip(plan.operands, plan.orders, plan.stacks, strict=True)
+        )
+        product = a * b if a.shape[2] == 1 else a @ b
+        pending = [operand for k, operand in enumerate(pending) if k not in plan.operands]
+        pending.append((plan.labels, product.reshape(plan.shape)))
     return _arrange(pending[0], output)
-
-
-@lru_cache(maxsize=1024)
-def _next_pair(operands: tuple[tuple[str, Shape], ...], output: str) -> tuple[int, int]:
-    equation = ",".join(labels for labels, _ in operands) + "->" + output
-    blanks = [np.broadcast_to(0.0, shape) for _, shape in operands]
-    path, _ = np.einsum_path(equation, *blanks, optimize=("greedy", 2**62))
-    i, j = sorted(path[1])[:2]
-    return i, j
 
 
 def _arrange(operand: Labelled, output: str) -> Array:
@@ -42,19 +49,26 @@ def _arrange(operand: Labelled, output: str) -> Array:
     return array if labels == output else np.asarray(np.einsum(f"{labels}->{output}", array))
 
 
-def _contract_pair(left: Labelled, right: Labelled, needed: str) -> Labelled:
-    (a_labels, a), (b_labels, b) = left, right
-    batch = "".join(x for x in a_labels if x in b_labels and x in needed)
-    inner = "".join(x for x in a_labels if x in b_labels and x not in needed)
-    rows = "".join(x for x in a_labels if x not in b_labels and x in needed)
-    columns = "".join(x for x in b_labels if x not in a_labels and x in needed)
-    sizes = dict(zip(a_labels + b_labels, a.shape + b.shape, strict=True))
+@lru_cache(maxsize=1024)
+def _next_product(operands: tuple[tuple[str, Shape], ...], output: str) -> _Product:
+    terms = [labels for labels, _ in operands]
+    blanks = [np.broadcast_to(0.0, shape) for _, shape in operands]
+    path, _ = np.einsum_path(",".join(terms) + "->" + output, *blanks, optimize=("greedy", 2**62))
+    i, j = path[1][:2]
+    # The side that has the output's first label goes left, which spares a transposed result.
+    if output[:1] not in terms[i]:
+        i, j = j, i
+    needed = output + "".join(term for k, term in enumerate(terms) if k not in (i, j))
+    left, right = terms[i], terms[j]
+    batch = "".join(x for x in left if x in right and x in needed)
+    inner = "".join(x for x in left if x in right and x not in needed)
+    rows = "".join(x for x in left if x not in right and x in needed)
+    columns = "".join(x for x in right if x not in left and x in needed)
+    sizes = dict(zip(left + right, operands[i][1] + operands[j][1], strict=True))
 
-    def stacked(operand: Labelled, *groups: str) -> Array:
-        shape = [math.prod(sizes[x] for x in group) for group in groups]
-        return _arrange(operand, "".join(groups)).reshape(shape)
+    def shape(*groups: str) -> Shape:
+        return tuple(math.prod(sizes[x] for x in group) for group in groups)
 
-    a, b = stacked(left, batch, rows, inner), stacked(right, batch, inner, columns)
-    product = a @ b if inner else a * b
-    labels = batch + rows + columns
-    return labels, product.reshape([sizes[x] for x in labels])
+    orders = (batch + rows + inner, batch + inner + columns)
+    stacks = (shape(batch, rows, inner), shape(batch, inner, columns))
+    return _Product((i, j), orders, stacks, batch + rows + columns, shape(*batch, *rows, *columns))

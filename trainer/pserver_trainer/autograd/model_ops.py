@@ -26,6 +26,12 @@ def modulus(z: Tensor) -> Tensor:
     return record("modulus", value, (z, lambda g: z.value * (g / np.where(value > 0, value, np.inf))))
 
 
+def cubed_norm(z: Tensor) -> Tensor:
+    """Σ |z|³."""
+    size = np.abs(z.value)
+    return record("cubed_norm", np.vdot(size * size, size), (z, lambda g: z.value * (3 * g * size)))
+
+
 def phasor(angle: Tensor) -> Tensor:
     """exp(i·angle). The rule's gradient is complex; the tape keeps its real part."""
     value = np.cos(angle.value) + 1j * np.sin(angle.value)

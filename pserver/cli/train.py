@@ -1,0 +1,128 @@
+"""`pserver train`: the flags, and the choice between starting a job and being one of its ranks."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from pserver.cli.job_flags import add_job_flags, at_least
+
+_LOCAL_SHARD_FLAGS = ("shards", "data_dir", "device")
+_JOB_FLAGS = (*_LOCAL_SHARD_FLAGS, "trainers", "max_restarts")
+# What a rank is told; every other flag is about the processes.
+_RANK_FLAGS = (
+    *("data", "train", "test", "label", "numeric"),
+    *("model", "rank", "epochs", "batch_size", "regularization", "lr", "seed"),
+)
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("train", help="train a bundled model on your data")
+    tasks = parser.add_subparsers(dest="task", required=True)
+
+    kge = tasks.add_parser(
+        "kge",
+        help="knowledge-graph embeddings",
+        description="Train knowledge-graph embeddings, and rank the held-out triples.",
+    )
+    add = kge.add_argument
+    add("--data", type=Path, required=True, metavar="DIR", help="holds train.txt, valid.txt and test.txt")
+    add("--model", choices=["complex", "rotate"], default="complex", help="ComplEx-N3 (default) or RotatE")
+    add(
+        "--regularization",
+        type=at_least(0, float),
+        metavar="W",
+        help="weight of the N3 penalty (default: 0.005 for complex, 0 for rotate)",
+    )
+    _add_shared_flags(kge, rank=100, rank_help="complex numbers a row", epochs=20, batch_size=100, lr=0.1)
+
+    ctr = tasks.add_parser(
+        "ctr",
+        help="click prediction",
+        description="Train a click model on delimited text, plain or gzipped, or on Parquet.",
+    )
+    add = ctr.add_argument
+    add("--train", type=Path, required=True, metavar="FILE", help="the examples to learn from")
+    add("--test", type=Path, required=True, metavar="FILE", help="the examples to measure on")
+    add("--model", choices=["lr", "fm"], default="lr", help="logistic regression (default) or an FM")
+    add("--label", metavar="COLUMN", help="the label's name in the header (default: label, click, ...)")
+    add("--numeric", metavar="A,B", help="the columns to bucket as numbers (default: I1, I2, ...)")
+    _add_shared_flags(ctr, rank=8, rank_help="factors an id, for fm", epochs=1, batch_size=128, lr=0.05)
+
+
+def _add_shared_flags(
+    parser: argparse.ArgumentParser, *, rank: int, rank_help: str, epochs: int, batch_size: int, lr: float
+) -> None:
+    for flag, kind, default, letter, text in [
+        ("--rank", at_least(1), rank, "R", rank_help),
+        ("--epochs", at_least(0), epochs, "E", "passes over the training data"),
+        ("--batch-size", at_least(1), batch_size, "B", "examples a step, shared among the trainers"),
+        ("--lr", at_least(0, float), lr, "RATE", "Adagrad's learning rate"),
+        ("--seed", at_least(0), 0, "S", "decides everything random"),
+    ]:
+        parser.add_argument(
+            flag, type=kind, default=default, metavar=letter, help=f"{text} (default: {default})"
+        )
+    parser.add_argument(
+        "--json", action="store_true", help="end with one line of JSON that holds the metrics"
+    )
+    parser.add_argument("--addresses", metavar="LIST", help="use running shards: HOST:PORT,HOST:PORT,...")
+    parser.add_argument("--terminal", help=argparse.SUPPRESS)  # where rank 0 draws its progress bar
+    add_job_flags(parser)
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.task == "ctr" and importlib.util.find_spec("pyarrow") is None:
+        raise ValueError(
+            "train ctr reads its files with pyarrow; install it with `pip install 'pserver[ctr]'`"
+        )
+    from pserver.cli import train_tasks
+
+    if "RANK" in os.environ and (args.addresses or os.environ.get("PSERVER_ADDRESSES")):
+        _refuse(args, _JOB_FLAGS, "RANK is set, so this process is one trainer of a job that is running")
+        train_tasks.run_rank(args)
+        return 0
+    if args.addresses:
+        _refuse(args, _LOCAL_SHARD_FLAGS, "--addresses names shards that are already running")
+    train_tasks.check_files(args)
+    return _start_job(args)
+
+
+def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, object]:
+    values = {"--" + name.replace("_", "-"): getattr(args, name, None) for name in names}
+    return {flag: value for flag, value in values.items() if value is not None}
+
+
+def _refuse(args: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
+    if given := _given(args, names):
+        raise ValueError(f"train: {reason}; leave out {' and '.join(given)}")
+
+
+def _start_job(args: argparse.Namespace) -> int:
+    from pserver.launch import launch
+    from pserver.processes import PSERVER, pserver_environment
+
+    command = [*PSERVER, "train", args.task, *(f"{k}={v}" for k, v in _given(args, _RANK_FLAGS).items())]
+    if args.json:
+        command.append("--json")
+    if sys.stderr.isatty():
+        command.append(f"--terminal={os.ttyname(sys.stderr.fileno())}")
+    env = pserver_environment()
+    if args.addresses:
+        env["PSERVER_ADDRESSES"] = args.addresses
+    remote = env.get("PSERVER_ADDRESSES") and not _given(args, _LOCAL_SHARD_FLAGS)
+    return launch(
+        command,
+        shards=0 if remote else args.shards or 1,
+        trainers=args.trainers or 1,
+        env=env,
+        max_restarts=args.max_restarts or 0,
+        data_dir=args.data_dir,
+        device=args.device or "cpu",
+        quiet=True,
+    )

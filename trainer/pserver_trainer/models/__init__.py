@@ -1,0 +1,1 @@
+"""The models of `pserver train`, and the readers of their files. None of this is public."""

@@ -1,0 +1,195 @@
+"""Knowledge-graph embeddings with complex rows: ComplEx-N3 and RotatE.
+
+Both learn to answer queries (entity, relation, ?), of which each triple gives two.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pserver_proto.initializers import Normal, Uniform
+from pserver_proto.optimizers import Adagrad
+from pserver_trainer.autograd.einsum import einsum
+from pserver_trainer.autograd.model_ops import (
+    as_real,
+    cross_entropy,
+    cubed_norm,
+    distances,
+    modulus,
+    phasor,
+    scale,
+    softplus,
+)
+from pserver_trainer.autograd.ops import add_n, lookup
+from pserver_trainer.autograd.tensor import Array, Tensor
+from pserver_trainer.models.ranking import Answers, evaluate, queries
+from pserver_trainer.models.training import Step, pull_tensors
+from pserver_trainer.models.triples import Graph, Triples
+
+if TYPE_CHECKING:
+    from pserver_trainer.client import Client, Table
+
+_NEGATIVES = 64
+_MARGIN = 6.0
+
+
+@dataclass(frozen=True)
+class KgeSettings:
+    model: str
+    rank: int
+    batch_size: int
+    regularization: float
+    lr: float
+    seed: int
+
+
+def steps_per_epoch(graph: Graph, settings: KgeSettings) -> int:
+    return math.ceil(2 * len(graph.train) / settings.batch_size)
+
+
+class Kge(ABC):
+    """The tables and batches that the two models share. Gradients of the ranks are summed."""
+
+    regularization = 0.0  # the default weight of the penalty
+
+    def __init__(self, client: Client, graph: Graph, settings: KgeSettings) -> None:
+        self.client, self.graph, self.settings = client, graph, settings
+        self.entities, self.relations = self._tables()
+
+    def steps(self, epochs: int) -> Iterator[Step]:
+        """Yield a rank's share of each step from `client.step` on: a pure function of seed and step."""
+        examples, size = queries(self.graph, self.graph.train), self.settings.batch_size
+        per_epoch = steps_per_epoch(self.graph, self.settings)
+        remaining = range(self.client.step, epochs * per_epoch)
+        for epoch, steps in itertools.groupby(remaining, lambda step: step // per_epoch):
+            order = np.random.default_rng([self.settings.seed, 0, epoch]).permutation(len(examples))
+            for step in steps:
+                batch = order[step % per_epoch * size :][:size]
+                share = examples[batch[self.client.rank :: self.client.world_size]]
+                yield Step(self._loss(share, step), len(share), len(batch), epoch)
+
+    def evaluate(self, triples: Triples) -> dict[str, float]:
+        score = partial(self.scores, self.entities.to_dense(), self.relations.to_dense())
+        return evaluate(self.graph, triples, score)
+
+    @abstractmethod
+    def scores(self, entities: Array, relations: Array, asked: Triples) -> Array:
+        """Score every entity as the answer to each query; higher is better."""
+
+    @abstractmethod
+    def _tables(self) -> tuple[Table, Table]:
+        """Create or attach the tables of entities and relations."""
+
+    @abstractmethod
+    def _loss(self, batch: Triples, step: int) -> Tensor:
+        """The sum of the batch's losses."""
+
+    def _table(self, name: str, height: int, dtype: str, init: Normal | Uniform, lr: float) -> Table:
+        return self.client.table(
+            name,
+            height=height,
+            dim=self.settings.rank,
+            dtype=dtype,
+            optimizer=Adagrad(lr=lr),
+            init=init,
+            reduce="sum",
+        )
+
+    def _penalty(self, *factors: Tensor) -> list[Tensor]:
+        """N3: the weighted sum of cubed moduli."""
+        if not self.settings.regularization:
+            return []
+        return [scale(add_n(map(cubed_norm, factors)), self.settings.regularization)]
+
+
+class ComplEx(Kge):
+    """Re(Σ h·r·conj(t)), with a softmax over all entities (Lacroix, Usunier and Obozinski, 2018)."""
+
+    regularization = 0.005
+
+    def _tables(self) -> tuple[Table, Table]:
+        init, lr = Normal(std=1e-3, seed=self.settings.seed), self.settings.lr
+        return (
+            self._table("entities", len(self.graph.entities), "complex64", init, lr),
+            self._table("relations", 2 * len(self.graph.relations), "complex64", init, lr),
+        )
+
+    def scores(self, entities: Array, relations: Array, asked: Triples) -> Array:
+        return self._scores(
+            Tensor(entities[asked[:, 0]]), Tensor(relations[asked[:, 1]]), Tensor(entities)
+        ).value
+
+    def _scores(self, heads: Tensor, relations: Tensor, entities: Tensor) -> Tensor:
+        # As real rows, the product needs half the arithmetic of a complex one.
+        return einsum("bk,nk->bn", as_real(einsum("bk,bk->bk", heads, relations)), as_real(entities))
+
+    def _loss(self, batch: Triples, step: int) -> Tensor:
+        wanted = {self.entities: np.arange(len(self.graph.entities)), self.relations: batch[:, 1]}
+        entities, relations = pull_tensors(self.client, wanted)
+        heads, tails = lookup(entities, batch[:, 0]), lookup(entities, batch[:, 2])
+        fit = cross_entropy(self._scores(heads, relations, entities), batch[:, 2])
+        return add_n([fit, *self._penalty(heads, relations, tails)])
+
+
+class RotatE(Kge):
+    """-Σ |h·exp(iθ) - t|, against self-adversarial negatives (Sun, Deng, Nie and Tang, 2019).
+
+    A step's queries share one sample of negatives, so its traffic does not grow with the graph.
+    A reciprocal turns the other way.
+    """
+
+    def _tables(self) -> tuple[Table, Table]:
+        seed, lr, reach = self.settings.seed, 3 * self.settings.lr, (_MARGIN + 2) / self.settings.rank
+        # Each table's rate is in proportion to the range of its first values.
+        return (
+            self._table(
+                "entities", len(self.graph.entities), "complex64", Uniform(-reach, reach, seed), lr * reach
+            ),
+            self._table(
+                "phases", len(self.graph.relations), "float32", Uniform(-math.pi, math.pi, seed), lr * math.pi
+            ),
+        )
+
+    def scores(self, entities: Array, relations: Array, asked: Triples) -> Array:
+        phases = Tensor(relations[asked[:, 1] % len(relations)])
+        return -distances(self._rotated(Tensor(entities[asked[:, 0]]), phases, asked), Tensor(entities)).value
+
+    def _rotated(self, heads: Tensor, phases: Tensor, batch: Triples) -> Tensor:
+        turn = np.where(batch[:, 1] < len(self.graph.relations), 1, -1).astype(np.float32)
+        return einsum("bk,bk->bk", heads, phasor(einsum("bk,b->bk", phases, turn)))
+
+    def _loss(self, batch: Triples, step: int) -> Tensor:
+        rng = np.random.default_rng([self.settings.seed, 1, step])
+        sampled = rng.integers(len(self.graph.entities), size=_NEGATIVES)
+        groups = [batch[:, 0], batch[:, 2], sampled]
+        ids = np.unique(np.concatenate(groups))
+        wanted = {self.entities: ids, self.relations: batch[:, 1] % len(self.graph.relations)}
+        entities, phases = pull_tensors(self.client, wanted)
+        heads, tails, negatives = (lookup(entities, np.searchsorted(ids, group)) for group in groups)
+
+        rotated = self._rotated(heads, phases, batch)
+        near = einsum("bk->b", modulus(add_n([rotated, scale(tails, -1)])))
+        far = distances(rotated, negatives)
+        weights = np.exp(far.value.min(axis=1, keepdims=True) - far.value)
+        weights *= ~self._known.contains(batch, sampled)
+        weights /= np.maximum(weights.sum(axis=1, keepdims=True), 1e-30)
+        attract = softplus(add_n([near, np.full_like(near.value, -_MARGIN)]))
+        repel = softplus(add_n([scale(far, -1), np.full_like(far.value, _MARGIN)]))
+        return add_n(
+            [einsum("b->", attract), einsum("bn,bn->", repel, weights), *self._penalty(heads, tails)]
+        )
+
+    @cached_property
+    def _known(self) -> Answers:
+        return Answers(self.graph, self.graph.train)
+
+
+MODELS: dict[str, type[Kge]] = {"complex": ComplEx, "rotate": RotatE}

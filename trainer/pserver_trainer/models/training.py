@@ -1,0 +1,52 @@
+"""The synchronous training loop that every bundled model shares."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import xxhash
+
+from pserver_proto.errors import TableConflict
+from pserver_proto.initializers import Normal
+from pserver_proto.optimizers import SGD
+from pserver_trainer.autograd.ops import lookup
+from pserver_trainer.autograd.tensor import Array, Tensor
+
+if TYPE_CHECKING:
+    from pserver_trainer.client import Client, Table
+
+
+class Step(NamedTuple):
+    loss: Tensor  # summed over this rank's examples
+    examples: int  # of this rank
+    whole: int  # of all ranks
+    epoch: int
+
+
+def claim(client: Client, settings: object, data: bytes) -> None:
+    """Refuse shards that hold a run with other settings or data: resuming it would mix the two.
+
+    The mark is the seed in the spec of a one-row table, which the shards compare for us.
+    """
+    mark = xxhash.xxh32_intdigest(repr((settings, client.world_size)).encode() + data)
+    try:
+        client.table("train-settings", height=1, dim=1, optimizer=SGD(), init=Normal(seed=mark))
+    except TableConflict:
+        raise ValueError(
+            "the shards hold a run with other data or settings; repeat its command "
+            "(--epochs may grow), or use a new --data-dir or fresh shards"
+        ) from None
+
+
+def pull_tensors(client: Client, wanted: dict[Table, Array]) -> list[Tensor]:
+    """Look up several tables with one message a shard."""
+    rows = client.pull(wanted)
+    return [lookup(table, ids, rows=rows[table]) for table, ids in wanted.items()]
+
+
+def train(client: Client, steps: Iterable[Step]) -> Iterator[Step]:
+    """Push each step's gradient, scaled so that the ranks' sum is the batch's mean, and yield the step."""
+    for step in steps:
+        client.push(step.loss.backward(1 / step.whole))
+        yield step

@@ -53,6 +53,18 @@ def test_merge_adds_repeats_in_the_order_given(backend, dtype, width, count):
     assert same_bits(sums, np.array([expected[key] for key in sorted(expected)], dtype).reshape(-1, width))
 
 
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize("width", [3, 8])
+@pytest.mark.parametrize("lengths", [[128], [1, 128], [127, 128, 129, 1, 256, 255, 2, 1500, 160]])
+def test_merge_keeps_the_order_for_hot_ids(backend, dtype, width, lengths):
+    rng = np.random.default_rng(width)
+    ids = rng.permutation(np.repeat(np.arange(len(lengths)), lengths))
+    values = random_values(rng, (len(ids), width), dtype)
+    values[:, 0] = -0.0
+    _, sums = backend.merge(backend.xp.asarray(ids), backend.xp.asarray(values))
+    assert same_bits(backend.to_host(sums), np.array([row for _, row in sorted(merged(ids, values).items())]))
+
+
 @pytest.mark.parametrize("count", [0, 1, 1000])
 def test_split_groups_by_section_and_keeps_order(backend, count):
     starts = np.array([0, 0, 7, 7, 30, 2**40, 2**41])
@@ -80,6 +92,27 @@ def test_add_and_real_part_are_exact(backend, dtype, size):
     assert same_bits(backend.to_host(backend.add([backend.xp.asarray(x) for x in (a, b, c)])), (a + b) + c)
     assert same_bits(backend.to_host(backend.add([backend.xp.asarray(a)])), a)
     assert same_bits(backend.to_host(backend.real_part(backend.xp.asarray(a + 1j * b))), a)
+
+
+@pytest.mark.parametrize("count", range(1, 10))
+def test_add_goes_left_to_right_for_any_number_of_inputs(backend, count):
+    terms = random_values(np.random.default_rng(count), (count, 21), "float32")
+    total = backend.add([backend.xp.asarray(term) for term in terms])
+    assert same_bits(backend.to_host(total), np.cumsum(terms, axis=0)[-1])
+
+
+@pytest.mark.parametrize("dtype", REALS)
+def test_arrays_may_start_at_any_element(backend, dtype):
+    host = random_values(np.random.default_rng(0), 41, dtype)
+    values, host = backend.xp.asarray(host)[1:], host[1:]
+    ids = backend.xp.asarray(np.array([1, 0, 1, 2, 3]))
+    assert backend.peak(values) == np.abs(host).max()
+    assert same_bits(backend.to_host(backend.add([values, values])), host + host)
+    values, host = values.reshape(5, 8), host.reshape(5, 8)
+    assert same_bits(backend.to_host(backend.take(values, ids)), host[[1, 0, 1, 2, 3]])
+    assert same_bits(backend.to_host(backend.merge(ids, values)[1])[1], host[0] + host[2])
+    pairs = random_values(np.random.default_rng(0), 9, np.promote_types(dtype, "complex64"))
+    assert same_bits(backend.to_host(backend.real_part(backend.xp.asarray(pairs)[1:])), pairs[1:].real)
 
 
 @pytest.mark.parametrize("dtype", REALS)
@@ -122,6 +155,38 @@ def test_updates_follow_their_equations(backend, name, hyper, dtype, width):
         for key in total.keys() - {7}:
             expected[key] = update_row(name, hyper, expected[key], states[key], total[key] * (1 / members), t)
     assert same_bits(values_of(store, everything, form), expected)
+
+
+@pytest.mark.parametrize(("name", "hyper"), OPTIMIZERS)
+@pytest.mark.parametrize("size", [1e-40, 1e-21])
+def test_subnormal_values_and_squares_are_not_flushed(backend, name, hyper, size):
+    hyper = {**hyper, "initial_accumulator_value": 0, "eps": 1e-30, "l1": 1e-42}
+    first = FirstValues(Distribution.NORMAL, 1, 0.0, 1e-40)
+    form = RowFormat(np.dtype("float32"), 8, rule_of(name, hyper), first)
+    store, slot = backend.store(form, 1), np.zeros(1, np.int64)
+    store.initialize(slot, slot)
+    row = values_of(store, slot, form)[0]
+    assert row.all()
+    g = (random_values(np.random.default_rng(0), (1, 8), "float64") * size).astype("float32")
+    staged = store.stage(g)
+    assert staged.peak == np.abs(g).max()
+    store.update(slot, [Contribution(staged)] * 2, coefficients_of(name, hyper, 1, 1))
+    assert same_bits(values_of(store, slot, form)[0], update_row(name, hyper, row, {}, g[0] + g[0], 1))
+
+
+@pytest.mark.parametrize("rule", Rule)
+@pytest.mark.parametrize("capacity", [0, None])
+def test_a_store_takes_empty_calls(backend, rule, capacity):
+    form = RowFormat(np.dtype("float32"), 4, rule, NORMAL)
+    store, none = backend.store(form, capacity), np.zeros(0, np.int64)
+    values, state = np.zeros((0, 4), "float32"), np.zeros((0, form.state_width), "float32")
+    store.initialize(none, none)
+    store.write(none, values, state)
+    store.read_state(none, state)
+    staged = store.stage(values)
+    store.update(none, [Contribution(staged)], Coefficients())
+    store.update(none, [Contribution(staged, none)] * 2, Coefficients())
+    assert (staged.peak, store.capacity, values_of(store, none, form).shape) == (0, 0, (0, 4))
 
 
 @pytest.mark.parametrize("size", [1.8e19, 1e-30])

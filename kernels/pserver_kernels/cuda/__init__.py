@@ -1,0 +1,40 @@
+"""CUDA kernels, launched through CuPy. Importing this package does not load CuPy; `open_device` does."""
+
+import importlib
+
+from ..backend import Backend, DeviceError
+
+
+def open_device(number: int) -> Backend:
+    """The kernels of GPU `number`, or a DeviceError. Nothing falls back to the CPU."""
+    subject = f"device cuda:{number}"
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        found = "is not installed" if error.name == "cupy" else f"does not load ({one_line(error)})"
+        raise DeviceError(
+            f"{subject} needs CuPy, which {found}; run pip install 'pserver[cuda12]' or 'pserver[cuda13]', "
+            "whichever CUDA version nvidia-smi shows, or use the device 'cpu'"
+        ) from error
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise DeviceError(
+            f"{subject}: CUDA finds no usable GPU ({one_line(error)}); check that nvidia-smi shows one, "
+            "with a driver as new as CuPy's CUDA, and that CUDA_VISIBLE_DEVICES or the container does not "
+            "hide it, or use the device 'cpu'"
+        ) from error
+    if number >= count:
+        names = ", ".join(f"cuda:{k}" for k in range(count)) or "none"
+        raise DeviceError(
+            f"{subject} does not exist: this process sees {names}; "
+            "choose one of those, or check CUDA_VISIBLE_DEVICES"
+        )
+    from .backend import CudaBackend
+
+    return CudaBackend(number)
+
+
+def one_line(error: BaseException) -> str:
+    """A shard that cannot start reports one line, and CuPy's messages have many."""
+    return " ".join(str(error).split())

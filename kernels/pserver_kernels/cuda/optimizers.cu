@@ -1,0 +1,107 @@
+// Sum, projection, scale and update in one pass over the rows. The formulas are those of cpu/optimizers.py.
+
+enum Rule { SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, FTRL };
+
+template <class T> struct Coefficients {
+    Real<T> scale, keep, rate, eps, beta1, beta2, rest1, rest2, l1, twice_l2;
+};
+
+// Where the gradient rows of an update are. An address is odd if its row is complex. If `matrix` is not 0,
+// slot i has one row, row i of that matrix. Otherwise its rows are at addresses[bounds[i]:bounds[i + 1]].
+template <class T> struct Gradient {
+    i64 matrix;
+    const i64 *bounds, *addresses;
+    i64 width;
+
+    template <int N> static INLINE Reals<T, N> projected(i64 address, i64 element) {
+        const T* start = reinterpret_cast<const T*>(address & ~i64(1));
+        if (address & 1) return load_real_parts<N>(start + 2 * element);
+        return load<N>(start + element);
+    }
+
+    template <int N> INLINE Reals<T, N> sum(i64 i, i64 column) const {
+        if (matrix) return projected<N>(matrix, i * width + column);
+        Reals<T, N> total = empty_sum<T, N>();
+        for (i64 k = bounds[i]; k < bounds[i + 1]; ++k) total += projected<N>(addresses[k], column);
+        return total;
+    }
+};
+
+// One element: `p` has been decayed and `g` scaled. `a` and `b` are its state.
+template <int RULE, class T>
+INLINE void apply(const Coefficients<T>& c, Real<T>& p, Real<T>& a, Real<T>& b, Real<T> g) {
+    if constexpr (RULE == SGD) {
+        p = p - c.rate * g;
+    } else if constexpr (RULE == MOMENTUM) {
+        a = c.beta1 * a + g;
+        p = p - c.rate * a;
+    } else if constexpr (RULE == ADAGRAD || RULE == ROWWISE_ADAGRAD) {
+        if constexpr (RULE == ADAGRAD) a = a + g * g;
+        p = p - c.rate * g / (a.root() + c.eps);
+    } else if constexpr (RULE == ADAM) {
+        a = c.beta1 * a + c.rest1 * g;
+        b = c.beta2 * b + c.rest2 * (g * g);
+        p = p - c.rate * a / (b.root() + c.eps);
+    } else {
+        constexpr T most = sizeof(T) == 4 ? T(0x1.fffffep127) : T(0x1.fffffffffffffp1023);
+        const Real<T> zero = {0}, largest = {most}, sum = a + g * g, grown = sum <= largest ? sum : largest;
+        b = b + (g - p * (grown.root() - a.root()) / c.rate);
+        a = grown;
+        const Real<T> denominator = grown.root() / c.rate + c.twice_l2;
+        p = b.magnitude() <= c.l1 || denominator <= zero ? zero : (c.l1.with_sign_of(b) - b) / denominator;
+    }
+}
+
+template <class T, int N, int RULE>
+__global__ void update(
+    const i64* value_blocks, const i64* state_blocks, i64 shift, const i64* slots, i64 count, i64 width,
+    i64 matrix, const i64* bounds, const i64* addresses, T scale, T keep, T rate, T eps, T beta1, T beta2,
+    T rest1, T rest2, T l1, T twice_l2) {
+    constexpr int STATES = RULE == ADAM || RULE == FTRL ? 2 : RULE == MOMENTUM || RULE == ADAGRAD ? 1 : 0;
+    const Coefficients<T> c = {{scale}, {keep},  {rate},  {eps}, {beta1},
+                               {beta2}, {rest1}, {rest2}, {l1},  {twice_l2}};
+    const Gradient<T> gradient = {matrix, bounds, addresses, width};
+    EACH_ROW(i, count) {
+        const i64 slot = slots[i];
+        if (slot < 0) continue;
+        T* row = locate<T>(value_blocks, shift, width, slot);
+        T* state = locate<T>(state_blocks, shift, RULE == ROWWISE_ADAGRAD ? 1 : STATES * width, slot);
+        EACH_COLUMN(column, width, N) {
+            Reals<T, N> p = load<N>(row + column), a = {}, b = {};
+            if constexpr (STATES > 0) a = load<N>(state + column);
+            if constexpr (STATES > 1) b = load<N>(state + width + column);
+            const Reals<T, N> g = gradient.template sum<N>(i, column);
+#pragma unroll
+            for (int k = 0; k < N; ++k) {
+                if constexpr (RULE == ROWWISE_ADAGRAD) a.at[k] = {*state};
+                p.at[k] = p.at[k] * c.keep;
+                apply<RULE>(c, p.at[k], a.at[k], b.at[k], g.at[k] * c.scale);
+            }
+            store<N>(row + column, p);
+            if constexpr (STATES > 0) store<N>(state + column, a);
+            if constexpr (STATES > 1) store<N>(state + width + column, b);
+        }
+    }
+}
+
+// RowwiseAdagrad's state, before `update`. One thread takes a whole row: its squares are added in order.
+template <class T, int N>
+__global__ void add_mean_squares(
+    const i64* state_blocks, i64 shift, const i64* slots, i64 count, i64 width, i64 matrix, const i64* bounds,
+    const i64* addresses, T scale) {
+    const Gradient<T> gradient = {matrix, bounds, addresses, width};
+    EACH_ROW(i, count) {
+        if (slots[i] < 0) continue;
+        Real<T> squares = {0};
+        for (i64 column = 0; column < width; column += N) {
+            const Reals<T, N> g = gradient.template sum<N>(i, column);
+#pragma unroll
+            for (int k = 0; k < N; ++k) {
+                const Real<T> scaled = g.at[k] * Real<T>{scale};
+                squares = squares + scaled * scaled;
+            }
+        }
+        T* state = locate<T>(state_blocks, shift, 1, slots[i]);
+        *state = (Real<T>{*state} + squares / Real<T>{T(width)}).value;
+    }
+}

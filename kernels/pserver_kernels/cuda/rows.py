@@ -1,0 +1,118 @@
+"""A table's rows in GPU memory, and the kernels on them. Arguments are on the GPU too.
+
+Each kernel is queued on the current stream. Nothing but the constructor and `reserve` allocates.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..arrays import Array
+from ..rules import Coefficients, RowFormat, Rule
+from .device import Device, c_type, pack_size
+from .sources import ROWS_AT_ONCE
+
+BLOCK_BYTES = 64 << 20
+_ONE_BLOCK = 62
+_PLANE_ALIGNMENT = 64
+"""In elements."""
+
+
+class Terms(NamedTuple):
+    """Where the gradient rows of an update are: `Gradient` in optimizers.cu.
+
+    Each must lie a whole number of rows into a CuPy allocation, to be aligned as the table's rows are.
+    """
+
+    matrix: int
+    """The `tagged_address` of a matrix with one row a slot; or 0, to use the others."""
+    bounds: Array
+    addresses: Array
+    """Slot i sums the rows at `addresses[bounds[i]:bounds[i + 1]]`, which are tagged too."""
+
+    @classmethod
+    def one_row_a_slot(cls, gradient: Array, slots: Array) -> "Terms":
+        # The kernel does not read the last two, so any array will do.
+        return cls(tagged_address(gradient), slots, slots)
+
+
+def tagged_address(gradient: Array) -> int:
+    """Odd for a complex array."""
+    return int(gradient.data.ptr) + int(gradient.dtype.kind == "c")
+
+
+class Plane:
+    """Rows of one width, in blocks of `2**shift`. Values and state have one each, to stay aligned."""
+
+    def __init__(self, device: Device, form: RowFormat, width: int, shift: int, blocks: list[Array]) -> None:
+        self._device, self._real, self._shift = device, c_type(form.dtype), shift
+        self.width, self.blocks = width, blocks
+        self.addresses = device.upload(np.array([block.data.ptr for block in blocks], np.int64))
+
+    def read(self, slots: Array, out: Array) -> None:
+        """Skips negative slots."""
+        self._copy("gather", -(-len(slots) // ROWS_AT_ONCE), slots, out)
+
+    def write(self, slots: Array, rows: Array) -> None:
+        self._copy("scatter", len(slots), slots, rows)
+
+    def _copy(self, kernel: str, threads: int, slots: Array, rows: Array) -> None:
+        pack = pack_size(rows.itemsize, self.width, rows)
+        arguments = (self.addresses, self._shift, slots, len(slots), self.width, rows)
+        self._device.launch(f"{kernel}<{self._real},{pack}>", threads, self.width // pack, *arguments)
+
+
+class Rows:
+    def __init__(self, device: Device, form: RowFormat, capacity: int | None) -> None:
+        self._device, self._form, self._real = device, form, c_type(form.dtype)
+        self._shift = (BLOCK_BYTES // form.row_bytes | 1).bit_length() - 1 if capacity is None else _ONE_BLOCK
+        self.capacity = 0
+        self.values = Plane(device, form, form.width, self._shift, [])
+        self.state = Plane(device, form, form.state_width, self._shift, [])
+        self._add_blocks([] if capacity is None else [capacity])
+
+    def reserve(self, capacity: int) -> None:
+        if capacity > self.capacity:
+            self._add_blocks([1 << self._shift] * (((capacity - self.capacity - 1) >> self._shift) + 1))
+
+    def _add_blocks(self, heights: list[int]) -> None:
+        """All of them, or with a MemoryError none."""
+        device, form = self._device, self._form
+        values, state = list(self.values.blocks), list(self.state.blocks)
+        for height in heights:
+            start = height * form.width
+            start += -start % _PLANE_ALIGNMENT
+            block = device.empty((start + height * form.state_width,), form.dtype, "table rows")
+            values.append(block)
+            state.append(block[start:])
+        self.values, self.state = (
+            Plane(device, form, form.width, self._shift, values),
+            Plane(device, form, form.state_width, self._shift, state),
+        )
+        self.capacity += sum(heights)
+
+    def initialize(self, slots: Array, ids: Array) -> None:
+        form = self._form
+        state = (form.state_width, form.accumulator_width, form.dtype.type(form.accumulator))
+        planes = (self.values.addresses, self.state.addresses, self._shift)
+        name = f"initialize<{self._real}>"
+        self._device.launch(name, len(slots), form.width, *planes, *self._draws(slots, ids), *state)
+
+    def draw_unseen(self, slots: Array, ids: Array, out: Array) -> None:
+        """Put first values in the rows of `out` whose slot is negative."""
+        name = f"draw_unseen<{self._real}>"
+        self._device.launch(name, len(slots), self._form.width, *self._draws(slots, ids), out)
+
+    def _draws(self, slots: Array, ids: Array) -> tuple[Any, ...]:
+        distribution, key, offset, spread = self._form.first
+        numbers = (int(distribution), key, np.float64(offset), np.float64(spread))
+        return (slots, ids, len(slots), self._form.width, *numbers)
+
+    def update(self, slots: Array, terms: Terms, coefficients: Coefficients) -> None:
+        form, count, numbers = self._form, len(slots), np.array(coefficients, self._form.dtype)
+        pack = pack_size(form.dtype.itemsize, form.width)
+        shared = (self.state.addresses, self._shift, slots, count, form.width, *terms)
+        if form.rule == Rule.ROWWISE_ADAGRAD:
+            self._device.launch(f"add_mean_squares<{self._real},{pack}>", count, 1, *shared, numbers[0])
+        name = f"update<{self._real},{pack},{int(form.rule)}>"
+        self._device.launch(name, count, form.width // pack, self.values.addresses, *shared, *numbers)

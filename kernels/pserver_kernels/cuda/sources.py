@@ -1,0 +1,49 @@
+"""The CUDA sources, and every instantiation of their kernels that the launch code may ask for."""
+
+from importlib import resources
+
+from ..rules import Rule
+
+OPTIONS = ("--std=c++17", "--fmad=false")
+ROWS_AT_ONCE = 4
+"""The rows that a thread of `take` or `gather` moves, as in copies.cu."""
+
+_REALS = ("float", "double")
+_PACKS = ("float,4", "float,1", "double,2", "double,1")
+
+
+def _instances(name: str, arguments: tuple[str, ...]) -> list[str]:
+    return [f"{name}<{argument}>" for argument in arguments]
+
+
+KERNELS = {
+    "copies.cu": [
+        *_instances("take", ("u32,4", "u32,1", "char,1")),
+        *_instances("gather", _PACKS),
+        *_instances("scatter", _PACKS),
+    ],
+    "flat.cu": [
+        *_instances("add", _PACKS),
+        *_instances("real_part", _PACKS),
+        *_instances("peak", ("u32,4", "u32,1", "u64,2", "u64,1")),
+    ],
+    "groups.cu": [
+        "find_sections",
+        "end_sections",
+        "mark_runs",
+        "list_runs",
+        *_instances("sum_short_runs", _PACKS),
+        *_instances("sum_hot_runs", _REALS),
+    ],
+    "first_values.cu": [*_instances("draw_unseen", _REALS), *_instances("initialize", _REALS)],
+    "optimizers.cu": [
+        *_instances("update", tuple(f"{pack},{int(rule)}" for pack in _PACKS for rule in Rule)),
+        *_instances("add_mean_squares", _PACKS),
+    ],
+}
+
+
+def source_of(file: str) -> str:
+    """One whole translation unit. CuPy's cache would not notice a change in an included file."""
+    folder = resources.files(__package__)
+    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text("utf-8")}' for name in ("common.cuh", file))

@@ -1,0 +1,16 @@
+import os
+
+import pytest
+
+from pserver_kernels.backend import DeviceError, get_backend
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    """The kernels of a real GPU or of the stand-in. Tests skip without one, unless it was named."""
+    if "PSERVER_TEST_DEVICE" in os.environ:
+        return get_backend(os.environ["PSERVER_TEST_DEVICE"])
+    try:
+        return get_backend("cuda")
+    except DeviceError as error:
+        pytest.skip(str(error))

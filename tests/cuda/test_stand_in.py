@@ -1,0 +1,81 @@
+"""What only the stand-in can show: a full device, a second device, and the bytes that cross the bus."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from pserver_kernels.backend import Contribution, DeviceError, get_backend
+from pserver_kernels.cuda import open_device
+from pserver_kernels.rules import RowFormat, Rule
+from tests.cuda.test_launches import CPU, NORMAL, NUMBERS, assert_same, compute, train
+
+memory = pytest.importorskip("cupy.memory", reason="needs tests/cuda/host on PYTHONPATH")
+FORM = RowFormat(np.dtype("float32"), 8, Rule.ROWWISE_ADAGRAD, NORMAL)
+
+
+def test_a_full_device_still_applies_what_it_has_taken(gpu, monkeypatch):
+    slots, values, results = np.arange(200_000), np.ones((200_000, 8), "float32"), []
+    for backend in (CPU, gpu):
+        store = backend.store(FORM, None)
+        store.reserve(len(slots))
+        parts = [Contribution(store.stage(values), slots[::-1].copy())] * 2
+        monkeypatch.setattr(memory, "capacity", 0 if backend is gpu else memory.capacity)
+        store.initialize(slots, slots)
+        store.write(slots[:9], values[:9], np.ones((9, 1), "float32"))
+        store.update(slots, parts, NUMBERS)
+        results.append(np.empty_like(values))
+        store.gather(slots, slots, results[-1])
+    assert_same(results[:1], results[1:])
+    with pytest.raises(MemoryError, match="no room for a gradient"):
+        store.stage(values)
+
+
+def test_growth_that_does_not_fit_changes_nothing(gpu, monkeypatch):
+    store, slot, row = gpu.store(FORM, None), np.zeros(1, np.int64), np.ones((1, 8), "float32")
+    store.reserve(1)
+    store.write(slot, row)
+    capacity, found = store.capacity, np.empty_like(row)
+    monkeypatch.setattr(memory, "capacity", memory.used(0) + 2 * capacity * FORM.row_bytes)
+    with pytest.raises(MemoryError, match="no room for table rows"):
+        store.reserve(9 * capacity)
+    assert store.capacity == capacity
+    store.reserve(2 * capacity)
+    store.gather(slot, slot, found)
+    assert_same([found], [row])
+
+
+def test_a_device_too_full_to_start_says_so(monkeypatch):
+    monkeypatch.setattr(memory, "capacity", 1000)
+    with pytest.raises(DeviceError, match=r"cuda:0 cannot start .*no room.*nvidia-smi"):
+        open_device(0).warm_up()
+
+
+def test_missing_headers_come_with_the_remedy(monkeypatch):
+    def fail(**_):
+        raise RuntimeError("Failed to find\nCUDA headers")
+
+    monkeypatch.setattr("cupy.RawModule", fail)
+    with pytest.raises(DeviceError, match=r"Failed to find CUDA headers.*cupy-cuda12x\[ctk\]"):
+        open_device(0).warm_up()
+
+
+def test_any_thread_may_use_the_second_device():
+    second = get_backend("cuda:1")
+    with ThreadPoolExecutor(1) as pool:
+        found = pool.submit(train, second, "float32", 4, Rule.FTRL, 50, grow=True).result()
+    assert_same(found, train(CPU, "float32", 4, Rule.FTRL, 50))
+    assert memory.used(1)
+    with second.device.current():
+        assert_same(compute(second, "float32", 4, 300), compute(CPU, "float32", 4, 300))
+
+
+def test_only_distinct_rows_cross_the_bus(gpu):
+    from pserver_trainer.gpu import merged_gradient, pull_ids
+
+    ids, values = gpu.xp.asarray(np.arange(5000) % 10), gpu.xp.asarray(np.ones((5000, 8), "float32"))
+    traffic = gpu.xp.cuda.runtime.traffic
+    traffic.clear()
+    _, sums = merged_gradient(ids, values)
+    assert pull_ids(ids)[1](sums).shape == (5000, 8)
+    assert 2 * sums.nbytes < traffic.total() < 1000

@@ -1,0 +1,39 @@
+"""Pulls and pushes of CuPy arrays. Repeats are dealt with on the GPU, so only distinct rows cross the bus."""
+
+from collections.abc import Callable
+
+from pserver_kernels.arrays import Array, HostArray, as_real
+from pserver_kernels.backend import backend_of
+from pserver_kernels.cuda.backend import CudaBackend
+from pserver_kernels.dense import flat
+
+
+def pull_ids(ids: Array) -> tuple[HostArray, Callable[[HostArray], Array]]:
+    """The distinct ids, and a function that makes the result of the pull from their rows."""
+    backend = _backend(ids)
+    with backend.device.current():
+        distinct, inverse = backend.distinct(flat(ids))
+
+    def spread(rows: HostArray) -> Array:
+        with backend.device.current():
+            return backend.take(backend.xp.asarray(rows), inverse).reshape(*ids.shape, rows.shape[1])
+
+    return backend.to_host(distinct), spread
+
+
+def merged_gradient(ids: Array, values: Array, placement: object = None) -> tuple[HostArray, HostArray]:
+    """The distinct ids and the sums of their rows of the matrix `values`, on the host.
+
+    The ids ascend, which also splits them: each height section is one stretch of the result.
+    """
+    backend = _backend(values)
+    with backend.device.current():
+        ids = backend.xp.asarray(ids)
+        distinct, sums = backend.merge(flat(ids), as_real(flat(values).reshape(values.shape)))
+    return backend.to_host(distinct), backend.to_pinned(sums).view(values.dtype)
+
+
+def _backend(array: Array) -> CudaBackend:
+    backend = backend_of(array)
+    assert isinstance(backend, CudaBackend)
+    return backend

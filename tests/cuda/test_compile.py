@@ -67,7 +67,7 @@ def test_no_instruction(file, arch, pattern):
 
 
 @pytest.mark.parametrize("file", KERNELS)
-def test_packed_kernels_load_sixteen_bytes_at_a_time(file):
+def test_packed_kernels_move_sixteen_bytes_at_a_time(file):
     ptx, _, symbols = as_shipped(file)
     bodies = {body.partition("(")[0]: body for body in ptx.split(".entry ")[1:]}
     for name, symbol in symbols.items():
@@ -75,6 +75,9 @@ def test_packed_kernels_load_sixteen_bytes_at_a_time(file):
         access = "st" if name == "real_part<double,2>" else "ld"
         wide = re.search(rf"\b{access}\S*\.(v4\.[fub]32|v2\.[fub]64)", bodies[symbol])
         assert bool(wide) == bool(re.search(r"<\w+,[24]", name)), name
+        # The flat kernels have a tail of single elements, and a row has one mean square.
+        if wide and file != "flat.cu" and not name.startswith("add_mean_squares"):
+            assert all(".v" in store for store in re.findall(r"\bst\.\S*", bodies[symbol])), name
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ constexpr int ROWS_AT_ONCE = 4;
 // out[i] = the row at source_of(index[i]), except where index[i] is negative.
 template <class W, int N, class Source>
 INLINE void copy_rows(Source source_of, const i64* index, i64 count, i64 width, W* out) {
+    const i64 packs = width / N;
     EACH_ROW(group, (count + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE) {
         const i64 first = group * ROWS_AT_ONCE;
         i64 chosen[ROWS_AT_ONCE];
@@ -14,14 +15,14 @@ INLINE void copy_rows(Source source_of, const i64* index, i64 count, i64 width, 
         for (int k = 0; k < ROWS_AT_ONCE; ++k) chosen[k] = first + k < count ? index[first + k] : -1;
 #pragma unroll
         for (int k = 0; k < ROWS_AT_ONCE; ++k) sources[k] = chosen[k] < 0 ? nullptr : source_of(chosen[k]);
-        EACH_COLUMN(c, width, N) {
-            Pack<W, N> words[ROWS_AT_ONCE] = {};
+        EACH_COLUMN(c, packs, 1) {
+            Pack<W, N> words[ROWS_AT_ONCE];
 #pragma unroll
             for (int k = 0; k < ROWS_AT_ONCE; ++k)
-                if (sources[k]) words[k] = *reinterpret_cast<const Pack<W, N>*>(sources[k] + c);
+                if (sources[k]) words[k] = reinterpret_cast<const Pack<W, N>*>(sources[k])[c];
 #pragma unroll
             for (int k = 0; k < ROWS_AT_ONCE; ++k)
-                if (sources[k]) *reinterpret_cast<Pack<W, N>*>(out + (first + k) * width + c) = words[k];
+                if (sources[k]) reinterpret_cast<Pack<W, N>*>(out)[(first + k) * packs + c] = words[k];
         }
     }
 }

@@ -74,15 +74,15 @@ __global__ void sum_short_runs(
 }
 
 // The other runs, with a thread for each column. Each covers a multiple of `hot` in `order`, and the threads
-// of the first such multiple take it.
+// of the first such multiple take it. The launch bounds grant the registers that so many loads in flight need.
 template <class T>
-__global__ void sum_hot_runs(
+__global__ void __launch_bounds__(256, 1) sum_hot_runs(
     const T* values, i64 width, const i64* order, const i64* bounds, const i64* run_at, i64 count, i64 hot,
     T* sums) {
     EACH_ROW(probe, (count + hot - 1) / hot) {
         const i64 run = run_at[probe * hot], begin = bounds[run], end = bounds[run + 1];
         if (end - begin < hot || probe * hot - begin >= hot) continue;
         EACH_COLUMN(c, width, 1)
-            store<1>(sums + run * width + c, sum_run<1, 32>(values + c, width, order, begin, end));
+            store<1>(sums + run * width + c, sum_run<1, 64>(values + c, width, order, begin, end));
     }
 }

@@ -16,7 +16,6 @@ from .arrays import from_host, ndarray, new_array, on_device
 from .kernels import RawModule
 
 __all__ = ["RawModule", "cuda", "ndarray"]
-HOST_STAND_IN = True
 
 
 def empty(shape, dtype=float):
@@ -33,6 +32,10 @@ def asarray(a, dtype=None):
     if a.device.id != cuda.runtime.getDevice():
         return from_host(np.asarray(a.get(), dtype))
     return a.astype(dtype or a.dtype, copy=False)
+
+
+def copyto(dst, src):
+    on_device(np.copyto, dst, src)
 
 
 def argsort(a):

@@ -8,6 +8,7 @@
 
 #define __global__ static
 #define __device__
+#define __launch_bounds__(...)
 #define __forceinline__ inline
 
 using std::copysign, std::fabs, std::sqrt;

@@ -27,6 +27,10 @@ def getDevice():
     return thread.device
 
 
+def getDeviceProperties(device):
+    return {"name": b"the host stand-in, which is no GPU"}
+
+
 def memGetInfo():
     return memory.capacity - memory.used(thread.device), memory.capacity
 

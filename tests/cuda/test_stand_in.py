@@ -60,10 +60,22 @@ def test_missing_headers_come_with_the_remedy(monkeypatch):
         open_device(0).warm_up()
 
 
+class EachCallInANewThread:
+    def __init__(self, target):
+        self.target = target
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            with ThreadPoolExecutor(1) as pool:
+                result = pool.submit(getattr(self.target, name), *arguments).result()
+            return EachCallInANewThread(result) if name == "store" else result
+
+        return call
+
+
 def test_any_thread_may_use_the_second_device():
     second = get_backend("cuda:1")
-    with ThreadPoolExecutor(1) as pool:
-        found = pool.submit(train, second, "float32", 4, Rule.FTRL, 50, grow=True).result()
+    found = train(EachCallInANewThread(second), "float32", 4, Rule.FTRL, 50, grow=True)
     assert_same(found, train(CPU, "float32", 4, Rule.FTRL, 50))
     assert memory.used(1)
     with second.device.current():

@@ -85,10 +85,10 @@ class CudaBackend:
 
     def warm_up(self) -> None:
         try:
-            with self.device.current():
-                for pipeline in self._pipelines:
-                    pipeline.prepare(1)
-                self.device.load(_STORE_FILES)
+            self.device.use()
+            for pipeline in self._pipelines:
+                pipeline.prepare(1)
+            self.device.load(_STORE_FILES)
         except DeviceError:
             raise
         except (MemoryError, RuntimeError) as error:

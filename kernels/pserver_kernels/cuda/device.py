@@ -22,7 +22,7 @@ _FILES = {name: file for file, names in KERNELS.items() for name in names}
 
 
 class Device:
-    """Each thread has its own current GPU, so call the other methods inside `with device.current()`."""
+    """Each thread has its own current GPU, so the other methods need `current` or `use` first."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -30,7 +30,12 @@ class Device:
         self._kernels: dict[str, Any] = {}
 
     def current(self) -> Any:
+        """A context manager, for threads that belong to the user."""
         return cupy.cuda.Device(self.number)
+
+    def use(self) -> None:
+        """For a shard's threads. Switching back, as `current` does, would open a context on GPU 0."""
+        cupy.cuda.Device(self.number).use()
 
     def load(self, files: Iterable[str]) -> None:
         """Compile the kernels of `files`, or fetch them from CuPy's disk cache."""

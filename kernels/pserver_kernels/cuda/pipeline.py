@@ -83,7 +83,8 @@ class Pipeline:
     def prepare(self, row_bytes: int) -> None:
         """Allocate all that `run` needs for rows of up to this size."""
         size = max(row_bytes, PIECE_BYTES)
-        with self._lock, self._device.current():
+        self._device.use()
+        with self._lock:
             if size > self._piece_bytes:
                 self._lanes = [Lane(self._device, size + _SPARE_BYTES) for _ in range(2)]
                 self._piece_bytes = size
@@ -93,7 +94,8 @@ class Pipeline:
 
         It may take `row_bytes` a row from the lane, and no empty array. Pieces may run at the same time.
         """
-        with self._lock, self._device.current():
+        self._device.use()
+        with self._lock:
             step = max(1, self._piece_bytes // row_bytes)
             try:
                 for lane, start in zip(itertools.cycle(self._lanes), range(0, rows, step)):

@@ -24,8 +24,8 @@ class CudaStore:
         self._device, self._pipeline, self._staging, self._format = device, pipeline, staging, form
         pipeline.prepare(form.row_bytes + 2 * _INDEX_BYTES)
         staging.prepare(PACK_BYTES)
-        with device.current():
-            self._rows = Rows(device, form, capacity)
+        device.use()
+        self._rows = Rows(device, form, capacity)
 
     @property
     def capacity(self) -> int:
@@ -35,8 +35,8 @@ class CudaStore:
         return 0
 
     def reserve(self, capacity: int) -> None:
-        with self._device.current():
-            self._rows.reserve(capacity)
+        self._device.use()
+        self._rows.reserve(capacity)
 
     def initialize(self, slots: Indices, ids: Indices) -> None:
         def queue(lane: Lane, piece: slice) -> None:
@@ -77,9 +77,9 @@ class CudaStore:
 
     def stage(self, gradient: HostArray) -> Staged:
         source = as_real(gradient).reshape(-1)
-        with self._device.current():
-            target = self._device.empty(source.shape, source.dtype, "a gradient")
-            self._device.wait()
+        self._device.use()
+        target = self._device.empty(source.shape, source.dtype, "a gradient")
+        self._device.wait()
         if not source.size:
             return Staged(target, 0.0)
         pack = PACK_BYTES // source.itemsize

@@ -11,10 +11,14 @@ class Device:
     def __init__(self, device=None):
         self.id = runtime.getDevice() if device is None else device
 
-    def __enter__(self):
+    def use(self):
         assert 0 <= self.id < runtime.getDeviceCount()
-        self._before, runtime.thread.device = runtime.thread.device, self.id
+        runtime.thread.device = self.id
         return self
+
+    def __enter__(self):
+        self._before = runtime.thread.device
+        return self.use()
 
     def __exit__(self, *args):
         runtime.thread.device = self._before

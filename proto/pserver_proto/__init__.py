@@ -1,0 +1,1 @@
+"""What trainers and shards agree on: the wire contract, table specs, placement, errors and stored formats."""

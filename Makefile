@@ -1,0 +1,51 @@
+# Every target does its own set-up. It needs Python 3.11 or later, with venv.
+PYTHON ?= python3
+BIN := .venv/bin
+STUBS := pserver_proto/shard_pb2.py pserver_proto/shard_pb2.pyi pserver_proto/shard_pb2_grpc.py
+PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=$1 --pyi_out=$1 --grpc_python_out=$1 \
+	proto/pserver_proto/shard.proto
+
+.PHONY: demo test test-slow lint proto check-proto
+
+demo: .venv/base
+	$(BIN)/pserver demo
+
+test: .venv/test
+	$(BIN)/pytest -n 2
+
+test-slow: .venv/test
+	$(BIN)/pytest -m slow --timeout 1800
+
+lint: .venv/lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+proto: .venv-proto/ready
+	$(call PROTOC,proto)
+
+check-proto: .venv-proto/ready
+	mkdir -p build/proto
+	$(call PROTOC,build/proto)
+	for stub in $(STUBS); do cmp proto/$$stub build/proto/$$stub || { echo "run: make proto"; exit 1; }; done
+
+.venv/base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/test: .venv/base
+	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@
+
+.venv/lint: .venv/test
+	$(BIN)/pip install --quiet --editable '.[lint]'
+	touch $@
+
+# Stubs from this version load on protobuf 4.21 and every later one; newer tools shut out older runtimes.
+.venv-proto/ready:
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/pip install --quiet grpcio-tools==1.62.3 setuptools
+	touch $@
+
+-include tests/cuda/cuda.mk

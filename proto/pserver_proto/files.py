@@ -1,0 +1,70 @@
+"""Every write, sync, rename and removal that stored data depends on."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+Buffer: TypeAlias = bytes | memoryview
+TEMPORARY = ".tmp"
+
+
+def write_at(descriptor: int, offset: int, pieces: Iterable[Buffer]) -> int:
+    """Write all of `pieces`, or raise. Returns the offset after them."""
+    for piece in pieces:
+        rest = memoryview(piece)
+        while len(rest):
+            written = os.pwrite(descriptor, rest, offset)
+            offset, rest = offset + written, rest[written:]
+    return offset
+
+
+def write_synced(path: Path, pieces: Iterable[Buffer]) -> None:
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
+        write_at(descriptor, 0, pieces)
+        os.fsync(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    with opened(path, os.O_RDONLY) as descriptor:
+        os.fsync(descriptor)
+
+
+def publish(temporary: Path, path: Path) -> None:
+    """Give a synced file or folder its name, in one step that survives a power cut."""
+    os.replace(temporary, path)
+    sync_folder(path.parent)
+
+
+def write_atomically(path: Path, pieces: Iterable[Buffer]) -> None:
+    temporary = path.with_name(path.name + TEMPORARY)
+    write_synced(temporary, pieces)
+    publish(temporary, path)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def opened(path: Path, flags: int) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def try_lock(descriptor: int, *, shared: bool = False) -> bool:
+    """Lock a file or folder against other processes until it is closed."""
+    try:
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,101 @@
+"""Cuts an operation into gRPC messages, and joins it again.
+
+The payload field is written and sliced out by hand, which keeps the bytes valid protobuf and spares the two
+copies that the protobuf library would make.
+"""
+
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+from google.protobuf.message import DecodeError
+
+from pserver_kernels.arrays import aligned_bytes
+
+from . import shard_pb2 as pb
+from .errors import OutOfSpace
+from .limits import size_text
+from .payload import EMPTY, Payload
+
+M = TypeVar("M", pb.Request, pb.Reply)
+
+CHUNK_BYTES = 1 << 20
+_PAYLOAD_TAG = 0x0A
+
+
+def _payload_prefix(size: int) -> bytearray:
+    prefix = bytearray([_PAYLOAD_TAG])
+    while size > 0x7F:
+        prefix.append(size & 0x7F | 0x80)
+        size >>= 7
+    prefix.append(size)
+    return prefix
+
+
+def frames(message: M, payload: Payload, chunk: int = CHUNK_BYTES) -> Iterator[bytes]:
+    """The serialized messages of one operation. `message` is read now, and `payload` as they are taken."""
+    message.payload_size = len(payload)
+    header = message.SerializeToString()
+    if not len(payload):
+        return iter((header,))
+    pieces = (payload.data[start : start + chunk] for start in range(0, len(payload), chunk))
+    return (
+        b"".join((_payload_prefix(len(piece)), piece, b"" if index else header))
+        for index, piece in enumerate(pieces)
+    )
+
+
+def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
+    """A message without its payload field, and that field."""
+    rest, chunk = memoryview(data), memoryview(b"")
+    if len(data) > 1 and data[0] == _PAYLOAD_TAG:
+        size = 0
+        for start, byte in enumerate(data[1:6], start=2):
+            size |= (byte & 0x7F) << 7 * (start - 2)
+            if byte < 0x80:
+                if start + size <= len(data):
+                    chunk, rest = rest[start : start + size], rest[start + size :]
+                break
+    try:
+        message = kind.FromString(bytes(rest))
+    except DecodeError as error:
+        raise ValueError(f"the message is not a valid {kind.__name__}: {error}") from None
+    if message.payload:
+        chunk = memoryview(message.payload)
+        message.ClearField("payload")
+    return message, chunk
+
+
+class Assembler(Generic[M]):
+    """Takes a stream's messages and gives back whole operations. After an error the stream is of no use."""
+
+    def __init__(self, kind: type[M], limit: int = 2**62) -> None:
+        self._kind: type[M] = kind
+        self._limit = limit
+        self._head: M | None = None
+        self._payload, self._filled = EMPTY, 0
+
+    def feed(self, data: bytes) -> tuple[M, Payload] | None:
+        message, chunk = parse(self._kind, data)
+        if self._head is None:
+            size = message.payload_size or len(chunk)
+            if not size:
+                return message, EMPTY
+            if size > self._limit:
+                raise OutOfSpace(
+                    f"an operation of {size_text(size)} is over the limit, {size_text(self._limit)}"
+                )
+            self._head, self._payload, self._filled = message, aligned_bytes(size), 0
+        elif message.ByteSize():
+            raise ValueError(
+                f"a new operation began after {self._filled} of {len(self._payload)} payload bytes"
+            )
+        end = self._filled + len(chunk)
+        if end > len(self._payload):
+            raise ValueError(f"the payload is longer than its payload_size, {len(self._payload)}")
+        self._payload.data[self._filled : end] = chunk
+        self._filled = end
+        if end < len(self._payload):
+            return None
+        whole = self._head, self._payload
+        self._head, self._payload = None, EMPTY
+        return whole

@@ -1,0 +1,30 @@
+"""Readings of a Job message that shards and clients must share."""
+
+from . import shard_pb2 as pb
+
+_ATTEMPT_BITS = 40
+
+
+def incarnation(attempt: int) -> int:
+    """Which of a rank's successive processes made an attempt."""
+    return attempt >> _ATTEMPT_BITS
+
+
+def first_attempt_after(fence: int) -> int:
+    return (incarnation(fence) + 1) << _ATTEMPT_BITS
+
+
+def is_running(job: pb.Job) -> bool:
+    return not job.retired and any(not member.left for member in job.members)
+
+
+def remaining_ranks(job: pb.Job) -> list[int]:
+    """The ranks whose parts make a round. A finished job goes on only with all of them."""
+    return [rank for rank, member in enumerate(job.members) if not member.left] or list(
+        range(len(job.members))
+    )
+
+
+def describe_job(job: pb.Job) -> str:
+    name = f"job {job.name!r}" if job.name else "an unnamed job"
+    return f"{name} (world size {len(job.members)}, step {job.step})"

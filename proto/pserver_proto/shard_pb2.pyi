@@ -1,0 +1,552 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Number(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    FLOAT32: _ClassVar[Number]
+    FLOAT64: _ClassVar[Number]
+    FLOAT16: _ClassVar[Number]
+    BFLOAT16: _ClassVar[Number]
+    INT64: _ClassVar[Number]
+FLOAT32: Number
+FLOAT64: Number
+FLOAT16: Number
+BFLOAT16: Number
+INT64: Number
+
+class Request(_message.Message):
+    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIBE_FIELD_NUMBER: _ClassVar[int]
+    BIND_FIELD_NUMBER: _ClassVar[int]
+    CREATE_TABLE_FIELD_NUMBER: _ClassVar[int]
+    DROP_TABLE_FIELD_NUMBER: _ClassVar[int]
+    PULL_FIELD_NUMBER: _ClassVar[int]
+    SCAN_FIELD_NUMBER: _ClassVar[int]
+    REGISTER_FIELD_NUMBER: _ClassVar[int]
+    WRITE_FIELD_NUMBER: _ClassVar[int]
+    FORGET_FIELD_NUMBER: _ClassVar[int]
+    RETIRE_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    POLL_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAW_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_LOAD_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FIELD_NUMBER: _ClassVar[int]
+    END_LOAD_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    payload_size: int
+    lineage: int
+    commit: Commit
+    wait_ms: int
+    lease: int
+    describe: Describe
+    bind: Bind
+    create_table: CreateTable
+    drop_table: DropTable
+    pull: Pull
+    scan: Scan
+    register: Register
+    write: Write
+    forget: Forget
+    retire: Retire
+    join: Join
+    part: Part
+    poll: Poll
+    withdraw: Withdraw
+    pin: Pin
+    begin_load: BeginLoad
+    restore: Restore
+    end_load: EndLoad
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ...) -> None: ...
+
+class Reply(_message.Message):
+    __slots__ = ("payload", "payload_size", "failure", "round", "room", "info", "rows", "records", "cursor")
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    payload: bytes
+    payload_size: int
+    failure: Failure
+    round: Round
+    room: int
+    info: ShardInfo
+    rows: _containers.RepeatedCompositeFieldContainer[Rows]
+    records: Records
+    cursor: int
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "message")
+    class Code(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        INTERNAL: _ClassVar[Failure.Code]
+        INVALID: _ClassVar[Failure.Code]
+        TABLE_NOT_FOUND: _ClassVar[Failure.Code]
+        TABLE_CONFLICT: _ClassVar[Failure.Code]
+        OUT_OF_SPACE: _ClassVar[Failure.Code]
+        BUSY: _ClassVar[Failure.Code]
+        CLUSTER_MISMATCH: _ClassVar[Failure.Code]
+        JOB_CONFLICT: _ClassVar[Failure.Code]
+        WRITER_EXPIRED: _ClassVar[Failure.Code]
+        LEASE_LOST: _ClassVar[Failure.Code]
+    INTERNAL: Failure.Code
+    INVALID: Failure.Code
+    TABLE_NOT_FOUND: Failure.Code
+    TABLE_CONFLICT: Failure.Code
+    OUT_OF_SPACE: Failure.Code
+    BUSY: Failure.Code
+    CLUSTER_MISMATCH: Failure.Code
+    JOB_CONFLICT: Failure.Code
+    WRITER_EXPIRED: Failure.Code
+    LEASE_LOST: Failure.Code
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: Failure.Code
+    message: str
+    def __init__(self, code: _Optional[_Union[Failure.Code, str]] = ..., message: _Optional[str] = ...) -> None: ...
+
+class TableSpec(_message.Message):
+    __slots__ = ("name", "height", "dim", "dtype", "optimizer", "init", "sections", "reduce", "placement", "admit_after", "expire_after")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    DIM_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    INIT_FIELD_NUMBER: _ClassVar[int]
+    SECTIONS_FIELD_NUMBER: _ClassVar[int]
+    REDUCE_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
+    EXPIRE_AFTER_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    height: int
+    dim: int
+    dtype: str
+    optimizer: Setting
+    init: Setting
+    sections: _containers.RepeatedScalarFieldContainer[int]
+    reduce: str
+    placement: str
+    admit_after: int
+    expire_after: int
+    def __init__(self, name: _Optional[str] = ..., height: _Optional[int] = ..., dim: _Optional[int] = ..., dtype: _Optional[str] = ..., optimizer: _Optional[_Union[Setting, _Mapping]] = ..., init: _Optional[_Union[Setting, _Mapping]] = ..., sections: _Optional[_Iterable[int]] = ..., reduce: _Optional[str] = ..., placement: _Optional[str] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ...) -> None: ...
+
+class Setting(_message.Message):
+    __slots__ = ("kind", "numbers", "seed")
+    class NumbersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    numbers: _containers.ScalarMap[str, float]
+    seed: int
+    def __init__(self, kind: _Optional[str] = ..., numbers: _Optional[_Mapping[str, float]] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class TableInfo(_message.Message):
+    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    spec: TableSpec
+    steps: int
+    written: bool
+    rows: int
+    bytes: int
+    load: int
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ...) -> None: ...
+
+class Rows(_message.Message):
+    __slots__ = ("table", "count", "ids_at", "values_at", "number", "complex", "dim", "lr")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    IDS_AT_FIELD_NUMBER: _ClassVar[int]
+    VALUES_AT_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    COMPLEX_FIELD_NUMBER: _ClassVar[int]
+    DIM_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    count: int
+    ids_at: int
+    values_at: int
+    number: Number
+    complex: bool
+    dim: int
+    lr: float
+    def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., ids_at: _Optional[int] = ..., values_at: _Optional[int] = ..., number: _Optional[_Union[Number, str]] = ..., complex: bool = ..., dim: _Optional[int] = ..., lr: _Optional[float] = ...) -> None: ...
+
+class Records(_message.Message):
+    __slots__ = ("columns",)
+    class Column(_message.Message):
+        __slots__ = ("name", "number", "shape", "at")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        NUMBER_FIELD_NUMBER: _ClassVar[int]
+        SHAPE_FIELD_NUMBER: _ClassVar[int]
+        AT_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        number: Number
+        shape: _containers.RepeatedScalarFieldContainer[int]
+        at: int
+        def __init__(self, name: _Optional[str] = ..., number: _Optional[_Union[Number, str]] = ..., shape: _Optional[_Iterable[int]] = ..., at: _Optional[int] = ...) -> None: ...
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    columns: _containers.RepeatedCompositeFieldContainer[Records.Column]
+    def __init__(self, columns: _Optional[_Iterable[_Union[Records.Column, _Mapping]]] = ...) -> None: ...
+
+class Describe(_message.Message):
+    __slots__ = ("count",)
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    count: str
+    def __init__(self, count: _Optional[str] = ...) -> None: ...
+
+class ShardInfo(_message.Message):
+    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_LOAD_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    shards: int
+    lineage: int
+    cluster: _containers.RepeatedScalarFieldContainer[int]
+    device: str
+    durable: bool
+    tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
+    job: Job
+    load: int
+    needs_load: bool
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ...) -> None: ...
+
+class Bind(_message.Message):
+    __slots__ = ("cluster", "reset")
+    CLUSTER_FIELD_NUMBER: _ClassVar[int]
+    RESET_FIELD_NUMBER: _ClassVar[int]
+    cluster: _containers.RepeatedScalarFieldContainer[int]
+    reset: bool
+    def __init__(self, cluster: _Optional[_Iterable[int]] = ..., reset: bool = ...) -> None: ...
+
+class CreateTable(_message.Message):
+    __slots__ = ("spec", "check_only")
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
+    spec: TableSpec
+    check_only: bool
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., check_only: bool = ...) -> None: ...
+
+class DropTable(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class Pull(_message.Message):
+    __slots__ = ("rows",)
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.RepeatedCompositeFieldContainer[Rows]
+    def __init__(self, rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ...) -> None: ...
+
+class Scan(_message.Message):
+    __slots__ = ("table", "content", "cursor")
+    class Content(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        VALUES: _ClassVar[Scan.Content]
+        ROWS: _ClassVar[Scan.Content]
+        WAITING: _ClassVar[Scan.Content]
+    VALUES: Scan.Content
+    ROWS: Scan.Content
+    WAITING: Scan.Content
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    CURSOR_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    content: Scan.Content
+    cursor: int
+    def __init__(self, table: _Optional[str] = ..., content: _Optional[_Union[Scan.Content, str]] = ..., cursor: _Optional[int] = ...) -> None: ...
+
+class Register(_message.Message):
+    __slots__ = ("writer", "after")
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    writer: int
+    after: int
+    def __init__(self, writer: _Optional[int] = ..., after: _Optional[int] = ...) -> None: ...
+
+class Write(_message.Message):
+    __slots__ = ("writer", "number", "rows", "assign", "check_only")
+    WRITER_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    ASSIGN_FIELD_NUMBER: _ClassVar[int]
+    CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
+    writer: int
+    number: int
+    rows: _containers.RepeatedCompositeFieldContainer[Rows]
+    assign: bool
+    check_only: bool
+    def __init__(self, writer: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., assign: bool = ..., check_only: bool = ...) -> None: ...
+
+class Forget(_message.Message):
+    __slots__ = ("writers",)
+    WRITERS_FIELD_NUMBER: _ClassVar[int]
+    writers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, writers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Job(_message.Message):
+    __slots__ = ("run", "name", "members", "round", "step", "retired", "trained", "setup", "recent", "loading", "last")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    RETIRED_FIELD_NUMBER: _ClassVar[int]
+    TRAINED_FIELD_NUMBER: _ClassVar[int]
+    SETUP_FIELD_NUMBER: _ClassVar[int]
+    RECENT_FIELD_NUMBER: _ClassVar[int]
+    LOADING_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    name: str
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    round: int
+    step: int
+    retired: bool
+    trained: bool
+    setup: _containers.RepeatedCompositeFieldContainer[Marks]
+    recent: _containers.RepeatedCompositeFieldContainer[Marks]
+    loading: int
+    last: Commit
+    def __init__(self, run: _Optional[int] = ..., name: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., round: _Optional[int] = ..., step: _Optional[int] = ..., retired: bool = ..., trained: bool = ..., setup: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ..., recent: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ..., loading: _Optional[int] = ..., last: _Optional[_Union[Commit, _Mapping]] = ...) -> None: ...
+
+class Marks(_message.Message):
+    __slots__ = ("marks",)
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    marks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, marks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Member(_message.Message):
+    __slots__ = ("client", "fence", "left", "holding")
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
+    LEFT_FIELD_NUMBER: _ClassVar[int]
+    HOLDING_FIELD_NUMBER: _ClassVar[int]
+    client: int
+    fence: int
+    left: bool
+    holding: Part.Kind
+    def __init__(self, client: _Optional[int] = ..., fence: _Optional[int] = ..., left: bool = ..., holding: _Optional[_Union[Part.Kind, str]] = ...) -> None: ...
+
+class Retire(_message.Message):
+    __slots__ = ("run",)
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    def __init__(self, run: _Optional[int] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("job", "rank", "client", "fence")
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
+    job: Job
+    rank: int
+    client: int
+    fence: int
+    def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., rank: _Optional[int] = ..., client: _Optional[int] = ..., fence: _Optional[int] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("run", "round", "rank", "client", "attempt", "kind", "rows", "veto", "out_of_space", "mark", "step")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PUSH: _ClassVar[Part.Kind]
+        ASSIGN: _ClassVar[Part.Kind]
+        LEAVE: _ClassVar[Part.Kind]
+        LOAD: _ClassVar[Part.Kind]
+        LOADED: _ClassVar[Part.Kind]
+    PUSH: Part.Kind
+    ASSIGN: Part.Kind
+    LEAVE: Part.Kind
+    LOAD: Part.Kind
+    LOADED: Part.Kind
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    VETO_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_SPACE_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    round: int
+    rank: int
+    client: int
+    attempt: int
+    kind: Part.Kind
+    rows: _containers.RepeatedCompositeFieldContainer[Rows]
+    veto: str
+    out_of_space: bool
+    mark: int
+    step: int
+    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., client: _Optional[int] = ..., attempt: _Optional[int] = ..., kind: _Optional[_Union[Part.Kind, str]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., veto: _Optional[str] = ..., out_of_space: bool = ..., mark: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+
+class Poll(_message.Message):
+    __slots__ = ("run", "round", "rank", "client")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    round: int
+    rank: int
+    client: int
+    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., client: _Optional[int] = ...) -> None: ...
+
+class Withdraw(_message.Message):
+    __slots__ = ("run", "round", "rank", "client", "fence", "force")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
+    FENCE_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    round: int
+    rank: int
+    client: int
+    fence: int
+    force: bool
+    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., client: _Optional[int] = ..., fence: _Optional[int] = ..., force: bool = ...) -> None: ...
+
+class Commit(_message.Message):
+    __slots__ = ("run", "round", "attempts", "refusal", "out_of_space", "step")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_SPACE_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    round: int
+    attempts: _containers.RepeatedScalarFieldContainer[int]
+    refusal: str
+    out_of_space: bool
+    step: int
+    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., attempts: _Optional[_Iterable[int]] = ..., refusal: _Optional[str] = ..., out_of_space: bool = ..., step: _Optional[int] = ...) -> None: ...
+
+class Round(_message.Message):
+    __slots__ = ("run", "number", "step", "load", "ready", "last", "waiting_for")
+    RUN_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    READY_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    run: int
+    number: int
+    step: int
+    load: int
+    ready: Commit
+    last: Commit
+    waiting_for: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, run: _Optional[int] = ..., number: _Optional[int] = ..., step: _Optional[int] = ..., load: _Optional[int] = ..., ready: _Optional[_Union[Commit, _Mapping]] = ..., last: _Optional[_Union[Commit, _Mapping]] = ..., waiting_for: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Pin(_message.Message):
+    __slots__ = ("lease", "seconds")
+    LEASE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    lease: int
+    seconds: int
+    def __init__(self, lease: _Optional[int] = ..., seconds: _Optional[int] = ...) -> None: ...
+
+class BeginLoad(_message.Message):
+    __slots__ = ("load", "tables", "check_only", "job", "member")
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
+    JOB_FIELD_NUMBER: _ClassVar[int]
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    load: int
+    tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
+    check_only: bool
+    job: Job
+    member: Poll
+    def __init__(self, load: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., check_only: bool = ..., job: _Optional[_Union[Job, _Mapping]] = ..., member: _Optional[_Union[Poll, _Mapping]] = ...) -> None: ...
+
+class Restore(_message.Message):
+    __slots__ = ("load", "table", "records")
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    load: int
+    table: str
+    records: Records
+    def __init__(self, load: _Optional[int] = ..., table: _Optional[str] = ..., records: _Optional[_Union[Records, _Mapping]] = ...) -> None: ...
+
+class EndLoad(_message.Message):
+    __slots__ = ("load",)
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    load: int
+    def __init__(self, load: _Optional[int] = ...) -> None: ...
+
+class Snapshot(_message.Message):
+    __slots__ = ("info", "writers", "files", "parts")
+    class File(_message.Message):
+        __slots__ = ("name", "table", "checksum")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        TABLE_FIELD_NUMBER: _ClassVar[int]
+        CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        table: str
+        checksum: str
+        def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., checksum: _Optional[str] = ...) -> None: ...
+    class WritersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    WRITERS_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    info: ShardInfo
+    writers: _containers.ScalarMap[int, int]
+    files: _containers.RepeatedCompositeFieldContainer[Snapshot.File]
+    parts: int
+    def __init__(self, info: _Optional[_Union[ShardInfo, _Mapping]] = ..., writers: _Optional[_Mapping[int, int]] = ..., files: _Optional[_Iterable[_Union[Snapshot.File, _Mapping]]] = ..., parts: _Optional[int] = ...) -> None: ...

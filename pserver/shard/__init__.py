@@ -1,0 +1,1 @@
+"""The server: tables, rounds, the log and the gRPC service."""

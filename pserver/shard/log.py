@@ -1,0 +1,84 @@
+"""The open segment of a shard's log."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from pserver_proto import files
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import OutOfSpace
+from pserver_proto.payload import Payload
+
+from . import records
+from .core import ShardBroken
+
+RESERVE_BYTES = 1 << 20
+_RESERVE_STEP = 64 << 10
+_ROOM_CHECK_BYTES = 1 << 20
+
+
+class Log:
+    """Appends changes. A file of reserved space lets rounds be refused and finished even on a full disk."""
+
+    def __init__(self, reserve: Path, *, fsync: bool) -> None:
+        self._fsync = fsync
+        self._reserve = os.open(reserve, os.O_RDWR | os.O_CREAT, 0o666)
+        self._reserved = os.fstat(self._reserve).st_size
+        self._descriptor = -1
+        self._room, self._checked_at = 0, 0
+        self.size = 0
+        """Of the open segment."""
+        self.written = 0
+
+    def open(self, path: Path, end: int) -> None:
+        """Go on in `path`, dropping whatever follows `end`."""
+        descriptor = os.open(path, os.O_WRONLY)
+        if os.fstat(descriptor).st_size != end:
+            os.ftruncate(descriptor, end)
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        self._descriptor, self.size, self._room = descriptor, end, 0
+
+    def close(self) -> None:
+        for descriptor in (self._descriptor, self._reserve):
+            if descriptor >= 0:
+                os.close(descriptor)
+        self._descriptor = self._reserve = -1
+
+    def room(self) -> int:
+        """Free disk. While there is plenty, the file system is asked only now and then."""
+        if self._room < 1024 * _ROOM_CHECK_BYTES or self.written - self._checked_at > _ROOM_CHECK_BYTES:
+            disk = os.fstatvfs(self._reserve)
+            self._room = max(disk.f_bavail * disk.f_frsize - (RESERVE_BYTES - self._reserved), 0)
+            self._checked_at = self.written
+        return self._room
+
+    def append(self, change: pb.Request, payload: Payload, *, essential: bool) -> None:
+        pieces = records.encode(change.SerializeToString(), payload)
+        while True:
+            try:
+                if not essential and self._reserved < RESERVE_BYTES:
+                    self._reserved = files.write_at(self._reserve, 0, [os.urandom(RESERVE_BYTES)])
+                end = files.write_at(self._descriptor, self.size, pieces)
+                break
+            except OSError as error:
+                self._room = 0
+                self._cut_back()
+                if not (essential and self._reserved):
+                    raise OutOfSpace(f"its log cannot be written: {error.strerror}") from None
+                self._reserved = max(self._reserved - _RESERVE_STEP, 0)
+                with contextlib.suppress(OSError):
+                    os.ftruncate(self._reserve, self._reserved)
+        if self._fsync:
+            try:
+                os.fsync(self._descriptor)
+            except OSError as error:
+                # The system may have dropped the pages, and would report success the next time.
+                raise ShardBroken(f"the log cannot be synced: {error.strerror}") from error
+        self.written, self.size = self.written + end - self.size, end
+
+    def _cut_back(self) -> None:
+        try:
+            os.ftruncate(self._descriptor, self.size)
+        except OSError as error:
+            raise ShardBroken(f"a failed write cannot be removed from the log: {error.strerror}") from error

@@ -1,0 +1,67 @@
+"""Pulls and scans. Neither changes anything."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import OutOfSpace
+from pserver_proto.limits import size_text
+from pserver_proto.payload import (
+    Allocate,
+    Payload,
+    PayloadPlan,
+    components_of,
+    encode_records,
+    is_half,
+    number_of,
+    put_halves,
+    storage_of,
+)
+
+from .changes import checked_ids
+from .table import Table
+
+
+def pull(
+    request: pb.Pull,
+    payload: Payload,
+    table_of: Callable[[str], Table],
+    reply: pb.Reply,
+    allocate: Allocate,
+    limit: int,
+) -> Payload:
+    plan, wanted = PayloadPlan(), []
+    for rows in request.rows:
+        table = table_of(rows.table)
+        ids, spec = checked_ids(table, rows, payload), table.spec
+        number = rows.number if is_half(rows.number) else number_of(spec.precision)
+        at = plan.place(len(ids) * table.form.width * storage_of(number).itemsize)
+        found = reply.rows.add(
+            table=rows.table,
+            count=len(ids),
+            values_at=at,
+            number=number,
+            complex=spec.dtype.kind == "c",
+            dim=spec.dim,
+        )
+        wanted.append((table, ids, found))
+    if plan.size > limit:
+        raise OutOfSpace(f"a pull of {size_text(plan.size)} is over the limit, {size_text(limit)}")
+    result = plan.allocate(allocate)
+    for table, ids, found in wanted:
+        out = components_of(found, result)
+        if is_half(found.number):
+            exact = np.empty(out.shape, table.form.dtype)
+            table.pull(ids, exact)
+            put_halves(exact, found.number, out, table.spec)
+        else:
+            table.pull(ids, out)
+    return result
+
+
+def scan(request: pb.Scan, table: Table, reply: pb.Reply) -> Payload:
+    records, reply.cursor = table.scan(request.content, request.cursor)
+    message, payload = encode_records(records)
+    reply.records.CopyFrom(message)
+    return payload

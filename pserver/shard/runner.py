@@ -1,0 +1,165 @@
+"""Runs the core on an event loop: one operation at a time, with waits, and with snapshots in between."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
+
+from pserver_kernels.arrays import aligned_bytes
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.payload import Allocate, Payload
+
+from .core import ShardBroken, ShardCore
+
+if TYPE_CHECKING:
+    from .storage import Storage
+
+T = TypeVar("T")
+logger = logging.getLogger("pserver.shard")
+
+_INLINE_BYTES = 16 << 20
+"""Larger operations go to a thread, so that the loop keeps taking messages. Smaller ones save the handover."""
+_SLOW_OPERATIONS = frozenset(
+    {"create_table", "drop_table", "describe", "begin_load", "restore", "scan", "bind"}
+)
+_MAX_WAIT_MS = 10_000
+_BUSY_POLL_SECONDS = 0.02
+_TICK_SECONDS = 60.0
+_SNAPSHOT_RETRY_SECONDS = 10.0
+
+
+class Runner:
+    def __init__(self, core: ShardCore, storage: "Storage | None") -> None:
+        self.core, self._storage = core, storage
+        self._lock = asyncio.Lock()
+        self._worker = ThreadPoolExecutor(1, "pserver-core")
+        self._waiters: set[asyncio.Future[None]] = set()
+        self._snapshot_wanted = asyncio.Event()
+        self._round = 0, 0
+        self.stopping = asyncio.Event()
+        self.failure: ShardBroken | None = None
+
+    async def execute(
+        self, request: pb.Request, payload: Payload, allocate: Allocate = aligned_bytes
+    ) -> tuple[pb.Reply, Payload]:
+        """Answer one operation, waiting for up to its `wait_ms` for an answer that lets the client go on."""
+        name = request.WhichOneof("operation")
+        deadline = time.monotonic() + min(request.wait_ms, _MAX_WAIT_MS) / 1000
+        while True:
+            reply, result = await self._alone(
+                lambda: self.core.handle(request, payload, time.monotonic(), allocate),
+                slow=lambda: name in _SLOW_OPERATIONS or self._size(request, payload) > _INLINE_BYTES,
+            )
+            self._after(reply)
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return reply, result
+            if reply.HasField("failure"):
+                if reply.failure.code != pb.Failure.BUSY:
+                    return reply, result
+                await asyncio.sleep(_BUSY_POLL_SECONDS)
+            elif name in ("part", "poll") and _is_open(getattr(request, name), reply.round):
+                await self._round_ends(left)
+            else:
+                return reply, result
+
+    def _size(self, request: pb.Request, payload: Payload) -> int:
+        """Roughly the bytes that an operation moves."""
+        size = len(payload)
+        if request.HasField("commit"):
+            size += sum(len(held.payload) for held in self.core.rounds.held.values())
+        for rows in request.pull.rows if size > 4096 else ():
+            table = self.core.catalog.find(rows.table)
+            size += rows.count * table.form.width * table.form.dtype.itemsize if table else 0
+        return size
+
+    async def _alone(self, work: Callable[[], T], slow: Callable[[], bool] = lambda: False) -> T:
+        await self._lock.acquire()
+        if slow():
+            running = asyncio.get_running_loop().run_in_executor(self._worker, self._guarded, work)
+            # The lock is held until the thread is done, even if the caller is cancelled.
+            running.add_done_callback(lambda _: self._release())
+            return await asyncio.shield(running)
+        try:
+            return self._guarded(work)
+        finally:
+            self._release()
+
+    def _guarded(self, work: Callable[[], T]) -> T:
+        if self.failure:
+            raise self.failure
+        try:
+            return work()
+        except ShardBroken as error:
+            self.failure = error
+            raise
+
+    def _release(self) -> None:
+        if self.failure:
+            self.stopping.set()
+        self._lock.release()
+
+    def _after(self, reply: pb.Reply) -> None:
+        state = reply.round
+        if self._waiters and (state.HasField("ready") or (state.run, state.number) != self._round):
+            for waiter in self._waiters:
+                _wake(waiter)
+        self._round = state.run, state.number
+        if self._storage and not self._snapshot_wanted.is_set() and self._storage.wants_snapshot():
+            self._snapshot_wanted.set()
+
+    async def _round_ends(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        waiter: asyncio.Future[None] = loop.create_future()
+        timer = loop.call_later(seconds, _wake, waiter)
+        self._waiters.add(waiter)
+        try:
+            await waiter
+        finally:
+            timer.cancel()
+            self._waiters.discard(waiter)
+
+    async def maintain(self) -> None:
+        """Expire idle writers and take snapshots, until cancelled."""
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._snapshot_wanted.wait(), _TICK_SECONDS)
+            await self._alone(lambda: self.core.tick(time.monotonic()))
+            if self._storage and self._snapshot_wanted.is_set():
+                try:
+                    await self._snapshot(self._storage)
+                except OSError as error:
+                    logger.warning("a snapshot failed, so the log goes on growing: %s", error)
+                    await asyncio.sleep(_SNAPSHOT_RETRY_SECONDS)
+                self._snapshot_wanted.clear()
+
+    async def _snapshot(self, storage: "Storage") -> None:
+        writer = await self._alone(storage.begin_snapshot, slow=lambda: True)
+        try:
+            while part := await self._alone(writer.image.take):
+                await asyncio.to_thread(writer.write, *part)
+            if not writer.image.abandoned:
+                await asyncio.to_thread(storage.finish_snapshot, writer)
+        except OSError:
+            await self._alone(writer.image.close)
+            raise
+        finally:
+            if not asyncio.current_task().cancelling():  # type: ignore[union-attr]
+                await asyncio.to_thread(writer.discard)
+
+    async def close(self) -> None:
+        await self._lock.acquire()
+        self._worker.shutdown()
+
+
+def _is_open(claim: pb.Part | pb.Poll, state: pb.Round) -> bool:
+    """Whether the round still waits for other ranks."""
+    return (claim.run, claim.round) == (state.run, state.number) and not state.HasField("ready")
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -1,0 +1,87 @@
+"""A parameter server for sparse gradients. docs/api.md describes these names."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from pserver_kernels import SelectedRows, add_n, complex_to_real, merge_rows, split_selected_rows
+from pserver_kernels.bags import Bags
+from pserver_proto.errors import (
+    CheckpointError,
+    ClusterMismatch,
+    JobConflict,
+    OutcomeUnknown,
+    OutOfSpace,
+    PServerError,
+    ShardUnavailable,
+    StepRefused,
+    StepTimeout,
+    TableConflict,
+    TableNotFound,
+)
+from pserver_proto.initializers import Normal, Uniform, Zeros
+from pserver_proto.optimizers import FTRL, SGD, Adagrad, Adam, RowwiseAdagrad
+from pserver_trainer.connecting import connect
+
+if TYPE_CHECKING:
+    from pserver_kernels.hashing import hash_ids
+    from pserver_trainer.client import Client
+    from pserver_trainer.table import Table
+
+    from .cluster import LocalCluster
+
+__version__ = "0.1.0"
+
+# Loaded at first use, which keeps Numba and gRPC out of `import pserver`.
+_LAZY = {
+    "Client": "pserver_trainer.client",
+    "LocalCluster": "pserver.cluster",
+    "Table": "pserver_trainer.table",
+    "hash_ids": "pserver_kernels.hashing",
+}
+_SUBMODULES = ("autograd",)
+
+__all__ = [
+    "FTRL",
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Bags",
+    "CheckpointError",
+    "Client",
+    "ClusterMismatch",
+    "JobConflict",
+    "LocalCluster",
+    "Normal",
+    "OutOfSpace",
+    "OutcomeUnknown",
+    "PServerError",
+    "RowwiseAdagrad",
+    "SelectedRows",
+    "ShardUnavailable",
+    "StepRefused",
+    "StepTimeout",
+    "Table",
+    "TableConflict",
+    "TableNotFound",
+    "Uniform",
+    "Zeros",
+    "add_n",
+    "complex_to_real",
+    "connect",
+    "hash_ids",
+    "merge_rows",
+    "split_selected_rows",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(_LAZY[name]), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__all__, *_SUBMODULES, "__version__"})

@@ -1,0 +1,1 @@
+"""The trainer's side: the client, the autograd tape, the torch adapter and the bundled models."""

@@ -8,7 +8,7 @@ from numba import types
 from ..arrays import HostArray, Indices
 from .blocks import locate, look_ahead, start_of
 from .jit import FLOATS, I64, NONE, kernel, reads, writes
-from .lanes import Lanes, row_loop
+from .lanes import Lanes, pointer, row_loop
 
 
 def _add(numbers: list[Lanes], total: Lanes, row: Lanes) -> list[Lanes]:
@@ -81,3 +81,15 @@ def peak(values: HostArray) -> float:
     integer: Any = np.int32 if values.itemsize == 4 else np.int64
     mask = integer((1 << (8 * values.itemsize - 1)) - 1)
     return float(integer(_largest(values.reshape(-1).view(integer), mask)).view(values.dtype))
+
+
+@kernel(*(types.float64(reads(I64), reads(I64), I64, I64, T) for T in FLOATS))
+def sum_squares(layout: Indices, slots: Indices, width: int, step: int, like: Any) -> float:
+    """The float64 sum, in the slots' order, of the squares of every `step`-th of `width` numbers of a row."""
+    total = 0.0
+    for i in range(len(slots)):
+        row, squares = pointer(locate(layout, slots[i]), type(like)), 0.0
+        for column in range(0, width, step):
+            squares += float(np.float64(row[column]) * np.float64(row[column]))
+        total += squares
+    return total

@@ -1,0 +1,40 @@
+"""What saving and loading share: the folder's lock, and the progress bar."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from pserver_proto import files
+from pserver_proto.errors import CheckpointError
+
+_POLL_SECONDS = 0.05
+
+
+@contextlib.contextmanager
+def locked(folder: Path, seconds: float, *, shared: bool) -> Iterator[None]:
+    """Keeps a save from removing the parts that a load, or another save, is using."""
+    with contextlib.ExitStack() as stack:
+        try:
+            descriptor = stack.enter_context(files.opened(folder, os.O_RDONLY))
+        except OSError as error:
+            raise CheckpointError(f"there is no checkpoint in {str(folder)!r}: {error.strerror}") from None
+        deadline = time.monotonic() + seconds
+        # Some network file systems cannot lock a folder. Checksums still catch a load that meets a save.
+        with contextlib.suppress(OSError):
+            while not files.try_lock(descriptor, shared=shared):
+                if time.monotonic() > deadline:
+                    raise CheckpointError(
+                        f"{str(folder)!r} has been in use by another process for {seconds:g} s"
+                    )
+                time.sleep(_POLL_SECONDS)
+        yield
+
+
+def progress(verb: str, rows: int) -> "tqdm[Any]":
+    """Shown on a terminal, once the work has taken a second."""
+    return tqdm(desc=verb, total=rows, unit=" rows", unit_scale=True, disable=None, delay=1, leave=False)

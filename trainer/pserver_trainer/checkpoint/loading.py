@@ -1,0 +1,235 @@
+"""Loading: verify every file, then replace the tables. In a job, two rounds keep other ranks from reading."""
+
+import contextlib
+import dataclasses
+import json
+import secrets
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pserver_kernels.arrays import check_range
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import CheckpointError, ClusterMismatch, JobConflict, PServerError, ShardUnavailable
+from pserver_proto.jobs import describe_job, remaining_ranks
+from pserver_proto.parts import check_records, read_checked, read_part
+from pserver_proto.payload import Records, encode_records
+from pserver_proto.placement import Placement
+from pserver_proto.table_spec import TableSpec
+
+from ..protocol.member import Member, newest_job, successor
+from ..protocol.session import Session, mark_of, veto_text
+from ..protocol.shards import Message, Messages, Op, Shards
+from ..protocol.tables import sections_of
+from .folders import locked, progress
+from .manifest import File, SavedTable, read_manifest
+
+_LOAD_BITS = 24
+"""A load's number counts loads in its high bits and is random in these, so that of two at once, one wins."""
+
+
+class Source:
+    """A checkpoint, and the choice of what to take from it."""
+
+    def __init__(self, folder: Path, names: Sequence[str] | None, optimizer_state: bool) -> None:
+        self.folder, self.manifest, self.optimizer_state = folder, read_manifest(folder), optimizer_state
+        self.tables = (
+            self.manifest.tables if names is None else [self.manifest.table(n) for n in dict.fromkeys(names)]
+        )
+        self.step = self.manifest.step if names is None else None
+        self.extra = self._read(self.manifest.extra) if self.manifest.extra else None
+        self.mark = mark_of(json.dumps([self.manifest.id, names and sorted(names), optimizer_state]).encode())
+        self._verified = False
+
+    def _read(self, file: File) -> bytes:
+        try:
+            return read_checked(self.folder / file.file, file.checksum)
+        except ValueError as error:
+            raise CheckpointError(str(error)) from None
+
+    def verify(self) -> None:
+        if not self._verified:
+            with progress("verifying", sum(table.rows for table in self.tables)) as bar:
+                for table in self.tables:
+                    for file in table.parts:
+                        self._read(file)
+                        bar.update(file.rows)
+                    for file in table.waiting:
+                        self._read(file)
+            self._verified = True
+
+    def records(self, table: SavedTable, listing: Sequence[File]) -> Iterator[Records]:
+        """Each part's records, the next being read while one is used."""
+
+        def read(file: File) -> Records:
+            try:
+                records = read_part(self.folder / file.file, file.checksum)
+                check_records(table.spec, records)
+                if table.spec.height is not None:
+                    check_range(records["ids"], table.spec.height)
+            except ValueError as error:
+                raise CheckpointError(f"{file.file}: {error}") from None
+            return records
+
+        with ThreadPoolExecutor(1) as pool:
+            ahead = pool.submit(read, listing[0]) if listing else None
+            for following in (*listing[1:], None) if listing else ():
+                assert ahead is not None
+                records = ahead.result()
+                ahead = pool.submit(read, following) if following else None
+                yield records
+
+
+def load(
+    session: Session, folder: Path, names: Sequence[str] | None, *, optimizer_state: bool
+) -> Op[bytes | None]:
+    shards = session.shards
+    if session.mode == "read":
+        session.check_writable()
+    intact = yield from session.reopen()
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder, shards.step_timeout, shared=True))
+            source = Source(folder, names, optimizer_state)
+        except CheckpointError as error:
+            if intact and session.member:
+                # The other ranks are waiting, so they must hear why there will be no load.
+                yield from _round(shards, session.member, kind=pb.Part.LOAD, veto=veto_text(error))
+            raise
+        if not intact:
+            source.verify()
+            yield from session.mend()
+        if not session.member:
+            yield from _load_alone(session, source, force=session.takeover or not intact)
+        elif not session.member.is_repeat(source.mark):
+            yield from _load_together(shards, session.member, source)
+        return source.extra
+
+
+def _load_alone(session: Session, source: Source, *, force: bool) -> Op[None]:
+    shards = session.shards
+    job, running = yield from newest_job(shards)
+    if running and not force:
+        raise JobConflict(
+            f"the shards are serving {describe_job(job)}; load from its ranks, or with takeover=True"
+        )
+    begin = yield from _prepare(shards, source)
+    try:
+        begin.job.CopyFrom((yield from successor(shards, job)))
+    except ClusterMismatch:
+        # The shards' steps are out of line, so the job's last round cannot be finished, and need not be.
+        shards.forget_commit()
+        begin.job.run = job.run + 1
+    if source.step is not None:
+        begin.job.step = source.step
+        del begin.job.setup[:]
+        begin.job.setup.extend(pb.Marks(marks=[int(m, 16) for m in marks]) for marks in source.manifest.setup)
+    yield from _restore(shards, source, begin)
+    if source.step is not None:
+        session.writer.step = source.step
+
+
+def _round(shards: Shards, member: Member, **part: Any) -> Op[str]:
+    return (yield from member.run_round(shards.each(part=pb.Part(**part)))).refusal
+
+
+def _load_together(shards: Shards, member: Member, source: Source) -> Op[None]:
+    job, _ = yield from newest_job(shards)
+    refusal = ""
+    if job.loading != source.mark:
+        refusal = yield from _round(shards, member, kind=pb.Part.LOAD, mark=source.mark)
+        job, _ = yield from newest_job(shards)
+    if not refusal:
+        veto = ""
+        if member.rank == remaining_ranks(job)[0]:
+            try:
+                begin = yield from _prepare(shards, source)
+                begin.member.CopyFrom(member.claim())
+                yield from _restore(shards, source, begin)
+            except ShardUnavailable:
+                raise
+            except PServerError as error:
+                veto = veto_text(error)
+        refusal = yield from _round(
+            shards, member, kind=pb.Part.LOADED, mark=source.mark, step=source.step, veto=veto
+        )
+    if refusal:
+        raise CheckpointError(f"the load was refused: {refusal}")
+
+
+def _target_spec(
+    saved: TableSpec, present: TableSpec | None, shards: int, optimizer_state: bool
+) -> TableSpec:
+    """A table that exists keeps its spec, which must suit the rows. A new one keeps the sections that it can."""
+    if present is None:
+        return (
+            saved
+            if saved.sections is None or len(saved.sections) == shards
+            else dataclasses.replace(saved, sections=None)
+        )
+    if saved.height != present.height:
+        raise CheckpointError(
+            f"{saved} exists with another spec: height is {present.height}, not {saved.height}"
+        )
+    free: dict[str, Any] = {
+        "sections": present.sections,
+        "placement": present.placement,
+        "reduce": present.reduce,
+    }
+    if not optimizer_state:
+        free["optimizer"] = present.optimizer
+    if saved.is_dense:
+        free["init"] = present.init
+    if difference := present.differences(dataclasses.replace(saved, **free), shards):
+        raise CheckpointError(f"{saved} exists with another spec: {difference}; drop it first")
+    return present
+
+
+def _prepare(shards: Shards, source: Source) -> Op[pb.BeginLoad]:
+    """Every check that can be made before anything changes."""
+    source.verify()
+    infos = yield from shards.describe()
+    number = (max(info.load for info in infos) >> _LOAD_BITS) + 1
+    begin = pb.BeginLoad(load=number << _LOAD_BITS | secrets.randbits(_LOAD_BITS), check_only=True)
+    for table in source.tables:
+        found = sections_of(infos, table.spec.name)
+        present = TableSpec.from_message(found[min(found)].spec) if found else None
+        spec = _target_spec(table.spec, present, shards.count, source.optimizer_state)
+        # Adam's bias correction belongs with its moments, so both start anew; ages then start anew too.
+        steps = table.steps if source.optimizer_state else 0
+        begin.tables.add(spec=spec.to_message(), steps=steps, rows=-(-table.rows // shards.count))
+    yield from shards.ask(shards.each(begin_load=begin))
+    begin.check_only = False
+    return begin
+
+
+def _restore(shards: Shards, source: Source, begin: pb.BeginLoad) -> Op[None]:
+    yield from shards.ask(shards.each(begin_load=begin))
+    with progress("loading", sum(table.rows for table in source.tables)) as bar:
+        for table, info in zip(source.tables, begin.tables, strict=True):
+            placement = Placement(TableSpec.from_message(info.spec), shards.count)
+            for records in source.records(table, [*table.parts, *table.waiting]):
+                if not source.optimizer_state:
+                    records = {
+                        name: array for name, array in records.items() if name not in ("state", "touched")
+                    }
+                yield from shards.ask(_restore_messages(begin.load, table.spec.name, placement, records))
+                bar.update(len(records.get("values", ())))
+    yield from shards.ask(shards.each(end_load=pb.EndLoad(load=begin.load)))
+
+
+def _restore_messages(load: int, table: str, placement: Placement, records: Records) -> Messages:
+    _, order, counts = placement.route(records["ids"])
+    messages = {}
+    for shard, chosen in enumerate(np.split(order, np.cumsum(counts[:-1]))):
+        whole = len(chosen) == len(order)
+        message, payload = encode_records(
+            records if whole else {k: v.take(chosen, 0) for k, v in records.items()}
+        )
+        messages[shard] = Message(
+            pb.Request(restore=pb.Restore(load=load, table=table, records=message)), payload
+        )
+    return messages

@@ -1,0 +1,127 @@
+"""The manifest, which says what a checkpoint holds. Until it is in place, the parts are no checkpoint."""
+
+import dataclasses
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from pserver_proto import files
+from pserver_proto.errors import CheckpointError
+from pserver_proto.initializers import INITIALIZERS
+from pserver_proto.optimizers import OPTIMIZERS
+from pserver_proto.table_spec import TableSpec
+
+FORMAT = 1
+NAME = "manifest.json"
+PARTS_FOLDER = re.compile(r"parts-[0-9a-f]{16}")
+_KIND = "pserver checkpoint"
+_FILE = re.compile(PARTS_FOLDER.pattern + r"/\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class File:
+    file: str
+    checksum: str
+    rows: int = 0
+
+    def __post_init__(self) -> None:
+        if not _FILE.fullmatch(self.file):
+            raise ValueError(f"{self.file!r} is not a file of a checkpoint")
+
+
+@dataclass
+class SavedTable:
+    spec: TableSpec
+    steps: int
+    parts: list[File] = field(default_factory=list)
+    waiting: list[File] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+
+@dataclass
+class Manifest:
+    id: str
+    step: int
+    tables: list[SavedTable] = field(default_factory=list)
+    extra: File | None = None
+    setup: list[list[str]] = field(default_factory=list)
+    """The marks of the job's set-up assigns, in hexadecimal."""
+
+    def table(self, name: str) -> SavedTable:
+        for table in self.tables:
+            if table.spec.name == name:
+                return table
+        raise CheckpointError(
+            f"the checkpoint has no table {name!r}; it has {[t.spec.name for t in self.tables]}"
+        )
+
+    def write(self, folder: Path) -> None:
+        body = {"kind": _KIND, "format": FORMAT} | dataclasses.asdict(self)
+        for entry, table in zip(body["tables"], self.tables, strict=True):
+            entry["spec"]["dtype"] = table.spec.dtype.name
+            for key in ("optimizer", "init"):
+                entry["spec"][key]["kind"] = type(getattr(table.spec, key)).__name__
+        text = json.dumps(body | {"checksum": _checksum(body)}, indent=1)
+        files.write_atomically(folder / NAME, [text.encode() + b"\n"])
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+
+
+def check_replaceable(folder: Path) -> None:
+    """Refuse to save over another program's manifest."""
+    path = folder / NAME
+    if (
+        path.exists()
+        and _KIND.encode() not in path.read_bytes()
+        and not any(map(is_parts_folder, folder.iterdir()))
+    ):
+        raise CheckpointError(f"{str(path)!r} is not a pserver manifest; save to another folder")
+
+
+def is_parts_folder(path: Path) -> bool:
+    return bool(PARTS_FOLDER.fullmatch(path.name))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / NAME
+    try:
+        body = json.loads(path.read_bytes())
+        if body["kind"] != _KIND:
+            raise ValueError("it is not a pserver manifest")
+        if body["format"] > FORMAT:
+            raise CheckpointError(
+                f"{str(path)!r} has format {body['format']}, newer than {FORMAT}; upgrade pserver"
+            )
+        if body.pop("checksum") != _checksum(body):
+            raise ValueError("its checksum does not match")
+        extra = body["extra"] and File(**body["extra"])
+        return Manifest(
+            body["id"], body["step"], [_table(entry) for entry in body["tables"]], extra, body["setup"]
+        )
+    except OSError as error:
+        raise CheckpointError(
+            f"there is no checkpoint in {str(folder)!r}: {NAME}: {error.strerror}"
+        ) from None
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        problem = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise CheckpointError(f"{str(path)!r} is damaged: {problem}") from None
+
+
+def _table(entry: dict[str, Any]) -> SavedTable:
+    fields = entry["spec"]
+    for key, kinds in (("optimizer", OPTIMIZERS), ("init", INITIALIZERS)):
+        fields[key] = kinds[fields[key].pop("kind")](**fields[key])
+    parts, waiting = ([File(**file) for file in entry[key]] for key in ("parts", "waiting"))
+    table = SavedTable(TableSpec(**fields), entry["steps"], parts, waiting)
+    if table.spec.is_dense and table.rows != table.spec.height:
+        raise ValueError(f"{table.spec} has {table.rows} rows, expected {table.spec.height}")
+    return table

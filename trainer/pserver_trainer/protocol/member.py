@@ -1,0 +1,206 @@
+"""One rank of a synchronous job: joining, recovering, rounds and leaving."""
+
+import logging
+from collections.abc import Sequence
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import JobConflict, OutcomeUnknown, ShardUnavailable, StepTimeout
+from pserver_proto.jobs import describe_job, first_attempt_after, is_running
+
+from .shards import Answers, Messages, Op, Shards, decided, infos_of, random_id, rounds_of
+
+logger = logging.getLogger("pserver")
+
+
+class Member:
+    def __init__(self, shards: Shards, name: str | None, rank: int, world_size: int) -> None:
+        self._shards, self._name, self.rank, self._world_size = shards, name or "", rank, world_size
+        self._client, self._attempt = random_id(), 0
+        self.job = pb.Job()
+        """As it was at the last recovery."""
+        self.round, self.step = 0, 0
+        self.pending: Messages = {}
+        """The parts of a round whose end this rank has not seen."""
+        self._left = False
+        self._repeats: list[pb.Marks] = []
+
+    def claim(self) -> pb.Poll:
+        return pb.Poll(run=self.job.run, round=self.round, rank=self.rank, client=self._client)
+
+    def join(self, *, takeover: bool = False) -> Op[None]:
+        shards, started = self._shards, self._shards.clock()
+        while True:
+            yield from shards.settle()
+            answers = yield from shards.ask(shards.each(describe=pb.Describe()))
+            jobs, running = _newest(answers)
+            job = jobs[0]
+            same = (job.name, len(job.members)) == (self._name, self._world_size)
+            seats = [each.members[self.rank] for each in jobs if self.rank < len(each.members)]
+            if takeover or not running or (same and (self._name or not _has_left(seats, shards.count))):
+                break
+            if not _has_left(seats, shards.count):
+                raise JobConflict(
+                    f"the shards are serving {describe_job(job)}, which has not finished; "
+                    "connect with its name and world size to resume it, or with takeover=True to replace it"
+                )
+            # This rank has closed that job and is early for the next.
+            yield from self._pause(job, started)
+        resume = same and not any(each.retired for each in jobs) and bool(running or self._name)
+        if resume and not (takeover and any(seat.fence for seat in seats)):
+            self.job, self._attempt = job, first_attempt_after(max(seat.fence for seat in seats))
+        else:
+            self.job, self._attempt = (yield from successor(shards, job)), first_attempt_after(0)
+            self.job.name = self._name
+            self.job.members.extend(pb.Member() for _ in range(self._world_size))
+        # Of two jobs that start at once, shard 0 picks one.
+        yield from shards.ask(shards.each([0], join=self._join()))
+        yield from self._recover()
+        self._repeats = [*self.job.setup, *self.job.recent]
+
+    def _join(self) -> pb.Join:
+        return pb.Join(job=self.job, rank=self.rank, client=self._client, fence=self._attempt)
+
+    def _pause(self, job: pb.Job, started: float) -> Op[None]:
+        """Wait a moment for a job that this rank has left to finish."""
+        shards = self._shards
+        if shards.clock() - started > shards.step_timeout:
+            raise StepTimeout(
+                f"rank {self.rank} has left {describe_job(job)}, but other ranks are still in it"
+            )
+        yield from shards.ask(shards.each([0], poll=pb.Poll(run=job.run, round=job.round)))
+
+    def _recover(self) -> Op[None]:
+        """Fence out this rank's earlier attempts, then finish their round or take back their part."""
+        shards = self._shards
+        self._attempt += 1
+        answers = yield from shards.ask(shards.each(join=self._join()))
+        while True:
+            jobs = [info.job for info in infos_of(answers)]
+            if any(job.run != self.job.run for job in jobs):
+                raise JobConflict("this client's job has been replaced by another, or by a load")
+            seats = [job.members[self.rank] for job in jobs]
+            holding = [seat.HasField("holding") for seat in seats]
+            self._left = _has_left(seats, shards.count)
+            if (commit := decided(rounds_of(answers))) is not None and not (self._left and not any(holding)):
+                shards.owe(commit)
+                answers = yield from shards.ask(shards.each(describe=pb.Describe()))
+                continue
+            if self._left or not any(holding):
+                break
+            # A shard that lacks the part will never take it now, so the round cannot be decided with it. Until
+            # there is such a shard, only one that has not offered a commit may let the part go.
+            claim = {"run": self.job.run, "round": jobs[0].round, "rank": self.rank, "client": self._client}
+            withdraw = pb.Withdraw(**claim, fence=self._attempt, force=not all(holding))
+            answers = yield from shards.ask(shards.each(withdraw=withdraw))
+        self.job = max(jobs, key=lambda job: job.round)
+        self.round, self.step = self.job.round, self.job.step
+
+    def is_repeat(self, mark: int) -> bool:
+        """Whether the job made this assign or load before this process joined. True only once for each."""
+        for position, marks in enumerate(self._repeats):
+            if mark in marks.marks:
+                del self._repeats[position]
+                return True
+        return False
+
+    def settle(self) -> Op[None]:
+        """Get ready for a new round: finish an interrupted one, and wait out a job that this rank has left."""
+        if self.pending:
+            number = self.round
+            yield from self._recover()
+            commit = self.job.last if self.round > number else (yield from self.run_round(self.pending))
+            self.pending = {}
+            if commit.refusal:
+                logger.warning("the write that was interrupted has been refused: %s", commit.refusal)
+        started = self._shards.clock()
+        while self._left:
+            yield from self._shards.settle()
+            yield from self._recover()
+            if not is_running(self.job):
+                self._left = False
+            elif self._left:
+                yield from self._pause(self.job, started)
+
+    def run_round(self, messages: Messages) -> Op[pb.Commit]:
+        """Send each shard its Part, and wait until the round is decided. Call `settle` first."""
+        self.pending = messages
+        try:
+            commit = yield from self._await(self._stamp(messages))
+            self.pending = {}
+        except ShardUnavailable as error:
+            raise OutcomeUnknown(
+                f"{error} (step {self.step} is open; the next write finishes it first)"
+            ) from None
+        finally:
+            for message in self.pending.values():
+                message.payload = message.payload.copy()  # Its buffer may be lent to the next operation.
+        self._shards.owe(commit)
+        self.round, self.step = commit.round + 1, commit.step
+        if messages[0].request.part.kind == pb.Part.PUSH:
+            self._repeats = []
+        return commit
+
+    def _stamp(self, messages: Messages) -> Messages:
+        self._attempt += 1
+        for message in messages.values():
+            part = message.request.part
+            part.run, part.round, part.rank = self.job.run, self.round, self.rank
+            part.client, part.attempt = self._client, self._attempt
+        return messages
+
+    def _await(self, messages: Messages) -> Op[pb.Commit]:
+        shards, number, started = self._shards, self.round, self._shards.clock()
+        while True:
+            rounds = rounds_of((yield from shards.ask(messages)))
+            ahead = [state.last for state in rounds if state.number > number]
+            if (commit := ahead[0] if ahead else decided(rounds)) is not None:
+                return commit
+            missing = sorted({rank for state in rounds for rank in state.waiting_for})
+            if missing and shards.clock() - started > shards.step_timeout:
+                yield from self._recover()
+                if self.round > number:
+                    return self.job.last
+                self.pending = {}
+                raise StepTimeout(
+                    f"step {self.step} is waiting for {_ranks(missing)}, and has been for {shards.step_timeout:g} s"
+                )
+            messages = shards.each(poll=self.claim())
+
+    def leave(self) -> Op[None]:
+        """Send a leaving part. It takes effect with the others' next round, which this does not wait for."""
+        if not self._left:
+            yield from self._shards.ask(self._stamp(self._shards.each(part=pb.Part(kind=pb.Part.LEAVE))))
+            self._left = True
+        yield from self._shards.settle()
+
+
+def successor(shards: Shards, job: pb.Job) -> Op[pb.Job]:
+    """Stop `job` at a decided step, and give the start of the next. That takes up where a load has left off."""
+    if not job.members:
+        return pb.Job(run=job.run + 1, step=job.step, setup=job.setup)
+    yield from shards.ask(shards.each(retire=pb.Retire(run=job.run)))
+    yield from shards.settle()
+    return pb.Job(run=job.run + 1)
+
+
+def _newest(answers: Answers) -> tuple[list[pb.Job], bool]:
+    """The newest job, as each shard that has it sees it, and whether it is running."""
+    run = max(state.run for state in rounds_of(answers))
+    jobs = [info.job for info in infos_of(answers) if info.job.run == run]
+    active = any(is_running(job) or any(seat.HasField("holding") for seat in job.members) for job in jobs)
+    return jobs, active and not any(job.retired for job in jobs)
+
+
+def newest_job(shards: Shards) -> Op[tuple[pb.Job, bool]]:
+    jobs, running = _newest((yield from shards.ask(shards.each(describe=pb.Describe()))))
+    return jobs[0], running
+
+
+def _has_left(seats: Sequence[pb.Member], shards: int) -> bool:
+    """Whether every shard has this rank's leaving part, held or applied."""
+    gone = [seat.holding == pb.Part.LEAVE if seat.HasField("holding") else seat.left for seat in seats]
+    return len(seats) == shards and all(gone)
+
+
+def _ranks(ranks: list[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"

@@ -1,0 +1,202 @@
+"""The shards as one cluster: checking that they are one, and reading them at a single step."""
+
+import secrets
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import ClusterMismatch, PServerError, ShardUnavailable, StepTimeout, from_failure
+from pserver_proto.payload import EMPTY, Payload
+
+T = TypeVar("T")
+
+LEASE_SECONDS = 30
+_MAX_WAIT_SECONDS = 1.0
+_UNPINNED_READS = 3
+
+
+@dataclass
+class Message:
+    request: pb.Request
+    payload: Payload = field(default_factory=lambda: EMPTY)
+    in_doubt: bool = False
+    """The driver sets this when a copy may have reached the shard and got no answer."""
+
+
+class Answer(NamedTuple):
+    reply: pb.Reply
+    payload: Payload
+
+
+Messages: TypeAlias = dict[int, Message]
+Answers: TypeAlias = dict[int, Answer]
+Op: TypeAlias = Generator[Messages, Answers, T]
+
+
+def random_id() -> int:
+    return secrets.randbits(63) + 1
+
+
+def rounds_of(answers: Answers) -> list[pb.Round]:
+    return [answers[shard].reply.round for shard in sorted(answers)]
+
+
+def infos_of(answers: Answers) -> list[pb.ShardInfo]:
+    return [answers[shard].reply.info for shard in sorted(answers)]
+
+
+def decided(rounds: Sequence[pb.Round]) -> pb.Commit | None:
+    """The commit that some shard has yet to apply, given every shard's round in order."""
+    first = rounds[0]
+    if any(state.run != first.run for state in rounds):
+        return None
+    if any(state.number != first.number for state in rounds):
+        return max(rounds, key=lambda state: state.number).last
+    if not all(state.HasField("ready") and state.ready.attempts == first.ready.attempts for state in rounds):
+        return None
+    return next((state.ready for state in rounds if state.ready.refusal), first.ready)
+
+
+class Shards:
+    def __init__(
+        self, addresses: Sequence[str], clock: Callable[[], float], timeout: float, step_timeout: float
+    ) -> None:
+        self.addresses, self.count = list(addresses), len(addresses)
+        self.clock, self.step_timeout = clock, step_timeout
+        self.lineages = [0] * self.count
+        self.room = [0] * self.count
+        self.mismatch = ""
+        """Why only a load may go on, if the shards no longer hold one set of tables."""
+        self._wait_ms = int(1000 * min(_MAX_WAIT_SECONDS, timeout / 4, step_timeout / 4)) + 1
+        self._commit: pb.Commit | None = None
+        self._has_commit: list[pb.Commit | None] = [None] * self.count
+
+    def name(self, shard: int) -> str:
+        return f"shard {shard} ({self.addresses[shard]})"
+
+    def error(self, shard: int, answer: Answer) -> PServerError:
+        return from_failure(answer.reply.failure, self.name(shard))
+
+    def owe(self, commit: pb.Commit) -> None:
+        """Have a decided round ride on the next message to each shard."""
+        if self._commit is None or (commit.run, commit.round) > (self._commit.run, self._commit.round):
+            self._commit = commit
+
+    def forget_commit(self) -> None:
+        self._commit = None
+
+    def ask(self, messages: Messages, *, check: bool = True) -> Op[Answers]:
+        """Exchange messages, asking again while a shard is busy. With `check`, the first failure is raised."""
+        if self.mismatch:
+            raise ClusterMismatch(self.mismatch)
+        answers: Answers = {}
+        started = self.clock()
+        while messages:
+            commit, busy = self._commit, {}
+            for shard, message in messages.items():
+                request = message.request
+                request.lineage, request.wait_ms = self.lineages[shard], self._wait_ms
+                if commit is not None and self._has_commit[shard] is not commit:
+                    request.commit.CopyFrom(commit)
+            for shard, answer in (yield messages).items():
+                answers[shard], reply = answer, answer.reply
+                self.room[shard] = reply.room
+                if not reply.HasField("failure"):
+                    self._has_commit[shard] = commit
+                elif reply.failure.code == pb.Failure.BUSY:
+                    busy[shard] = messages[shard]
+                    if self.clock() - started > self.step_timeout:
+                        raise StepTimeout(
+                            f"{self.error(shard, answer)}, and has been for {self.step_timeout:g} s"
+                        )
+            messages = busy
+        for shard in sorted(answers) if check else ():
+            if answers[shard].reply.HasField("failure"):
+                raise self.error(shard, answers[shard])
+        return answers
+
+    def each(self, shards: Iterable[int] | None = None, /, **fields: Any) -> Messages:
+        """The same request for some shards, or for all."""
+        return {
+            shard: Message(pb.Request(**fields))
+            for shard in (range(self.count) if shards is None else shards)
+        }
+
+    def describe(self, count: str = "") -> Op[list[pb.ShardInfo]]:
+        return infos_of((yield from self.ask(self.each(describe=pb.Describe(count=count)))))
+
+    def settle(self) -> Op[list[pb.Round]]:
+        """Finish the round that is decided now, if there is one."""
+        rounds = rounds_of((yield from self.ask(self.each())))
+        if (commit := decided(rounds)) is not None:
+            self.owe(commit)
+            rounds = rounds_of((yield from self.ask(self.each())))
+        return rounds
+
+    def open(self, *, bind: bool) -> Op[None]:
+        """Learn who the shards are. A wrong list raises; lost tables only set `mismatch`, so that `load` works."""
+        self.forget_commit()  # If it is still owed, it is found again below.
+        self.mismatch, known = "", self.lineages
+        self.lineages = [0] * self.count
+        try:
+            infos = yield from self.describe()
+            for shard, info in enumerate(infos):
+                if (info.index, info.shards) != (shard, self.count):
+                    raise ClusterMismatch(
+                        f"{self.addresses[shard]} is shard {info.index} of {info.shards}, but is listed as shard "
+                        f"{shard} of {self.count}; list every shard once, in order"
+                    )
+            known = [info.lineage for info in infos]
+        finally:
+            self.lineages = known
+        self.mismatch = self._strangers(infos)
+        if self.mismatch:
+            return
+        if bind:
+            unbound = [info.index for info in infos if not info.cluster]
+            yield from self.ask(self.each(unbound, bind=pb.Bind(cluster=known)))
+        try:
+            yield from self.settle()
+        except ClusterMismatch as error:
+            self.forget_commit()
+            self.mismatch = str(error)
+
+    def _strangers(self, infos: Sequence[pb.ShardInfo]) -> str:
+        for info in infos:
+            for shard, lineage in enumerate(info.cluster):
+                if lineage != self.lineages[shard]:
+                    return (
+                        f"{self.name(shard)} is not the shard that {self.name(info.index)} was started with: it has "
+                        "come back without its tables, or belongs to another cluster; load a checkpoint, and use "
+                        "--data-dir so that a shard survives restarts"
+                    )
+        return ""
+
+    def pinned(self, work: Callable[[int, pb.Round], Op[T]]) -> Op[T]:
+        """Run `work(lease, round)` while all shards stand at one decided step."""
+        lease = random_id()
+        try:
+            yield from self.ask(self.each(pin=pb.Pin(lease=lease, seconds=LEASE_SECONDS)))
+            result = yield from work(lease, (yield from self.settle())[0])
+        except ShardUnavailable:
+            raise  # Waiting for the shard again would double the deadline. The lease ends by itself.
+        except Exception:
+            yield from self.ask(self.each(pin=pb.Pin(lease=lease)), check=False)
+            raise
+        yield from self.ask(self.each(pin=pb.Pin(lease=lease)), check=False)
+        return result
+
+    def read(self, messages: Messages) -> Op[Answers]:
+        """Answers from a single step, which is no older than the newest that was decided at the call."""
+        for attempt in range(_UNPINNED_READS):
+            answers = yield from self.ask(messages)
+            rounds = [answer.reply.round for answer in answers.values()]
+            behind = not attempt and bool(rounds) and all(state.HasField("ready") for state in rounds)
+            if not behind and len({(state.run, state.number, state.load) for state in rounds}) <= 1:
+                return answers
+            if len(rounds) == self.count and (commit := decided(rounds_of(answers))) is not None:
+                self.owe(commit)
+            else:
+                yield from self.settle()
+        return (yield from self.pinned(lambda *_: self.ask(messages)))

@@ -1,0 +1,64 @@
+"""Creating, finding and dropping tables, so that a table is on every shard or on none."""
+
+from collections.abc import Sequence
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import ClusterMismatch, OutOfSpace, TableConflict, TableNotFound
+from pserver_proto.table_spec import TableSpec
+
+from .shards import Op, Shards
+
+
+def sections_of(infos: Sequence[pb.ShardInfo], name: str) -> dict[int, pb.TableInfo]:
+    return {info.index: table for info in infos for table in info.tables if table.spec.name == name}
+
+
+def open_table(shards: Shards, name: str, wanted: TableSpec | None, *, may_create: bool) -> Op[TableSpec]:
+    """The table's spec. With `wanted`, that spec, once the table is known to match it or has been made."""
+    infos = yield from shards.describe()
+    found = sections_of(infos, name)
+    if found and len(found) < shards.count and any(table.written for table in found.values()):
+        # The shards answered at different moments, so look again before calling the table damaged.
+        found = sections_of((yield from shards.describe()), name)
+        if found and len(found) < shards.count:
+            missing = shards.name(min(set(range(shards.count)) - found.keys()))
+            raise ClusterMismatch(
+                f"table {name!r} is missing on {missing}; drop it again, or load a checkpoint"
+            )
+    stored = TableSpec.from_message(found[min(found)].spec) if found else None
+    if stored and wanted and (difference := stored.differences(wanted, shards.count)):
+        raise TableConflict(f"{stored} exists with another spec: {difference}")
+    spec = wanted or stored
+    if spec is None or (len(found) < shards.count and not may_create):
+        names = sorted({table.spec.name for table in infos[0].tables})
+        raise TableNotFound(f"there is no table {name!r}; the shards have {names[:20] or 'none'}")
+    if len(found) < shards.count:
+        yield from _create(shards, stored or spec)
+    return spec
+
+
+def _create(shards: Shards, spec: TableSpec) -> Op[None]:
+    spec.section_heights(shards.count)
+    message = spec.to_message()
+    yield from shards.ask(shards.each(create_table=pb.CreateTable(spec=message, check_only=True)))
+    # Of two specs that are sent at once, shard 0 picks one.
+    yield from shards.ask(shards.each([0], create_table=pb.CreateTable(spec=message)))
+    try:
+        yield from shards.ask(shards.each(range(1, shards.count), create_table=pb.CreateTable(spec=message)))
+    except OutOfSpace:
+        if len(sections_of((yield from shards.describe()), spec.name)) < shards.count:
+            yield from drop_table(shards, spec.name)
+        raise
+
+
+def drop_table(shards: Shards, name: str) -> Op[None]:
+    yield from shards.settle()
+    yield from shards.ask(shards.each(drop_table=pb.DropTable(name=name)))
+
+
+def count_rows(shards: Shards, name: str) -> Op[int]:
+    answers = yield from shards.read(shards.each(describe=pb.Describe(count=name)))
+    found = sections_of([answer.reply.info for answer in answers.values()], name)
+    if len(found) < shards.count:
+        raise TableNotFound(f"there is no table {name!r}")
+    return sum(table.rows for table in found.values())

@@ -48,4 +48,4 @@ check-proto: .venv-proto/ready
 	.venv-proto/bin/pip install --quiet grpcio-tools==1.62.3 setuptools
 	touch $@
 
--include tests/cuda/cuda.mk
+include $(wildcard tests/*/*.mk)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from pserver_kernels import SelectedRows, add_n, complex_to_real, merge_rows, split_selected_rows
 from pserver_kernels.bags import Bags
 from pserver_proto.errors import (
+    AccessDenied,
     CheckpointError,
     ClusterMismatch,
     JobConflict,
@@ -21,6 +22,7 @@ from pserver_proto.errors import (
 from pserver_proto.initializers import Normal, Uniform, Zeros
 from pserver_proto.optimizers import FTRL, SGD, Adagrad, Adam, RowwiseAdagrad
 from pserver_trainer.connecting import connect
+from pserver_trainer.credentials import TLS
 
 if TYPE_CHECKING:
     from pserver_kernels.hashing import hash_ids
@@ -38,11 +40,13 @@ _LAZY = {
     "Table": "pserver_trainer.table",
     "hash_ids": "pserver_kernels.hashing",
 }
-_SUBMODULES = ("autograd",)
+_SUBMODULES = ("aio", "autograd", "ray", "torch")
 
 __all__ = [
     "FTRL",
     "SGD",
+    "TLS",
+    "AccessDenied",
     "Adagrad",
     "Adam",
     "Bags",
@@ -84,4 +88,4 @@ if not TYPE_CHECKING:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*__all__, *_SUBMODULES, "__version__"})
+        return sorted({*__all__, "__version__"})

@@ -51,7 +51,7 @@ class Bags:
 def _even_bounds(ids: Indices) -> Indices:
     if ids.ndim != 2:
         raise ValueError(f"ids have shape {ids.shape}: without offsets, expected a matrix with one bag a row")
-    return np.arange(len(ids) + 1, dtype=np.int64) * ids.shape[1]
+    return np.arange(len(ids) + 1, dtype=np.int64) * np.int64(ids.shape[1])
 
 
 def _ragged_bounds(ids: Indices, offsets: Any) -> Indices:

@@ -40,7 +40,8 @@ class SelectedRows:
 
     @property
     def dtype(self) -> DType:
-        return np.dtype(self.values.dtype)
+        dtype: DType = self.values.dtype
+        return dtype
 
     def with_values(self, values: Array) -> "SelectedRows":
         """The same rows with other values."""

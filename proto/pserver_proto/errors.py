@@ -59,6 +59,12 @@ class CheckpointError(PServerError):
     """A checkpoint cannot be written, or is not whole."""
 
 
+class AccessDenied(PServerError):
+    """The token is missing or wrong, or is read-only and was used for a change."""
+
+    code = Failure.DENIED
+
+
 class InvalidValue(StepRefused, ValueError):
     code = Failure.INVALID
 
@@ -91,6 +97,7 @@ _BY_CODE = {
         JobConflict,
         WriterExpired,
         LeaseLost,
+        AccessDenied,
     )
 }
 

@@ -4,7 +4,7 @@ The payload field is written and sliced out by hand, which keeps the bytes valid
 copies that the protobuf library would make.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from google.protobuf.message import DecodeError
@@ -12,8 +12,6 @@ from google.protobuf.message import DecodeError
 from pserver_kernels.arrays import aligned_bytes
 
 from . import shard_pb2 as pb
-from .errors import OutOfSpace
-from .limits import size_text
 from .payload import EMPTY, Payload
 
 M = TypeVar("M", pb.Request, pb.Reply)
@@ -35,7 +33,7 @@ def frames(message: M, payload: Payload, chunk: int = CHUNK_BYTES) -> Iterator[b
     """The serialized messages of one operation. `message` is read now, and `payload` as they are taken."""
     message.payload_size = len(payload)
     header = message.SerializeToString()
-    if not len(payload):
+    if message.in_lane or not len(payload):
         return iter((header,))
     pieces = (payload.data[start : start + chunk] for start in range(0, len(payload), chunk))
     return (
@@ -68,22 +66,25 @@ def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
 class Assembler(Generic[M]):
     """Takes a stream's messages and gives back whole operations. After an error the stream is of no use."""
 
-    def __init__(self, kind: type[M], limit: int = 2**62) -> None:
+    def __init__(self, kind: type[M], admit: Callable[[int], object] = lambda _: None) -> None:
+        """`admit` sees each payload's size before it is allocated, and may raise."""
         self._kind: type[M] = kind
-        self._limit = limit
+        self._admit = admit
         self._head: M | None = None
         self._payload, self._filled = EMPTY, 0
+
+    @property
+    def pending(self) -> int:
+        """The bytes that have arrived of an operation that is not yet whole."""
+        return 0 if self._head is None else self._filled
 
     def feed(self, data: bytes) -> tuple[M, Payload] | None:
         message, chunk = parse(self._kind, data)
         if self._head is None:
             size = message.payload_size or len(chunk)
-            if not size:
+            if not size or message.in_lane:
                 return message, EMPTY
-            if size > self._limit:
-                raise OutOfSpace(
-                    f"an operation of {size_text(size)} is over the limit, {size_text(self._limit)}"
-                )
+            self._admit(size)
             self._head, self._payload, self._filled = message, aligned_bytes(size), 0
         elif message.ByteSize():
             raise ValueError(

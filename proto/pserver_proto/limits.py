@@ -8,6 +8,8 @@ MAX_WORLD_SIZE = 1 << 16
 MAX_IDS = 2**31 - 1
 """Ids of one table in one operation."""
 MAX_WRITERS = 1 << 20
+MAX_STREAMS = 16384
+"""Open calls on one shard. A client has one for each of its threads that is in an operation."""
 MAX_MESSAGE_BYTES = 64 << 20
 """One gRPC message. An operation may span many."""
 

@@ -19,14 +19,37 @@ FLOAT16: Number
 BFLOAT16: Number
 INT64: Number
 
+class LookupRequest(_message.Message):
+    __slots__ = ("table", "ids")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, table: _Optional[str] = ..., ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class LookupReply(_message.Message):
+    __slots__ = ("rows",)
+    class Row(_message.Message):
+        __slots__ = ("id", "values")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        VALUES_FIELD_NUMBER: _ClassVar[int]
+        id: int
+        values: _containers.RepeatedScalarFieldContainer[float]
+        def __init__(self, id: _Optional[int] = ..., values: _Optional[_Iterable[float]] = ...) -> None: ...
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.RepeatedCompositeFieldContainer[LookupReply.Row]
+    def __init__(self, rows: _Optional[_Iterable[_Union[LookupReply.Row, _Mapping]]] = ...) -> None: ...
+
 class Request(_message.Message):
-    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load")
+    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     WAIT_MS_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    WANT_LANE_FIELD_NUMBER: _ClassVar[int]
+    IN_LANE_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     BIND_FIELD_NUMBER: _ClassVar[int]
     CREATE_TABLE_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +74,8 @@ class Request(_message.Message):
     commit: Commit
     wait_ms: int
     lease: int
+    want_lane: bool
+    in_lane: bool
     describe: Describe
     bind: Bind
     create_table: CreateTable
@@ -69,15 +94,17 @@ class Request(_message.Message):
     begin_load: BeginLoad
     restore: Restore
     end_load: EndLoad
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ...) -> None: ...
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("payload", "payload_size", "failure", "round", "room", "info", "rows", "records", "cursor")
+    __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "info", "rows", "records", "cursor")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ROOM_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    IN_LANE_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
@@ -87,11 +114,23 @@ class Reply(_message.Message):
     failure: Failure
     round: Round
     room: int
+    lane: Lane
+    in_lane: bool
     info: ShardInfo
     rows: _containers.RepeatedCompositeFieldContainer[Rows]
     records: Records
     cursor: int
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ...) -> None: ...
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ..., in_lane: bool = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ...) -> None: ...
+
+class Lane(_message.Message):
+    __slots__ = ("pid", "descriptor", "name")
+    PID_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    pid: int
+    descriptor: int
+    name: str
+    def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message")
@@ -107,6 +146,7 @@ class Failure(_message.Message):
         JOB_CONFLICT: _ClassVar[Failure.Code]
         WRITER_EXPIRED: _ClassVar[Failure.Code]
         LEASE_LOST: _ClassVar[Failure.Code]
+        DENIED: _ClassVar[Failure.Code]
     INTERNAL: Failure.Code
     INVALID: Failure.Code
     TABLE_NOT_FOUND: Failure.Code
@@ -117,6 +157,7 @@ class Failure(_message.Message):
     JOB_CONFLICT: Failure.Code
     WRITER_EXPIRED: Failure.Code
     LEASE_LOST: Failure.Code
+    DENIED: Failure.Code
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     code: Failure.Code
@@ -452,20 +493,24 @@ class Withdraw(_message.Message):
     def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., client: _Optional[int] = ..., fence: _Optional[int] = ..., force: bool = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("run", "round", "attempts", "refusal", "out_of_space", "step")
+    __slots__ = ("run", "round", "attempts", "refusal", "out_of_space", "step", "seal", "evidence")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     OUT_OF_SPACE_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    SEAL_FIELD_NUMBER: _ClassVar[int]
+    EVIDENCE_FIELD_NUMBER: _ClassVar[int]
     run: int
     round: int
     attempts: _containers.RepeatedScalarFieldContainer[int]
     refusal: str
     out_of_space: bool
     step: int
-    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., attempts: _Optional[_Iterable[int]] = ..., refusal: _Optional[str] = ..., out_of_space: bool = ..., step: _Optional[int] = ...) -> None: ...
+    seal: bytes
+    evidence: _containers.RepeatedCompositeFieldContainer[Commit]
+    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., attempts: _Optional[_Iterable[int]] = ..., refusal: _Optional[str] = ..., out_of_space: bool = ..., step: _Optional[int] = ..., seal: _Optional[bytes] = ..., evidence: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ...) -> None: ...
 
 class Round(_message.Message):
     __slots__ = ("run", "number", "step", "load", "ready", "last", "waiting_for")

@@ -24,6 +24,11 @@ class ShardStub(object):
                 request_serializer=pserver__proto_dot_shard__pb2.Request.SerializeToString,
                 response_deserializer=pserver__proto_dot_shard__pb2.Reply.FromString,
                 )
+        self.Lookup = channel.unary_unary(
+                '/pserver.v1.Shard/Lookup',
+                request_serializer=pserver__proto_dot_shard__pb2.LookupRequest.SerializeToString,
+                response_deserializer=pserver__proto_dot_shard__pb2.LookupReply.FromString,
+                )
 
 
 class ShardServicer(object):
@@ -46,6 +51,14 @@ class ShardServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Lookup(self, request, context):
+        """A small pull in plain numbers, for people and tools such as grpcurl. It shows the last step that this shard
+        has applied, and fails with a gRPC status.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -58,6 +71,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Call,
                     request_deserializer=pserver__proto_dot_shard__pb2.Request.FromString,
                     response_serializer=pserver__proto_dot_shard__pb2.Reply.SerializeToString,
+            ),
+            'Lookup': grpc.unary_unary_rpc_method_handler(
+                    servicer.Lookup,
+                    request_deserializer=pserver__proto_dot_shard__pb2.LookupRequest.FromString,
+                    response_serializer=pserver__proto_dot_shard__pb2.LookupReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -100,5 +118,22 @@ class Shard(object):
         return grpc.experimental.unary_unary(request, target, '/pserver.v1.Shard/Call',
             pserver__proto_dot_shard__pb2.Request.SerializeToString,
             pserver__proto_dot_shard__pb2.Reply.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Lookup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/pserver.v1.Shard/Lookup',
+            pserver__proto_dot_shard__pb2.LookupRequest.SerializeToString,
+            pserver__proto_dot_shard__pb2.LookupReply.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

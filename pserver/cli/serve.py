@@ -2,12 +2,16 @@
 
 import argparse
 import dataclasses
+import datetime
+import json
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 DEFAULT_PORT = 7100
+_SWITCH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 def size(text: str) -> int:
@@ -19,37 +23,99 @@ def size(text: str) -> int:
     return count
 
 
+# Each flag's type, placeholder, default and help.
+_FLAGS: dict[str, tuple[Any, str, Any, str]] = {
+    "shard": (int, "I", 0, "this shard's index, from 0 (default: 0)"),
+    "shards": (int, "N", 1, "how many shards the cluster has (default: 1)"),
+    "listen": (str, "HOST:PORT", None, f"port 0 picks a free one (default: 127.0.0.1:{DEFAULT_PORT}+I)"),
+    "data_dir": (Path, "DIR", None, "keep a log and snapshots here, to survive a crash"),
+    "fsync": (bool, "", False, "sync the log before each reply, to survive a power cut too"),
+    "log_limit": (
+        size,
+        "SIZE",
+        None,
+        "snapshot at this log size (default: 4 times the tables, at least 256M)",
+    ),
+    "device": (str, "DEVICE", "cpu", "where rows live and steps run: cpu or cuda:K (default: cpu)"),
+    "threads": (int, "N", None, "threads for one large operation (default: this shard's share of the cores)"),
+    "max_memory": (size, "SIZE", None, "refuse new tables and rows past this (default: 80%% of the memory)"),
+    "max_pending": (
+        size,
+        "SIZE",
+        None,
+        "bound on transfers under way, and so on each (default: half the memory)",
+    ),
+    "token_file": (Path, "FILE", None, "holds the read-write token; or set PSERVER_TOKEN"),
+    "read_token_file": (Path, "FILE", None, "holds a read-only token; or set PSERVER_READ_TOKEN"),
+    "tls_cert": (Path, "FILE", None, "serve TLS with this PEM certificate chain"),
+    "tls_key": (Path, "FILE", None, "the certificate's private key"),
+    "tls_client_ca": (Path, "FILE", None, "require client certificates signed by this authority"),
+    "insecure": (bool, "", False, "allow listening beyond loopback with no token and no client certificates"),
+    "metrics": (str, "HOST:PORT", None, "serve Prometheus metrics over HTTP here"),
+    "log_format": (str, "FORMAT", "text", "text or json (default: text)"),
+}
+
+
 def register(commands: Any) -> None:
-    parser = commands.add_parser("serve", help="run one shard", description="Run one shard until SIGTERM.")
-    add = parser.add_argument
-    add("--shard", type=int, default=0, metavar="I", help="this shard's index, from 0 (default: 0)")
-    add("--shards", type=int, default=1, metavar="N", help="how many shards the cluster has (default: 1)")
-    add(
-        "--listen", metavar="HOST:PORT", help=f"port 0 picks a free one (default: 127.0.0.1:{DEFAULT_PORT}+I)"
+    parser = commands.add_parser(
+        "serve",
+        help="run one shard",
+        description="Run one shard until SIGTERM.",
+        epilog="Each flag can be set in the environment: --data-dir is PSERVER_DATA_DIR, --fsync is PSERVER_FSYNC=1.",
     )
-    add("--data-dir", type=Path, metavar="DIR", help="keep a log and snapshots here, to survive a crash")
-    add("--fsync", action="store_true", help="sync the log before each reply, to survive a power cut too")
-    add(
-        "--log-limit",
-        type=size,
-        metavar="SIZE",
-        help="take a snapshot when the log is this large (default: 4 times the tables, at least 256M)",
-    )
-    add("--device", default="cpu", help="where rows live and steps run: cpu or cuda:K (default: cpu)")
-    add(
-        "--max-memory",
-        type=size,
-        metavar="SIZE",
-        help="refuse new tables and rows past this (default: 80%% of the machine's or container's memory)",
-    )
-    add("--parent-fd", type=int, help=argparse.SUPPRESS)
+    for name, (kind, placeholder, _, text) in _FLAGS.items():
+        how = (
+            {"action": "store_const", "const": True}
+            if kind is bool
+            else {"type": kind, "metavar": placeholder}
+        )
+        parser.add_argument(f"--{name.replace('_', '-')}", help=text, **how)
+    parser.add_argument("--parent-fd", type=int, help=argparse.SUPPRESS)
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> int:
-    from pserver.shard.server import Settings, serve
+def _setting(args: argparse.Namespace, name: str) -> Any:
+    kind, _, default, _ = _FLAGS[name]
+    variable = f"PSERVER_{name.upper()}"
+    given, text = getattr(args, name), os.environ.get(variable)
+    if given is not None or not text:
+        return default if given is None else given
+    try:
+        return _SWITCH[text.lower()] if kind is bool else kind(text)
+    except (ValueError, KeyError, argparse.ArgumentTypeError):
+        expected = {bool: "1 or 0", int: "a whole number"}.get(kind, "a size such as 512M or 16G")
+        raise ValueError(f"{variable} is {text!r}, expected {expected}") from None
 
+
+class _JsonLines(logging.Formatter):
+    def __init__(self, shard: int) -> None:
+        super().__init__()
+        self._shard = shard
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.datetime.fromtimestamp(record.created, datetime.UTC).isoformat(
+            timespec="milliseconds"
+        )
+        entry = {
+            "time": time,
+            "level": record.levelname,
+            "shard": self._shard,
+            "message": super().format(record),
+        }
+        return json.dumps(entry)
+
+
+def run(args: argparse.Namespace) -> int:
+    values = {name: _setting(args, name) for name in _FLAGS} | {"parent_fd": args.parent_fd}
+    values["listen"] = values["listen"] or f"127.0.0.1:{DEFAULT_PORT + values['shard']}"
+    if values["log_format"] not in ("text", "json"):
+        raise ValueError(f"--log-format is {values['log_format']!r}, expected text or json")
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    args.listen = args.listen or f"127.0.0.1:{DEFAULT_PORT + args.shard}"
-    serve(Settings(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Settings)}))
+    if values["log_format"] == "json":
+        logging.root.handlers[0].setFormatter(_JsonLines(values["shard"]))
+
+    from pserver.shard.server import serve
+    from pserver.shard.settings import Settings
+
+    serve(Settings(**{field.name: values[field.name] for field in dataclasses.fields(Settings)}))
     return 0

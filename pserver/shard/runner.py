@@ -13,6 +13,7 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.payload import Allocate, Payload
 
 from .core import ShardBroken, ShardCore
+from .stats import Stats
 
 if TYPE_CHECKING:
     from .storage import Storage
@@ -25,6 +26,8 @@ _INLINE_BYTES = 16 << 20
 _SLOW_OPERATIONS = frozenset(
     {"create_table", "drop_table", "describe", "begin_load", "restore", "scan", "bind"}
 )
+_BESIDE_PULLS = frozenset({"write", "part", "scan", "describe", "create_table"})
+"""While a thread works on one of these, small pulls are answered rather than queued."""
 _MAX_WAIT_MS = 10_000
 _BUSY_POLL_SECONDS = 0.02
 _TICK_SECONDS = 60.0
@@ -32,8 +35,9 @@ _SNAPSHOT_RETRY_SECONDS = 10.0
 
 
 class Runner:
-    def __init__(self, core: ShardCore, storage: "Storage | None") -> None:
-        self.core, self._storage = core, storage
+    def __init__(self, core: ShardCore, storage: "Storage | None", stats: Stats) -> None:
+        self.core, self._storage, self.stats = core, storage, stats
+        self._on_cpu, self._admits_pulls = core.catalog.backend.name == "cpu", False
         self._lock = asyncio.Lock()
         self._worker = ThreadPoolExecutor(1, "pserver-core")
         self._waiters: set[asyncio.Future[None]] = set()
@@ -49,10 +53,15 @@ class Runner:
         name = request.WhichOneof("operation")
         deadline = time.monotonic() + min(request.wait_ms, _MAX_WAIT_MS) / 1000
         while True:
+            if self._admits_pulls and name == "pull" and (answer := self._peek(request, payload, allocate)):
+                return answer
             reply, result = await self._alone(
                 lambda: self.core.handle(request, payload, time.monotonic(), allocate),
                 slow=lambda: name in _SLOW_OPERATIONS or self._size(request, payload) > _INLINE_BYTES,
+                admits_pulls=self._on_cpu and name in _BESIDE_PULLS and not request.HasField("commit"),
             )
+            if name == "part" and not reply.HasField("failure"):
+                self.stats.arrived(request.part, time.monotonic())
             self._after(reply)
             left = deadline - time.monotonic()
             if left <= 0:
@@ -66,19 +75,31 @@ class Runner:
             else:
                 return reply, result
 
+    def _peek(
+        self, request: pb.Request, payload: Payload, allocate: Allocate
+    ) -> tuple[pb.Reply, Payload] | None:
+        return (
+            self.core.peek(request, payload, allocate)
+            if self._size(request, payload) <= _INLINE_BYTES
+            else None
+        )
+
     def _size(self, request: pb.Request, payload: Payload) -> int:
         """Roughly the bytes that an operation moves."""
         size = len(payload)
         if request.HasField("commit"):
-            size += sum(len(held.payload) for held in self.core.rounds.held.values())
+            size += sum(len(held.payload) for held in list(self.core.rounds.held.values()))
         for rows in request.pull.rows if size > 4096 else ():
             table = self.core.catalog.find(rows.table)
             size += rows.count * table.form.width * table.form.dtype.itemsize if table else 0
         return size
 
-    async def _alone(self, work: Callable[[], T], slow: Callable[[], bool] = lambda: False) -> T:
+    async def _alone(
+        self, work: Callable[[], T], slow: Callable[[], bool] = lambda: False, *, admits_pulls: bool = False
+    ) -> T:
         await self._lock.acquire()
         if slow():
+            self._admits_pulls = admits_pulls
             running = asyncio.get_running_loop().run_in_executor(self._worker, self._guarded, work)
             # The lock is held until the thread is done, even if the caller is cancelled.
             running.add_done_callback(lambda _: self._release())
@@ -98,6 +119,7 @@ class Runner:
             raise
 
     def _release(self) -> None:
+        self._admits_pulls = False
         if self.failure:
             self.stopping.set()
         self._lock.release()

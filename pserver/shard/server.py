@@ -5,23 +5,26 @@ import contextlib
 import importlib
 import logging
 import os
+import resource
 import signal
-import socket
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING
+import time
+from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from pserver_kernels.arrays import as_integer
 from pserver_kernels.backend import get_backend
-from pserver_proto.channels import SERVER_OPTIONS, SERVICE, keep_freed_memory, split_address
+from pserver_proto.channels import SERVER_OPTIONS, SERVICE, keep_freed_memory
 from pserver_proto.errors import PServerError
-from pserver_proto.limits import MAX_SHARDS
+from pserver_proto.limits import MAX_STREAMS
+from pserver_proto.tokens import find_token, read_pem
 
 from . import memory
+from .access import Access, Gate
+from .connections import Connections
+from .service import Service
+from .settings import Settings
+from .stats import Stats
 
 if TYPE_CHECKING:
     from .core import ShardCore
@@ -29,36 +32,33 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("pserver.shard")
 _GRACE_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class Settings:
-    shard: int
-    shards: int
-    listen: str
-    data_dir: Path | None = None
-    fsync: bool = False
-    log_limit: int | None = None
-    device: str = "cpu"
-    max_memory: int | None = None
-    parent_fd: int | None = None
-
-    def __post_init__(self) -> None:
-        as_integer(self.shards, "--shards", 1, MAX_SHARDS)
-        as_integer(self.shard, "--shard", 0, self.shards - 1)
-        if self.fsync and self.data_dir is None:
-            raise ValueError("--fsync needs --data-dir")
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def serve(settings: Settings) -> None:
-    _check_port(settings.listen)
-    # Until the loop runs, nothing is in flight and a stop can be abrupt.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    access = Access(
+        settings.shard,
+        settings.shards,
+        find_token(settings.token_file, "PSERVER_TOKEN"),
+        find_token(settings.read_token_file, "PSERVER_READ_TOKEN"),
+    )
+    loopback = settings.probe_port()
+    if not (loopback or access.has_tokens or settings.tls_client_ca or settings.insecure):
+        raise ValueError(
+            f"anyone who can reach {settings.listen} could read and change the tables; "
+            "set --token-file or --tls-client-ca, or pass --insecure"
+        )
+    # Until the shard serves, nothing is in flight and a stop can be abrupt.
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))
     if settings.parent_fd is not None:
         threading.Thread(target=_stop_with_parent, args=(settings.parent_fd,), daemon=True).start()
     keep_freed_memory()
-    with _open_core(settings) as (core, storage):
-        asyncio.run(_run(settings, core, storage))
+    with contextlib.suppress(
+        ValueError, OSError
+    ):  # Each client takes a socket, and a lane two more descriptors.
+        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)  # type: ignore[arg-type]
+    asyncio.run(_run(settings, access, settings.kernel_threads(loopback=loopback)))
 
 
 def _stop_with_parent(descriptor: int) -> None:
@@ -67,76 +67,105 @@ def _stop_with_parent(descriptor: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _check_port(address: str) -> None:
-    """Fail before the slow part of a start, and with the system's reason, which gRPC would not pass on."""
-    host, port = split_address(address, "--listen")
-    try:
-        family, _, _, _, place = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(place)
-    except OSError as error:
-        raise PServerError(f"cannot listen on {address}: {error.strerror}; choose another --listen") from None
-
-
-@contextlib.contextmanager
-def _open_core(settings: Settings) -> Iterator[tuple["ShardCore", "Storage | None"]]:
+def _open_core(settings: Settings, threads: int) -> tuple["ShardCore", "Storage | None"]:
     """Compile every kernel and recover the data, so that neither takes from a request's deadline."""
     backend = get_backend(settings.device)
     backend.warm_up()
     get_backend("cpu")
     importlib.import_module("pserver_kernels.cpu.halves")
+    importlib.import_module("pserver_kernels.cpu.threads").set_threads(threads)
     from .catalog import Catalog
     from .core import ShardCore, new_lineage
 
     limit = settings.max_memory or memory.default_limit()
     catalog = Catalog(settings.shard, settings.shards, backend, limit, memory.available_memory)
-    with contextlib.ExitStack() as stack:
-        storage = None
-        if settings.data_dir is not None:
-            from .storage import Storage
+    if settings.data_dir is None:
+        return ShardCore(catalog, new_lineage()), None
+    from .storage import Storage
 
-            storage = Storage(settings.data_dir, catalog, fsync=settings.fsync, log_limit=settings.log_limit)
-            stack.callback(storage.close)
-        core = storage.core if storage else ShardCore(catalog, new_lineage())
-        core.operation_limit = memory.total_memory() // 2
-        yield core, storage
+    started = time.monotonic()
+    storage = Storage(settings.data_dir, catalog, fsync=settings.fsync, log_limit=settings.log_limit)
+    if tables := len(list(catalog)):
+        logger.info("recovered %d tables in %.1f s", tables, time.monotonic() - started)
+    return storage.core, storage
 
 
-async def _run(settings: Settings, core: "ShardCore", storage: "Storage | None") -> None:
-    from .runner import Runner
-    from .service import Service
-
-    runner, server = Runner(core, storage), grpc.aio.server(options=SERVER_OPTIONS)
-    server.add_generic_rpc_handlers([Service(runner).handler()])
-    _add_reflection(server)
+def _listen(server: grpc.aio.Server, settings: Settings) -> str:
     try:
-        port = server.add_insecure_port(settings.listen)
+        if settings.tls_cert and settings.tls_key:
+            pair = read_pem(settings.tls_key, "--tls-key"), read_pem(settings.tls_cert, "--tls-cert")
+            authority = (
+                read_pem(settings.tls_client_ca, "--tls-client-ca") if settings.tls_client_ca else None
+            )
+            port = server.add_secure_port(
+                settings.listen, grpc.ssl_server_credentials([pair], authority, bool(authority))
+            )
+        else:
+            port = server.add_insecure_port(settings.listen)
     except RuntimeError:
-        raise PServerError(f"cannot listen on {settings.listen}: the port is in use") from None
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, runner.stopping.set)
+        cause = "the port is in use" + (
+            ", or the key does not suit the certificate" if settings.tls_cert else ""
+        )
+        raise PServerError(f"cannot listen on {settings.listen}: {cause}") from None
+    return f"{settings.listen.rpartition(':')[0]}:{port}"
+
+
+class _StandardServices:
+    """Health and reflection. A source tree without their packages still serves."""
+
+    def __init__(self, server: grpc.aio.Server) -> None:
+        self._health: Any = None
+        try:
+            from grpc_health.v1 import health, health_pb2_grpc
+            from grpc_reflection.v1alpha import reflection
+        except ImportError as error:
+            logger.warning("this shard has no health service and no reflection: %s", error)
+            return
+        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+
+    async def report(self, *, serving: bool) -> None:
+        if self._health:
+            await self._health.set("liveness", "SERVING")
+            for name in ("", SERVICE):
+                await self._health.set(name, "SERVING" if serving else "NOT_SERVING")
+
+
+async def _run(settings: Settings, access: Access, threads: int) -> None:
+    stats = Stats()
+    connections = Connections(settings.max_pending or memory.total_memory() // 2, stats)
+    service, gates = Service(access, connections), [Gate(access, stats)] if access.has_tokens else []
+    server = grpc.aio.server(None, [service.handler()], gates, SERVER_OPTIONS, MAX_STREAMS)
+    standard, address = _StandardServices(server), _listen(server, settings)
+    await standard.report(serving=False)
     await server.start()
-    maintenance = asyncio.create_task(runner.maintain())
-    maintenance.add_done_callback(lambda _: runner.stopping.set())
-    print(
-        f"shard {settings.shard} of {settings.shards} listening on {settings.listen.rpartition(':')[0]}:{port}",
-        flush=True,
-    )
-    await runner.stopping.wait()
-    await server.stop(_GRACE_SECONDS)
-    maintenance.cancel()
-    await runner.close()
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(server.stop, None)
+        core, storage = await asyncio.to_thread(_open_core, settings, threads)
+        from .runner import Runner
+
+        if storage:
+            stack.callback(storage.close)
+        if settings.metrics:
+            from .metrics import serve_metrics
+
+            serve_metrics(settings.metrics, core, storage, stats)
+        core.operation_limit = connections.limit
+        service.runner = runner = Runner(core, storage, stats)
+        for number in _STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, runner.stopping.set)
+        chores = [asyncio.create_task(runner.maintain()), asyncio.create_task(connections.drop_stalled())]
+        chores[0].add_done_callback(lambda _: runner.stopping.set())
+        await standard.report(serving=True)
+        print(f"shard {settings.shard} of {settings.shards} listening on {address}", flush=True)
+        await runner.stopping.wait()
+        await standard.report(serving=False)
+        await server.stop(_GRACE_SECONDS)
+        for chore in chores:
+            chore.cancel()
+        await runner.close()
     if runner.failure:
         raise PServerError(f"the shard has stopped: {runner.failure}") from runner.failure
     with contextlib.suppress(asyncio.CancelledError):
-        await maintenance
-
-
-def _add_reflection(server: grpc.aio.Server) -> None:
-    try:
-        from grpc_reflection.v1alpha import reflection
-    except ImportError:
-        logger.warning("grpcio-reflection is not installed, so this shard has no server reflection")
-    else:
-        reflection.enable_server_reflection([SERVICE, reflection.SERVICE_NAME], server)
+        await chores[0]

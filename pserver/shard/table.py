@@ -1,5 +1,6 @@
 """One shard's section of a table."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -35,6 +36,8 @@ class Table:
         self.spec, self.form = spec, spec.row_format
         self.steps, self.written, self.load = 0, False, 0
         self._shard, self._placement = shard, Placement(spec, shards)
+        self._lock = threading.Lock()
+        """A pull may run beside one write. This keeps it from the directories while they change."""
         self.rows, self.waiting = self._new_directories()
         self.store = backend.store(self.form, self.rows.end if spec.is_dense else None)
         self.rows_per_part = max(1, PART_BYTES // (self.form.row_bytes + 16))
@@ -97,7 +100,8 @@ class Table:
             )
 
     def pull(self, ids: Indices, out: HostArray) -> None:
-        self.store.gather(self.rows.find(ids, self.steps), ids, out)
+        with self._lock:
+            self.store.gather(self.rows.find(ids, self.steps), ids, out)
 
     def step(self, gradients: Sequence[Gradient], lr: float, scale: float) -> None:
         """One update with the sum of `gradients`, in their order."""
@@ -108,14 +112,16 @@ class Table:
             places = np.split(inverse, np.cumsum([len(gradient.ids) for gradient in gradients[:-1]]))
             parts = [Contribution(g.staged, place) for g, place in zip(gradients, places, strict=True)]
         if len(ids):
-            slots = self._claim(ids, self.steps + 1, admit=self.waiting is not None)
+            with self._lock:
+                slots = self._claim(ids, self.steps + 1, admit=self.waiting is not None)
             self.store.update(slots, parts, coefficients(self.spec.optimizer, lr, self.steps + 1, scale))
         self.steps, self.written = self.steps + 1, True
         self.sweep(_SWEPT_PER_ID * len(ids) + 64)
 
     def assign(self, ids: Indices, values: HostArray) -> None:
         """Set distinct rows, admitting them at once. Their optimizer state stays."""
-        self.store.write(self._claim(ids, self.steps), values)
+        with self._lock:
+            self.store.write(self._claim(ids, self.steps), values)
         self.written = True
 
     def _claim(self, ids: Indices, step: Indices | int, *, admit: bool = False, fill: bool = True) -> Indices:
@@ -151,9 +157,11 @@ class Table:
         waiting.set_counts(slots, counts)
 
     def sweep(self, size: int) -> None:
-        for directory in (self.rows, self.waiting):
-            if isinstance(directory, IndexedDirectory):
-                directory.sweep(size, self.steps)
+        if self.spec.expire_after is not None:
+            with self._lock:
+                for directory in (self.rows, self.waiting):
+                    if isinstance(directory, IndexedDirectory):
+                        directory.sweep(size, self.steps)
 
     def newcomers(self, ids: Indices, *, counting: bool) -> tuple[int, int]:
         """How many new rows, and new waiting counts, a write to these distinct ids would make."""

@@ -10,6 +10,7 @@ from pserver_proto.channels import split_address
 from pserver_proto.limits import MAX_SHARDS, MAX_WORLD_SIZE, check_name
 from pserver_proto.settings import as_number
 
+from .credentials import TLS, Credentials
 from .protocol.session import Mode, Seat, Session
 from .protocol.shards import Shards
 
@@ -28,13 +29,17 @@ def connect(
     world_size: int | None = None,
     timeout: float = 60.0,
     step_timeout: float = 1800.0,
+    shared_memory: bool = True,
+    token: str | None = None,
+    tls: TLS | bool | None = None,
     takeover: bool = False,
 ) -> "Client":
     """Connect to the shards at `addresses`, given in shard order.
 
     `mode` is "async" (the default), "sync" or "read". Defaults come from PSERVER_ADDRESSES, PSERVER_MODE and
     PSERVER_JOB, and in sync mode from RANK and WORLD_SIZE. `timeout` bounds the wait for a shard, and
-    `step_timeout` the wait for other ranks. `takeover` replaces a job that did not finish.
+    `step_timeout` the wait for other ranks. With `shared_memory`, arrays for shards on this host bypass the
+    network. `token` and `tls` also have defaults in the environment. `takeover` replaces a job that did not finish.
     """
     listed = parse_addresses(addresses)
     chosen: Any = mode if mode is not None else os.environ.get("PSERVER_MODE") or "async"
@@ -46,6 +51,7 @@ def connect(
     for name, seconds in (("timeout", timeout), ("step_timeout", step_timeout)):
         if not as_number(seconds, name):
             raise ValueError(f"{name} is 0, expected a positive number of seconds")
+    credentials = Credentials.resolve(token, tls)
 
     # These imports compile the kernels or load them from the cache, before any deadline runs.
     from .client import Client
@@ -53,7 +59,9 @@ def connect(
 
     shards = Shards(listed, time.monotonic, timeout, step_timeout)
     session = Session(shards, chosen, seat, takeover=takeover)
-    transport = Transport([shards.name(shard) for shard in range(shards.count)], listed, timeout)
+    transport = Transport(
+        [shards.name(shard) for shard in range(shards.count)], listed, timeout, credentials, shared_memory
+    )
     try:
         transport.run(lambda _: session.open())
     except BaseException:

@@ -40,7 +40,7 @@ class _Source(NamedTuple):
     spec: TableSpec
     plan: Plan
     values: HostArray
-    number: int
+    number: "pb.Number"
     lr: float | None = None
     bags: Bags | None = None
 
@@ -82,7 +82,7 @@ def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
         from . import gpu
 
         router.check(ids)
-        ids, values = gpu.merged_gradient(ids.reshape(-1), values, router.placement)
+        ids, values = gpu.merged_gradient(ids.reshape(-1), values)
     return _Source(spec, router.plan(_to_host(ids)), values, router.wire_number, lr)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from pserver_kernels.arrays import HostArray, Indices, check_range
 from pserver_kernels.cpu.ids import distinct
+from pserver_proto import shard_pb2 as pb
 from pserver_proto.limits import MAX_IDS
 from pserver_proto.placement import Placement
 from pserver_proto.table_spec import TableSpec
@@ -27,7 +28,7 @@ class Plan(NamedTuple):
 class Router:
     """A table as a client sends to it. It keeps the last plan, since a push usually follows a pull of its ids."""
 
-    def __init__(self, spec: TableSpec, shards: int, wire_number: int) -> None:
+    def __init__(self, spec: TableSpec, shards: int, wire_number: "pb.Number") -> None:
         self.spec, self.placement, self.wire_number = spec, Placement(spec, shards), wire_number
         self._last: tuple[Indices, Plan] | None = None
 

@@ -17,10 +17,10 @@ class StreamBroken(Exception):
 class Stream:
     """`cancel` may be called from any thread, and makes `receive` raise."""
 
-    def __init__(self, channel: grpc.Channel) -> None:
+    def __init__(self, channel: grpc.Channel, metadata: tuple[tuple[str, str], ...]) -> None:
         self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
         method: Callable[..., Iterator[bytes]] = channel.stream_stream(f"/{SERVICE}/Exchange")
-        self._call = method(_drain(self._outbox), wait_for_ready=True)
+        self._call = method(_drain(self._outbox), metadata=metadata)
 
     def send(self, frames: Iterator[bytes]) -> None:
         self._outbox.put(frames)

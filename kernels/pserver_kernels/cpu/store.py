@@ -11,14 +11,18 @@ from . import optimizers
 from .blocks import ONE_BLOCK, Blocks, layout_of
 from .first_values import fill_first_values
 from .sums import accumulate, peak
+from .threads import FairLock, spread
 
 _BATCH_BYTES = 1 << 20
 
 
 class CpuStore:
+    """`gather` may run beside `update`, and then sees each row before or after it, never in between."""
+
     def __init__(self, row_format: RowFormat, capacity: int | None) -> None:
         self._format = row_format
         self._blocks = Blocks(row_format.row_bytes, capacity)
+        self._lock = FairLock()
         self._state_offset = row_format.width * row_format.dtype.itemsize
 
     @property
@@ -32,6 +36,9 @@ class CpuStore:
         self._blocks.reserve(capacity)
 
     def initialize(self, slots: Indices, ids: Indices) -> None:
+        spread(len(slots), self._format.row_bytes, lambda part: self._initialize(slots[part], ids[part]))
+
+    def _initialize(self, slots: Indices, ids: Indices) -> None:
         form = self._format
         batch = max(1, min(len(slots), _BATCH_BYTES // form.row_bytes))
         rows = np.zeros((batch, form.width + form.state_width), form.dtype)
@@ -42,7 +49,8 @@ class CpuStore:
             self._blocks.write(chosen, rows[: len(chosen)])
 
     def gather(self, slots: Indices, ids: Indices, out: HostArray) -> None:
-        self._blocks.read(slots, out)
+        with self._lock:
+            spread(len(slots), self._state_offset, lambda part: self._blocks.read(slots[part], out[part]))
         if len(slots) and slots.min() < 0:
             unseen = np.flatnonzero(slots < 0)
             rows = np.empty((len(unseen), self._format.width), self._format.dtype)
@@ -65,9 +73,13 @@ class CpuStore:
         return Staged(gradient, largest)
 
     def update(self, slots: Indices, parts: Sequence[Contribution], coefficients: Coefficients) -> None:
-        numbers = np.array(coefficients, self._format.dtype)
-        optimizers.update(
-            self._blocks.layout, slots, self._sum(len(slots), parts), int(self._format.rule), numbers
+        form, layout = self._format, self._blocks.layout
+        numbers, total = np.array(coefficients, form.dtype), self._sum(len(slots), parts)
+        spread(
+            len(slots),
+            form.row_bytes,
+            lambda part: optimizers.update(layout, slots[part], total[part], int(form.rule), numbers),
+            self._lock,
         )
 
     def _sum(self, count: int, parts: Sequence[Contribution]) -> HostArray:

@@ -1,0 +1,177 @@
+"""`pserver status` and `pserver health`. They change nothing, and load no kernels."""
+
+import argparse
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.channels import SERVICE
+from pserver_proto.jobs import is_running
+from pserver_proto.limits import size_text
+from pserver_proto.table_spec import TableSpec
+from pserver_trainer.connecting import parse_addresses
+from pserver_trainer.credentials import Credentials
+from pserver_trainer.protocol.shards import decided
+from pserver_trainer.protocol.tables import sections_of
+
+_WATCH_SECONDS = 1.0
+
+
+def register(commands: Any) -> None:
+    parser = commands.add_parser("status", help="show shards, tables and the running job")
+    parser.add_argument(
+        "--addresses", metavar="LIST", help="HOST:PORT of each shard (default: PSERVER_ADDRESSES)"
+    )
+    parser.add_argument("--watch", action="store_true", help="show it again every second")
+    parser.add_argument("--json", action="store_true", help="print one line of JSON")
+    parser.set_defaults(run=run_status)
+    health = commands.add_parser("health", help="exit with 0 if a shard is serving")
+    health.add_argument("address", metavar="HOST:PORT")
+    health.set_defaults(run=run_health)
+    for each in (parser, health):
+        each.add_argument("--timeout", type=float, default=3.0, metavar="SECONDS", help="(default: 3)")
+
+
+def run_health(args: argparse.Namespace) -> int:
+    import grpc
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    with Credentials.resolve().channel(parse_addresses([args.address])[0]) as channel:
+        stub: Any = health_pb2_grpc.HealthStub(channel)
+        try:
+            reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=args.timeout)
+        except grpc.RpcError as error:
+            raise ValueError(f"{args.address} does not answer: {error.details()}") from None
+    serving = reply.status == reply.SERVING
+    print("serving" if serving else "not serving")
+    return 0 if serving else 1
+
+
+def run_status(args: argparse.Namespace) -> int:
+    addresses, credentials = parse_addresses(args.addresses), Credentials.resolve()
+    with contextlib.ExitStack() as stack:
+        calls = [
+            stack.enter_context(credentials.channel(address)).unary_unary(
+                f"/{SERVICE}/Call", pb.Request.SerializeToString, pb.Reply.FromString
+            )
+            for address in addresses
+        ]
+        while True:
+            request = pb.Request(describe=pb.Describe())
+            asked = [
+                call.future(request, timeout=args.timeout, metadata=credentials.metadata) for call in calls
+            ]
+            report = summarize(
+                addresses,
+                [each.details() or "no answer" if each.exception() else each.result() for each in asked],
+            )
+            clear = "\033[H\033[J" if args.watch and not args.json and sys.stdout.isatty() else ""
+            print(clear + (json.dumps(report) if args.json else render(report)), flush=True)
+            if not args.watch:
+                return 1 if any(shard["problem"] for shard in report["shards"]) else 0
+            time.sleep(_WATCH_SECONDS)
+
+
+def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[str, Any]:
+    answer = answers[index]
+    entry: dict[str, Any] = {
+        "shard": index,
+        "address": address,
+        "device": None,
+        "durable": None,
+        "bytes": None,
+    }
+    if isinstance(answer, str) or answer.HasField("failure"):
+        return entry | {"problem": answer if isinstance(answer, str) else answer.failure.message}
+    info, problem = answer.info, None
+    clusters = [other.info.cluster for other in answers if not isinstance(other, str)]
+    if (info.index, info.shards) != (index, len(answers)):
+        problem = f"it is shard {info.index} of {info.shards}"
+    elif any(len(cluster) > index and cluster[index] != info.lineage for cluster in clusters):
+        problem = "it has come back without its tables"
+    elif info.needs_load or any(table.load for table in info.tables):
+        problem = "a load has not finished"
+    size = sum(table.bytes for table in info.tables)
+    return entry | {"device": info.device, "durable": info.durable, "bytes": size, "problem": problem}
+
+
+def _table(sections: Sequence[pb.TableInfo]) -> dict[str, Any]:
+    spec, rows = TableSpec.from_message(sections[0].spec), [section.rows for section in sections]
+    return {
+        "name": spec.name,
+        "height": spec.height,
+        "dim": spec.dim,
+        "dtype": spec.dtype.name,
+        "optimizer": type(spec.optimizer).__name__,
+        "steps": max(section.steps for section in sections),
+        "rows": sum(rows),
+        "rows_by_shard": rows,
+        "skew": round(max(rows) * len(rows) / sum(rows), 3) if sum(rows) else 1.0,
+        "bytes": sum(section.bytes for section in sections),
+    }
+
+
+def _job(replies: Sequence[pb.Reply], shards: int) -> dict[str, Any] | None:
+    job = max(
+        (reply.info.job for reply in replies), key=lambda each: (each.run, each.round), default=pb.Job()
+    )
+    if not job.members:
+        return None
+    rounds = [reply.round for reply in replies]
+    commit = decided(rounds) if len(rounds) == shards else None
+    return {
+        "name": job.name or None,
+        "world_size": len(job.members),
+        "step": job.step if commit is None else commit.step,
+        "running": is_running(job),
+        "waiting_for": sorted({rank for state in rounds for rank in state.waiting_for}),
+        "left": [rank for rank, member in enumerate(job.members) if member.left],
+    }
+
+
+def summarize(addresses: Sequence[str], answers: Sequence[pb.Reply | str]) -> dict[str, Any]:
+    """`answers` holds each shard's reply to Describe, or why there is none."""
+    replies = [answer for answer in answers if not isinstance(answer, str)]
+    infos = [reply.info for reply in replies]
+    names = sorted({table.spec.name for info in infos for table in info.tables})
+    return {
+        "shards": [_shard(index, address, answers) for index, address in enumerate(addresses)],
+        "tables": [_table(list(sections_of(infos, name).values())) for name in names],
+        "job": _job(replies, len(addresses)),
+    }
+
+
+def _columns(rows: Sequence[Sequence[object]]) -> list[str]:
+    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def render(report: dict[str, Any]) -> str:
+    shards = [
+        [
+            s["shard"],
+            s["address"],
+            s["device"],
+            s["durable"],
+            s["bytes"] and size_text(s["bytes"]),
+            s["problem"] or "ok",
+        ]
+        for s in report["shards"]
+    ]
+    keys = ["name", "height", "dim", "dtype", "optimizer", "steps", "rows", "skew"]
+    tables = [[*(table[key] for key in keys), size_text(table["bytes"])] for table in report["tables"]]
+    lines = [*_columns([["shard", "address", "device", "durable", "memory", "state"], *shards]), ""]
+    lines += _columns([["table", *keys[1:], "memory"], *tables]) if tables else ["no tables"]
+    if job := report["job"]:
+        waiting = (
+            f", waiting for rank {', '.join(map(str, job['waiting_for']))}" if job["waiting_for"] else ""
+        )
+        state = waiting if job["running"] else ", finished"
+        name = repr(job["name"]) if job["name"] else "(unnamed)"
+        lines += ["", f"job {name}: {job['world_size']} ranks, step {job['step']}{state}"]
+    return "\n".join(lines)

@@ -1,0 +1,49 @@
+"""Counts of what a shard does, cheap enough to be kept always."""
+
+import bisect
+from collections import Counter, defaultdict
+
+from pserver_proto import shard_pb2 as pb
+
+LATENCY_BOUNDS = tuple(base * 10.0**power for power in range(-4, 1) for base in (1, 2.5, 5))
+
+
+class Timings:
+    def __init__(self) -> None:
+        self.counts = [0] * (len(LATENCY_BOUNDS) + 1)
+        self.seconds = 0.0
+        self.received = self.sent = 0
+
+
+class Stats:
+    def __init__(self) -> None:
+        self.operations: defaultdict[str, Timings] = defaultdict(Timings)
+        self.refusals: Counter[str] = Counter()
+        self.waited: defaultdict[int, float] = defaultdict(float)
+        """For each rank, how long after a round's first part its own came, summed over rounds."""
+        self.streams = 0
+        self.pending_bytes = 0
+        self._round, self._opened = (0, -1), 0.0
+        self._arrived: set[int] = set()
+
+    def answered(self, name: str | None, reply: pb.Reply, seconds: float, received: int, sent: int) -> None:
+        timings = self.operations[name or "round"]
+        timings.counts[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+        timings.seconds += seconds
+        timings.received += received
+        timings.sent += sent
+        if reply.HasField("failure"):
+            self.refused(reply.failure)
+
+    def refused(self, failure: pb.Failure) -> None:
+        self.refusals[pb.Failure.Code.Name(failure.code).lower()] += 1
+
+    def arrived(self, part: pb.Part, now: float) -> None:
+        key = part.run, part.round
+        if key > self._round:
+            self._round, self._opened, self._arrived = key, now, set()
+        if key == self._round and part.rank not in self._arrived:
+            self._arrived.add(part.rank)
+            self.waited[part.rank] += now - self._opened
+            if part.veto:
+                self.refusals["veto"] += 1

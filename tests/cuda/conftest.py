@@ -14,3 +14,9 @@ def gpu():
         return get_backend("cuda")
     except DeviceError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def current_device(gpu):
+    with gpu.device.current():
+        yield

@@ -13,11 +13,7 @@ from pserver_kernels import (
 )
 from tests.reference import DTYPES, merged, random_values, same_bits
 
-
-@pytest.fixture(autouse=True)
-def _current_device(gpu):
-    with gpu.device.current():
-        yield
+pytestmark = pytest.mark.usefixtures("current_device")
 
 
 def arrays_of(result):

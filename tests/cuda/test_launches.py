@@ -12,6 +12,8 @@ from pserver_kernels.cuda.sources import KERNELS
 from pserver_kernels.rules import Coefficients, Distribution, FirstValues, RowFormat, Rule
 from tests.reference import random_values, same_bits
 
+pytestmark = pytest.mark.usefixtures("current_device")
+
 NORMAL = FirstValues(Distribution.NORMAL, 77, 0.25, 0.5)
 NUMBERS = Coefficients(1 / 3, 0.99, 0.1, 1e-8, 0.9, 0.99, 0.1, 0.01, 0.05, 0.2)
 CPU = get_backend("cpu")

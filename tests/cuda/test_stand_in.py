@@ -1,10 +1,13 @@
 """What only the stand-in can show: a full device, a second device, and the bytes that cross the bus."""
 
+import runpy
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+import pserver
 from pserver_kernels.backend import Contribution, DeviceError, get_backend
 from pserver_kernels.cuda import open_device
 from pserver_kernels.rules import RowFormat, Rule
@@ -91,3 +94,17 @@ def test_only_distinct_rows_cross_the_bus(gpu):
     _, sums = merged_gradient(ids, values)
     assert pull_ids(ids)[1](sums).shape == (5000, 8)
     assert 2 * sums.nbytes < traffic.total() < 1000
+
+
+def test_the_benchmark_times_the_steps_that_a_cpu_shard_takes(gpu):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu_check.py"))
+    rng = np.random.default_rng(0)
+    batches, gradient = rng.integers(40, size=(4, 32)), rng.standard_normal((32, script["DIM"]), np.float32)
+    _, rows = script["time_kernels"](gpu, batches, gradient, 40)
+    with pserver.LocalCluster(1) as cluster, pserver.connect(cluster.addresses) as client:
+        table = client.table(
+            "t", height=40, dim=script["DIM"], optimizer=script["ADAM"], init=pserver.Zeros()
+        )
+        for ids in np.tile(batches, (15, 1)):
+            table.push(ids, gradient)
+        assert_same([rows], [table.pull(batches[0])])

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -8,4 +9,6 @@ from pserver_kernels.backend import get_backend
 @pytest.fixture
 def backend():
     """The kernels of PSERVER_TEST_DEVICE. A device that is named but missing fails the tests."""
-    return get_backend(os.environ.get("PSERVER_TEST_DEVICE", "cpu"))
+    backend = get_backend(os.environ.get("PSERVER_TEST_DEVICE", "cpu"))
+    with contextlib.nullcontext() if backend.name == "cpu" else backend.device.current():
+        yield backend

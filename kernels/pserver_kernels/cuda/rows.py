@@ -22,6 +22,7 @@ class Terms(NamedTuple):
     """Where the gradient rows of an update are: `Gradient` in optimizers.cu.
 
     Each must lie a whole number of rows into a CuPy allocation, to be aligned as the table's rows are.
+    The caller keeps them alive until the update has run.
     """
 
     matrix: int

@@ -33,6 +33,12 @@ def sync_folder(path: Path) -> None:
         os.fsync(descriptor)
 
 
+def sync_parent(path: Path) -> None:
+    """Make the name of a folder durable, unless the folder above may not be read."""
+    with contextlib.suppress(PermissionError):
+        sync_folder(path.resolve().parent)
+
+
 def publish(temporary: Path, path: Path) -> None:
     """Give a synced file or folder its name, in one step that survives a power cut."""
     os.replace(temporary, path)
@@ -41,8 +47,13 @@ def publish(temporary: Path, path: Path) -> None:
 
 def write_atomically(path: Path, pieces: Iterable[Buffer]) -> None:
     temporary = path.with_name(path.name + TEMPORARY)
-    write_synced(temporary, pieces)
-    publish(temporary, path)
+    try:
+        write_synced(temporary, pieces)
+        publish(temporary, path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            remove(temporary)
+        raise
 
 
 def remove(path: Path) -> None:

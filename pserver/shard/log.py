@@ -10,7 +10,7 @@ from pserver_proto.errors import OutOfSpace
 from pserver_proto.payload import Payload
 
 from . import records
-from .core import ShardBroken
+from .state import ShardBroken
 
 RESERVE_BYTES = 1 << 20
 _RESERVE_STEP = 64 << 10
@@ -33,11 +33,20 @@ class Log:
     def open(self, path: Path, end: int) -> None:
         """Go on in `path`, dropping whatever follows `end`."""
         descriptor = os.open(path, os.O_WRONLY)
-        if os.fstat(descriptor).st_size != end:
-            os.ftruncate(descriptor, end)
+        os.ftruncate(descriptor, end)
         if self._descriptor >= 0:
             os.close(self._descriptor)
         self._descriptor, self.size, self._room = descriptor, end, 0
+        # A killed process may have left a record unsynced, and a repeat of it is acknowledged without a write.
+        self.sync()
+
+    def sync(self) -> None:
+        if self._fsync:
+            try:
+                os.fsync(self._descriptor)
+            except OSError as error:
+                # The system may have dropped the pages, and would report success the next time.
+                raise ShardBroken(f"the log cannot be synced: {error.strerror}") from error
 
     def close(self) -> None:
         for descriptor in (self._descriptor, self._reserve):
@@ -58,24 +67,29 @@ class Log:
         while True:
             try:
                 if not essential and self._reserved < RESERVE_BYTES:
-                    self._reserved = files.write_at(self._reserve, 0, [os.urandom(RESERVE_BYTES)])
+                    # Random, so that a file system that compresses cannot save the space.
+                    filler = os.urandom(RESERVE_BYTES - self._reserved)
+                    self._reserved = files.write_at(self._reserve, self._reserved, [filler])
                 end = files.write_at(self._descriptor, self.size, pieces)
                 break
             except OSError as error:
                 self._room = 0
                 self._cut_back()
-                if not (essential and self._reserved):
+                self._reserved = os.fstat(self._reserve).st_size
+                # Reads wait for commits, so however many steps are refused, half is left for those.
+                if not (essential and self._release(0 if change.HasField("commit") else RESERVE_BYTES // 2)):
                     raise OutOfSpace(f"its log cannot be written: {error.strerror}") from None
-                self._reserved = max(self._reserved - _RESERVE_STEP, 0)
-                with contextlib.suppress(OSError):
-                    os.ftruncate(self._reserve, self._reserved)
-        if self._fsync:
-            try:
-                os.fsync(self._descriptor)
-            except OSError as error:
-                # The system may have dropped the pages, and would report success the next time.
-                raise ShardBroken(f"the log cannot be synced: {error.strerror}") from error
+        self.sync()
         self.written, self.size = self.written + end - self.size, end
+
+    def _release(self, floor: int) -> bool:
+        """Give back some of the reserve, if it is larger than `floor`."""
+        if self._reserved > floor:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._reserve, size := max(self._reserved - _RESERVE_STEP, floor))
+                self._reserved = size
+                return True
+        return False
 
     def _cut_back(self) -> None:
         try:

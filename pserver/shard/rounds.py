@@ -72,6 +72,15 @@ class Rounds:
         self.job = pb.Job(run=job.run, name=job.name, members=members, step=job.step, setup=job.setup)
         self.held, self.ready, self._ranks = {}, None, remaining_ranks(self.job)
 
+    def check_retire(self, retire: pb.Retire) -> bool:
+        return retire.run > self.job.run or (retire.run == self.job.run and not self.job.retired)
+
+    def retire(self, retire: pb.Retire) -> None:
+        if retire.run > self.job.run:
+            # The job's Join may still be on its way, and must not start it here once it has ended elsewhere.
+            self.replace(pb.Job(run=retire.run))
+        self.job.retired = True
+
     def check_join(self, join: pb.Join) -> bool:
         if join.rank >= len(join.job.members) or not join.fence:
             raise ValueError(
@@ -187,7 +196,7 @@ class Rounds:
         job, staying = self.job, self._staying()
         applied = [] if commit.refusal else [change for held in staying for change in held.changes]
         changes.apply(applied, len(staying))
-        self._note(staying, refused=bool(commit.refusal))
+        self._note(staying, commit)
         if len(staying) < len(self._ranks) or not is_running(job):
             for rank, held in self.held.items():
                 job.members[rank].left = held.part.kind == pb.Part.LEAVE
@@ -197,16 +206,17 @@ class Rounds:
         self.held, self.ready = {}, None
         return applied
 
-    def _note(self, staying: list[HeldPart], *, refused: bool) -> None:
+    def _note(self, staying: list[HeldPart], commit: pb.Commit) -> None:
         """Keep track of the assigns and loads that a restarted rank must not repeat."""
         job, kinds = self.job, {held.part.kind for held in staying}
         if kinds <= {pb.Part.PUSH}:
-            job.trained |= bool(kinds)
-            del job.recent[:]
+            if commit.step != job.step:
+                job.trained = True
+                del job.recent[:]
             return
         if kinds == {pb.Part.LOADED}:
             job.loading = 0
-        if refused:
+        if commit.refusal:
             return
         marks = pb.Marks(marks=sorted({held.part.mark for held in staying}))
         if kinds == {pb.Part.LOAD}:

@@ -11,9 +11,10 @@ from pserver_proto.parts import read_part, write_part
 from pserver_proto.payload import Records
 
 from . import records
-from .core import REFUSALS, ShardCore
+from .core import ShardCore
 from .image import Image
 from .records import RecordReader, StorageError
+from .state import REFUSALS
 
 _STATE = "state"
 
@@ -62,10 +63,8 @@ def read_snapshot(path: Path, core: ShardCore, now: float) -> None:
     try:
         core.thaw(state, now)
         for file in state.files:
-            table, part = (
-                core.catalog.get(file.table),
-                read_part(path / os.path.basename(file.name), file.checksum),
-            )
+            table = core.catalog.get(file.table)
+            part = read_part(path / os.path.basename(file.name), file.checksum)
             table.check_restorable(part)
             table.restore(part)
         core.catalog.recount(core.catalog)

@@ -13,13 +13,15 @@ from pserver_proto import shard_pb2 as pb
 
 from . import records
 from .catalog import Catalog
-from .core import REFUSALS, ShardCore, new_lineage
+from .core import ShardCore, new_lineage
 from .log import Log
 from .records import RecordReader, StorageError
 from .snapshots import SnapshotWriter, read_snapshot
+from .state import REFUSALS, ShardBroken
 
 MIN_LOG_LIMIT = 256 << 20
 _LOG_TO_TABLES = 4
+_LOOK_BYTES = 1 << 20
 _NAME = re.compile(r"(log|snapshot)-(\d{8,})(\.tmp)?")
 _LOCK_SECONDS = 2.0
 """A process that was just killed may hold the lock for a moment longer."""
@@ -34,14 +36,17 @@ class Storage:
         self._folder, self._catalog, self._log_limit = folder, catalog, log_limit
         self._older_logs = 0
         """The bytes of the closed segments that a recovery would replay."""
+        self._next_look = 0
         with contextlib.ExitStack() as self._resources:
             self._lock()
             if not self._numbers("log") and not self._numbers("snapshot"):
                 self._write_segment(0, new_lineage(), 0)
-                files.sync_folder(folder.resolve().parent)
             start = max(self._numbers("snapshot"), default=0)
             self._segment = max(start, *self._numbers("log"), 0)
             self.core, end = self._recover(start)
+            # The last process may have been killed between a rename and its sync.
+            files.sync_folder(folder)
+            files.sync_parent(folder)
             self.log = Log(folder / "reserve", fsync=fsync)
             self._resources.callback(self.log.close)
             self.log.open(self._path("log", self._segment), end)
@@ -124,29 +129,43 @@ class Storage:
 
     def wants_snapshot(self) -> bool:
         """Whether the log is over its limit, or worth trading for a snapshot while the disk still has room."""
-        tables = self._catalog.nbytes
-        if self.log_bytes > (self._log_limit or max(MIN_LOG_LIMIT, _LOG_TO_TABLES * tables)):
+        size = self.log_bytes
+        if size < self._next_look:
+            return False
+        # Not the catalog's own figure, which leaves out rows that are on a GPU.
+        tables = sum(table.rows.end * table.form.row_bytes + table.rows.nbytes for table in self._catalog)
+        limit = self._log_limit or max(MIN_LOG_LIMIT, _LOG_TO_TABLES * tables)
+        if size > limit or (size > 2 * tables + _LOOK_BYTES and tables < self.log.room() < 2 * tables + size):
             return True
-        return (
-            self.log_bytes > 2 * tables + (1 << 20) and tables < self.log.room() < 2 * tables + self.log_bytes
-        )
+        self._next_look = min(size + _LOOK_BYTES, limit + 1)
+        return False
 
     def begin_snapshot(self) -> SnapshotWriter:
         """Start a new segment, and an image of the state at its start. Must not run beside the core."""
         number = self._segment + 1
+        path, size = self._path("log", number), self.log.size
+        self.log.sync()  # A refused write may have been cut off since the last sync.
         try:
-            end = self._write_segment(number, self.core.lineage, self.log.size)
-            self._older_logs += self.log.size
-            self.log.open(self._path("log", number), end)
+            self.log.open(path, self._write_segment(number, self.core.lineage, size))
         except OSError:
-            # The old segment goes on growing, so no file may claim to follow it.
-            files.remove(self._path("log", number))
+            self._take_back(path)
             raise
-        self._segment = number
+        self._segment, self._older_logs = number, self._older_logs + size
         return SnapshotWriter(self._path("snapshot", number), self.core.freeze())
+
+    def _take_back(self, segment: Path) -> None:
+        """The old segment goes on growing, so no file may claim to follow it."""
+        try:
+            if segment.exists():
+                files.remove(segment)
+                files.sync_folder(self._folder)
+        except OSError as error:
+            raise ShardBroken(
+                f"{str(segment)!r} can be neither used nor removed: {error.strerror}"
+            ) from error
 
     def finish_snapshot(self, writer: SnapshotWriter) -> None:
         """Publish a snapshot whose parts are all written. The files that it replaces go last."""
         writer.finish()
-        self._older_logs = 0
+        self._older_logs = self._next_look = 0
         self._remove_before(self._segment)

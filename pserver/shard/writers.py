@@ -11,9 +11,11 @@ IDLE_SECONDS = 24 * 3600.0
 @dataclass
 class Writer:
     last: int
+    """The number of the last write that was applied."""
     seen: float
+    refused: int = 0
     refusal: Exception | None = None
-    """Why the last write was refused. Not stored: a restart also ends the streams that could repeat it."""
+    """Why write `refused` was not applied. Not stored: a restart also ends the streams that could repeat it."""
 
 
 class Writers:

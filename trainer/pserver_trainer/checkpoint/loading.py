@@ -2,85 +2,29 @@
 
 import contextlib
 import dataclasses
-import json
 import secrets
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from pserver_kernels.arrays import check_range
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, ClusterMismatch, JobConflict, PServerError, ShardUnavailable
 from pserver_proto.jobs import describe_job, remaining_ranks
-from pserver_proto.parts import check_records, read_checked, read_part
 from pserver_proto.payload import Records, encode_records
 from pserver_proto.placement import Placement
 from pserver_proto.table_spec import TableSpec
 
 from ..protocol.member import Member, newest_job, successor
-from ..protocol.session import Session, mark_of, veto_text
+from ..protocol.session import Session, veto_text
 from ..protocol.shards import Message, Messages, Op, Shards
 from ..protocol.tables import sections_of
 from .folders import locked, progress
-from .manifest import File, SavedTable, read_manifest
+from .source import Source
 
 _LOAD_BITS = 24
 """A load's number counts loads in its high bits and is random in these, so that of two at once, one wins."""
-
-
-class Source:
-    """A checkpoint, and the choice of what to take from it."""
-
-    def __init__(self, folder: Path, names: Sequence[str] | None, optimizer_state: bool) -> None:
-        self.folder, self.manifest, self.optimizer_state = folder, read_manifest(folder), optimizer_state
-        self.tables = (
-            self.manifest.tables if names is None else [self.manifest.table(n) for n in dict.fromkeys(names)]
-        )
-        self.step = self.manifest.step if names is None else None
-        self.extra = self._read(self.manifest.extra) if self.manifest.extra else None
-        self.mark = mark_of(json.dumps([self.manifest.id, names and sorted(names), optimizer_state]).encode())
-        self._verified = False
-
-    def _read(self, file: File) -> bytes:
-        try:
-            return read_checked(self.folder / file.file, file.checksum)
-        except ValueError as error:
-            raise CheckpointError(str(error)) from None
-
-    def verify(self) -> None:
-        if not self._verified:
-            with progress("verifying", sum(table.rows for table in self.tables)) as bar:
-                for table in self.tables:
-                    for file in table.parts:
-                        self._read(file)
-                        bar.update(file.rows)
-                    for file in table.waiting:
-                        self._read(file)
-            self._verified = True
-
-    def records(self, table: SavedTable, listing: Sequence[File]) -> Iterator[Records]:
-        """Each part's records, the next being read while one is used."""
-
-        def read(file: File) -> Records:
-            try:
-                records = read_part(self.folder / file.file, file.checksum)
-                check_records(table.spec, records)
-                if table.spec.height is not None:
-                    check_range(records["ids"], table.spec.height)
-            except ValueError as error:
-                raise CheckpointError(f"{file.file}: {error}") from None
-            return records
-
-        with ThreadPoolExecutor(1) as pool:
-            ahead = pool.submit(read, listing[0]) if listing else None
-            for following in (*listing[1:], None) if listing else ():
-                assert ahead is not None
-                records = ahead.result()
-                ahead = pool.submit(read, following) if following else None
-                yield records
 
 
 def load(
@@ -207,7 +151,9 @@ def _prepare(shards: Shards, source: Source) -> Op[pb.BeginLoad]:
 
 
 def _restore(shards: Shards, source: Source, begin: pb.BeginLoad) -> Op[None]:
-    yield from shards.ask(shards.each(begin_load=begin))
+    # Of a load and a job that start at once, shard 0 picks one.
+    yield from shards.ask(shards.each([0], begin_load=begin))
+    yield from shards.ask(shards.each(range(1, shards.count), begin_load=begin))
     with progress("loading", sum(table.rows for table in source.tables)) as bar:
         for table, info in zip(source.tables, begin.tables, strict=True):
             placement = Placement(TableSpec.from_message(info.spec), shards.count)

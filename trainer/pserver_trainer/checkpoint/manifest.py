@@ -54,6 +54,10 @@ class Manifest:
     setup: list[list[str]] = field(default_factory=list)
     """The marks of the job's set-up assigns, in hexadecimal."""
 
+    @property
+    def parts_folder(self) -> str:
+        return f"parts-{self.id}"
+
     def table(self, name: str) -> SavedTable:
         for table in self.tables:
             if table.spec.name == name:

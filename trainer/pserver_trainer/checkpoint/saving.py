@@ -1,6 +1,7 @@
 """Saving, in three phases: write new parts, switch the manifest to them, delete the old ones."""
 
 import contextlib
+import functools
 import secrets
 from collections import deque
 from collections.abc import Callable
@@ -13,123 +14,99 @@ from pserver_proto import files
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, LeaseLost
 from pserver_proto.parts import write_part
-from pserver_proto.payload import Records, decode_records
+from pserver_proto.payload import Records
 from pserver_proto.table_spec import TableSpec
 
 from ..protocol.session import Session
-from ..protocol.shards import Message, Op, Shards
-from ..protocol.tables import sections_of
+from ..protocol.shards import Op
 from .folders import locked, progress
-from .manifest import File, Manifest, SavedTable, check_replaceable, is_parts_folder
+from .manifest import NAME, File, Manifest, SavedTable, check_replaceable, is_parts_folder, read_manifest
+from .scanning import scan, whole_tables
 
-_TRIES = 5
 _WRITERS = 2
 
 
 def save(session: Session, folder: Path, extra: bytes | None) -> Op[None]:
     if not isinstance(extra, bytes | bytearray | memoryview | None):
         raise TypeError(f"extra is a {type(extra).__name__}, expected bytes")
-    if (session.member or session.writer).pending:
-        yield from session.settle()
+    yield from session.settle()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder, session.shards.step_timeout, shared=False):
             check_replaceable(folder)
-            for attempt in range(1, _TRIES + 1):
-                try:
-                    return (yield from _save_once(session, folder, extra))
-                except LeaseLost as error:
-                    # A shard has restarted, so steps may have gone on. The parts so far are of no use.
-                    if attempt == _TRIES:
-                        raise CheckpointError(f"the save was cut short {_TRIES} times: {error}") from None
+            try:
+                manifest = yield from session.shards.pinned(functools.partial(_fetch, session, folder))
+                _switch(folder, manifest, None if extra is None else bytes(extra))
+            finally:
+                _remove_unused(folder)
+    except LeaseLost as error:
+        raise CheckpointError(f"cannot save to {str(folder)!r}: time after time, {error}") from None
     except OSError as error:
         raise CheckpointError(f"cannot save to {str(folder)!r}: {error}") from error
 
 
-def _save_once(session: Session, folder: Path, extra: bytes | None) -> Op[None]:
-    manifest = Manifest(secrets.token_hex(8), 0)
-    parts = folder / f"parts-{manifest.id}"
-    parts.mkdir()
-    try:
-        with ThreadPoolExecutor(_WRITERS) as pool:
-            writer = _PartWriter(parts, pool)
+def _fetch(session: Session, folder: Path, lease: int, state: pb.Round) -> Op[Manifest]:
+    _remove_unused(
+        folder
+    )  # A save that was killed, or cut short by a restart, must not take this one's space.
+    infos = yield from session.shards.describe()
+    tables = whole_tables(infos).values()
+    manifest = Manifest(secrets.token_hex(8), session.writer.step or state.step)
+    manifest.setup = [[f"{mark:016x}" for mark in marks.marks] for marks in infos[0].job.setup]
+    manifest.tables = [
+        SavedTable(TableSpec.from_message(sections[0].spec), max(section.steps for section in sections))
+        for sections in tables
+    ]
+    rows = sum(section.rows for sections in tables for section in sections)
+    with ThreadPoolExecutor(_WRITERS) as pool, progress("saving", rows) as bar:
+        writer = _PartWriter(folder / manifest.parts_folder, pool, bar.update)
+        for table in manifest.tables:
+            for content, listing in ((pb.Scan.ROWS, table.parts), (pb.Scan.WAITING, table.waiting)):
+                take = functools.partial(writer.add, listing)
+                yield from scan(session.shards, lease, table.spec.name, content, take)
+        writer.wait(0)
+    return manifest
 
-            def fetch(lease: int, state: pb.Round) -> Op[None]:
-                manifest.step = session.writer.step or state.step
-                yield from _fetch(session.shards, lease, manifest, writer)
 
-            yield from session.shards.pinned(fetch)
-            writer.wait(0)
-        if extra is not None:
-            files.write_synced(parts / "extra.bin", [bytes(extra)])
-            manifest.extra = File(f"{parts.name}/extra.bin", xxhash.xxh3_64_hexdigest(bytes(extra)))
-        files.sync_folder(parts)
-        files.sync_folder(folder)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            files.remove(parts)
-        raise
+def _switch(folder: Path, manifest: Manifest, extra: bytes | None) -> None:
+    if extra is not None:
+        manifest.extra = File(f"{manifest.parts_folder}/extra.bin", xxhash.xxh3_64_hexdigest(extra))
+        files.write_synced(folder / manifest.extra.file, [extra])
+    files.sync_folder(folder / manifest.parts_folder)
+    files.sync_folder(folder)
+    files.sync_parent(folder)
     manifest.write(folder)
-    files.sync_folder(folder.resolve().parent)
-    for old in folder.iterdir():
-        if is_parts_folder(old) and old != parts:
-            with contextlib.suppress(OSError):  # The checkpoint is whole, and the next save tries again.
-                files.remove(old)
+
+
+def _remove_unused(folder: Path) -> None:
+    """Remove the parts that the manifest does not name, if that is certain. Otherwise the next save does."""
+    with contextlib.suppress(OSError, CheckpointError):
+        used = read_manifest(folder).parts_folder if (folder / NAME).exists() else None
+        if unused := [path for path in folder.iterdir() if is_parts_folder(path) and path.name != used]:
+            files.sync_folder(folder)  # A power cut must not bring back the manifest that names them.
+            for path in unused:
+                files.remove(path)
 
 
 class _PartWriter:
     """Writes a few parts in the background while the next are fetched."""
 
-    def __init__(self, folder: Path, pool: ThreadPoolExecutor) -> None:
-        self._folder, self._pool, self._count = folder, pool, 0
-        self._running: deque[tuple[Future[str], Callable[[str], None]]] = deque()
+    def __init__(self, folder: Path, pool: ThreadPoolExecutor, count_rows: Callable[[int], object]) -> None:
+        folder.mkdir()
+        self._folder, self._pool, self._count_rows, self._count = folder, pool, count_rows, 0
+        self._running: deque[tuple[Future[File], list[File]]] = deque()
 
-    def add(self, records: Records, listing: list[File]) -> None:
+    def add(self, listing: list[File], records: Records) -> None:
         self.wait(_WRITERS)
-        name, rows = f"{self._count:06d}.safetensors", len(records["ids"])
+        self._running.append((self._pool.submit(self._write, self._count, records), listing))
         self._count += 1
-        future = self._pool.submit(write_part, self._folder / name, records)
-        self._running.append(
-            (future, lambda checksum: listing.append(File(f"{self._folder.name}/{name}", checksum, rows)))
-        )
+        self._count_rows(len(records.get("values", ())))
+
+    def _write(self, number: int, records: Records) -> File:
+        path = self._folder / f"{number:06d}.safetensors"
+        return File(f"{self._folder.name}/{path.name}", write_part(path, records), len(records["ids"]))
 
     def wait(self, at_most: int) -> None:
         while len(self._running) > at_most:
-            future, done = self._running.popleft()
-            done(future.result())
-
-
-def _fetch(shards: Shards, lease: int, manifest: Manifest, writer: _PartWriter) -> Op[None]:
-    infos = yield from shards.describe()
-    manifest.setup = [[f"{mark:016x}" for mark in marks.marks] for marks in infos[0].job.setup]
-    rows = 0
-    for name in sorted({table.spec.name for info in infos for table in info.tables}):
-        found = sections_of(infos, name)
-        if len(found) == shards.count:
-            manifest.tables.append(
-                SavedTable(TableSpec.from_message(found[0].spec), max(t.steps for t in found.values()))
-            )
-            rows += sum(table.rows for table in found.values())
-        elif any(table.written for table in found.values()):
-            raise CheckpointError(f"table {name!r} is on only some shards; drop it, or load a checkpoint")
-    with progress("saving", rows) as bar:
-        for table in manifest.tables:
-            for content, listing in ((pb.Scan.ROWS, table.parts), (pb.Scan.WAITING, table.waiting)):
-                cursors = dict.fromkeys(range(shards.count), 0)
-                while cursors:
-                    # Every shard hears from the lease, also one that has nothing more to send.
-                    messages = shards.each(lease=lease)
-                    for shard, cursor in list(cursors.items())[: 2 * _WRITERS]:
-                        scan = pb.Scan(table=table.spec.name, content=content, cursor=cursor)
-                        messages[shard] = Message(pb.Request(lease=lease, scan=scan))
-                    for shard, (reply, payload) in (yield from shards.ask(messages)).items():
-                        if messages[shard].request.HasField("scan"):
-                            records = decode_records(reply.records, payload)
-                            if len(records.get("ids", ())):
-                                writer.add(records, listing)
-                                bar.update(len(records.get("values", ())))
-                            cursors[shard] = reply.cursor
-                            if not reply.cursor:
-                                del cursors[shard]
-    if infos[0].needs_load:
-        raise CheckpointError("the shards have lost their tables, so there is nothing to save")
+            future, listing = self._running.popleft()
+            listing.append(future.result())

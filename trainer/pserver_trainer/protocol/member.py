@@ -1,15 +1,18 @@
 """One rank of a synchronous job: joining, recovering, rounds and leaving."""
 
+import contextlib
 import logging
 from collections.abc import Sequence
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import JobConflict, OutcomeUnknown, ShardUnavailable, StepTimeout
+from pserver_proto.errors import JobConflict, OutcomeUnknown, OutOfSpace, ShardUnavailable, StepTimeout
 from pserver_proto.jobs import describe_job, first_attempt_after, is_running
 
 from .shards import Answers, Messages, Op, Shards, decided, infos_of, random_id, rounds_of
 
 logger = logging.getLogger("pserver")
+
+_JOIN_TRIES = 8
 
 
 class Member:
@@ -28,6 +31,19 @@ class Member:
         return pb.Poll(run=self.job.run, round=self.round, rank=self.rank, client=self._client)
 
     def join(self, *, takeover: bool = False) -> Op[None]:
+        for _ in range(_JOIN_TRIES):
+            yield from self._choose_job(takeover)
+            # Of two jobs that start at once, shard 0 picks one. The last Join of a killed process may also come
+            # between the look and this one, so a conflict calls for another look.
+            with contextlib.suppress(JobConflict):
+                yield from self._shards.ask(self._shards.each([0], join=self._join()))
+                break
+        else:
+            raise JobConflict(f"other processes keep joining as rank {self.rank}, or starting other jobs")
+        yield from self._recover()
+        self._repeats = [*self.job.setup, *self.job.recent]
+
+    def _choose_job(self, takeover: bool) -> Op[None]:
         shards, started = self._shards, self._shards.clock()
         while True:
             yield from shards.settle()
@@ -52,10 +68,6 @@ class Member:
             self.job, self._attempt = (yield from successor(shards, job)), first_attempt_after(0)
             self.job.name = self._name
             self.job.members.extend(pb.Member() for _ in range(self._world_size))
-        # Of two jobs that start at once, shard 0 picks one.
-        yield from shards.ask(shards.each([0], join=self._join()))
-        yield from self._recover()
-        self._repeats = [*self.job.setup, *self.job.recent]
 
     def _join(self) -> pb.Join:
         return pb.Join(job=self.job, rank=self.rank, client=self._client, fence=self._attempt)
@@ -81,8 +93,8 @@ class Member:
             seats = [job.members[self.rank] for job in jobs]
             holding = [seat.HasField("holding") for seat in seats]
             self._left = _has_left(seats, shards.count)
-            if (commit := decided(rounds_of(answers))) is not None and not (self._left and not any(holding)):
-                shards.owe(commit)
+            # The others may go on for ever without a rank that has left, so that one does not look again.
+            if self._finish_decided(answers) and not (self._left and not any(holding)):
                 answers = yield from shards.ask(shards.each(describe=pb.Describe()))
                 continue
             if self._left or not any(holding):
@@ -95,6 +107,11 @@ class Member:
         self.job = max(jobs, key=lambda job: job.round)
         self.round, self.step = self.job.round, self.job.step
 
+    def _finish_decided(self, answers: Answers) -> bool:
+        if (commit := decided(rounds_of(answers))) is not None:
+            self._shards.owe(commit)
+        return commit is not None
+
     def is_repeat(self, mark: int) -> bool:
         """Whether the job made this assign or load before this process joined. True only once for each."""
         for position, marks in enumerate(self._repeats):
@@ -104,14 +121,24 @@ class Member:
         return False
 
     def settle(self) -> Op[None]:
-        """Get ready for a new round: finish an interrupted one, and wait out a job that this rank has left."""
-        if self.pending:
-            number = self.round
-            yield from self._recover()
-            commit = self.job.last if self.round > number else (yield from self.run_round(self.pending))
-            self.pending = {}
-            if commit.refusal:
-                logger.warning("the write that was interrupted has been refused: %s", commit.refusal)
+        """Finish the round that was interrupted, if there is one."""
+        if not (messages := self.pending):
+            return
+        number, part = self.round, messages[0].request.part
+        yield from self._recover()
+        try:
+            commit = self.job.last if self.round > number else (yield from self.run_round(messages))
+        except StepTimeout:
+            self.pending = messages  # Its caller has been told that it will be finished.
+            raise
+        self._end_round(commit, part.kind)
+        if commit.refusal:
+            logger.warning("the write that was interrupted has been refused: %s", commit.refusal)
+        elif part.kind == pb.Part.LOADED:
+            self._repeats.append(pb.Marks(marks=[part.mark]))  # A load that has failed is called again.
+
+    def _wait_out_job(self) -> Op[None]:
+        """A rank that has left can take part again once all the others have left too."""
         started = self._shards.clock()
         while self._left:
             yield from self._shards.settle()
@@ -123,22 +150,34 @@ class Member:
 
     def run_round(self, messages: Messages) -> Op[pb.Commit]:
         """Send each shard its Part, and wait until the round is decided. Call `settle` first."""
-        self.pending = messages
+        if self._left:
+            yield from self._wait_out_job()
+        self.pending, kind = messages, messages[0].request.part.kind
         try:
-            commit = yield from self._await(self._stamp(messages))
-            self.pending = {}
-        except ShardUnavailable as error:
-            raise OutcomeUnknown(
-                f"{error} (step {self.step} is open; the next write finishes it first)"
-            ) from None
-        finally:
+            try:
+                commit = yield from self._await(self._stamp(messages))
+            except OutOfSpace as error:
+                # A shard would not even read the part, so it holds no veto in its place.
+                veto = self._shards.each(part=pb.Part(kind=kind, veto=str(error), out_of_space=True))
+                number = self.round
+                yield from self._recover()
+                commit = self.job.last if self.round > number else (yield from self._await(self._stamp(veto)))
+        except BaseException as error:
             for message in self.pending.values():
                 message.payload = message.payload.copy()  # Its buffer may be lent to the next operation.
-        self._shards.owe(commit)
-        self.round, self.step = commit.round + 1, commit.step
-        if messages[0].request.part.kind == pb.Part.PUSH:
-            self._repeats = []
+            if self.pending and isinstance(error, ShardUnavailable | StepTimeout):
+                raise OutcomeUnknown(
+                    f"{error} (step {self.step} is open; the next write finishes it first)"
+                ) from None
+            raise
+        self._end_round(commit, kind)
         return commit
+
+    def _end_round(self, commit: pb.Commit, kind: int) -> None:
+        self._shards.owe(commit)
+        self.pending, self.round, self.step = {}, commit.round + 1, commit.step
+        if kind == pb.Part.PUSH:
+            self._repeats = []
 
     def _stamp(self, messages: Messages) -> Messages:
         self._attempt += 1
@@ -155,8 +194,9 @@ class Member:
             ahead = [state.last for state in rounds if state.number > number]
             if (commit := ahead[0] if ahead else decided(rounds)) is not None:
                 return commit
-            missing = sorted({rank for state in rounds for rank in state.waiting_for})
-            if missing and shards.clock() - started > shards.step_timeout:
+            if shards.clock() - started > shards.step_timeout:
+                # If no rank is named, a shard has lost this one's part, as in a power cut without --fsync.
+                missing = sorted({rank for state in rounds for rank in state.waiting_for}) or [self.rank]
                 yield from self._recover()
                 if self.round > number:
                     return self.job.last

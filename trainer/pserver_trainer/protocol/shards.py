@@ -1,12 +1,20 @@
 """The shards as one cluster: checking that they are one, and reading them at a single step."""
 
+import contextlib
 import secrets
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import ClusterMismatch, PServerError, ShardUnavailable, StepTimeout, from_failure
+from pserver_proto.errors import (
+    ClusterMismatch,
+    LeaseLost,
+    PServerError,
+    ShardUnavailable,
+    StepTimeout,
+    from_failure,
+)
 from pserver_proto.payload import EMPTY, Payload
 
 T = TypeVar("T")
@@ -14,6 +22,7 @@ T = TypeVar("T")
 LEASE_SECONDS = 30
 _MAX_WAIT_SECONDS = 1.0
 _UNPINNED_READS = 3
+_PINNED_TRIES = 5
 
 
 @dataclass
@@ -55,7 +64,12 @@ def decided(rounds: Sequence[pb.Round]) -> pb.Commit | None:
         return max(rounds, key=lambda state: state.number).last
     if not all(state.HasField("ready") and state.ready.attempts == first.ready.attempts for state in rounds):
         return None
-    return next((state.ready for state in rounds if state.ready.refusal), first.ready)
+    offer = next((state.ready for state in rounds if state.ready.refusal), first.ready)
+    if not offer.seal:
+        return offer
+    proven = pb.Commit(evidence=[state.ready for state in rounds])
+    proven.MergeFrom(offer)
+    return proven
 
 
 class Shards:
@@ -157,10 +171,21 @@ class Shards:
             unbound = [info.index for info in infos if not info.cluster]
             yield from self.ask(self.each(unbound, bind=pb.Bind(cluster=known)))
         try:
-            yield from self.settle()
+            yield from self._check_runs((yield from self.settle()))
         except ClusterMismatch as error:
             self.forget_commit()
             self.mismatch = str(error)
+
+    def _check_runs(self, rounds: Sequence[pb.Round]) -> Op[None]:
+        """A job that has finished a round anywhere had reached every shard by then."""
+        run = max((state.run for state in rounds if state.number), default=0)
+        behind = [shard for shard, state in enumerate(rounds) if state.run < run]
+        for shard, (reply, _) in sorted((yield from self.ask(self.each(behind))).items()):
+            if reply.round.run < run:
+                raise ClusterMismatch(
+                    f"{self.name(shard)} has no record of a job that other shards have run, as with an old copy "
+                    "of its data directory; run `pserver load`"
+                )
 
     def _strangers(self, infos: Sequence[pb.ShardInfo]) -> str:
         for info in infos:
@@ -174,11 +199,19 @@ class Shards:
         return ""
 
     def pinned(self, work: Callable[[int, pb.Round], Op[T]]) -> Op[T]:
-        """Run `work(lease, round)` while all shards stand at one decided step."""
+        """Run `work(lease, round)` while all shards stand at one decided step, again if one has not stood still."""
+        for _ in range(_PINNED_TRIES - 1):
+            with contextlib.suppress(LeaseLost):
+                return (yield from self._pinned_once(work))
+        return (yield from self._pinned_once(work))
+
+    def _pinned_once(self, work: Callable[[int, pb.Round], Op[T]]) -> Op[T]:
         lease = random_id()
         try:
             yield from self.ask(self.each(pin=pb.Pin(lease=lease, seconds=LEASE_SECONDS)))
             result = yield from work(lease, (yield from self.settle())[0])
+            # One shard that restarts after its own last answer is enough to let a step reach the others.
+            yield from self.ask(self.each(lease=lease))
         except ShardUnavailable:
             raise  # Waiting for the shard again would double the deadline. The lease ends by itself.
         except Exception:

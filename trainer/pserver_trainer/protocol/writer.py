@@ -19,6 +19,7 @@ class Writer:
         self.pending: Messages = {}
         """The parts of the last write that some shards have not acknowledged."""
         self._applied: list[int] = []
+        self._stray_register = False
 
     def write(self, messages: Messages, need: int) -> Op[None]:
         """Send a Write to each shard. `need` bounds the bytes that it can take on any. Call `settle` first."""
@@ -33,7 +34,11 @@ class Writer:
         yield from self.settle()
 
     def _register(self, shards: list[int]) -> Op[None]:
-        yield from self._shards.ask(self._shards.each(shards, register=pb.Register(writer=self._id)))
+        messages = self._shards.each(shards, register=pb.Register(writer=self._id))
+        try:
+            yield from self._shards.ask(messages)
+        finally:
+            self._stray_register |= any(message.in_doubt for message in messages.values())
 
     def _number_anew(self, messages: Messages) -> None:
         self._number += 1
@@ -99,4 +104,6 @@ class Writer:
         raise shards.error(shard, answer)
 
     def leave(self) -> Op[None]:
-        yield from self._shards.ask(self._shards.each(forget=pb.Forget(writers=[self._id])), check=False)
+        """Be forgotten, unless a late Register could then open the way to a late copy of a write."""
+        if not self._stray_register:
+            yield from self._shards.ask(self._shards.each(forget=pb.Forget(writers=[self._id])), check=False)

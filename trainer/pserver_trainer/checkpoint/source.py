@@ -1,0 +1,67 @@
+"""Reads a checkpoint's files, checking each."""
+
+import json
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from pserver_kernels.arrays import check_range
+from pserver_proto.errors import CheckpointError
+from pserver_proto.parts import check_records, read_checked, read_part
+from pserver_proto.payload import Records
+
+from ..protocol.session import mark_of
+from .folders import progress
+from .manifest import File, SavedTable, read_manifest
+
+
+class Source:
+    """A checkpoint, and the choice of what to take from it."""
+
+    def __init__(self, folder: Path, names: Sequence[str] | None, optimizer_state: bool) -> None:
+        self.folder, self.manifest, self.optimizer_state = folder, read_manifest(folder), optimizer_state
+        self.tables = (
+            self.manifest.tables if names is None else [self.manifest.table(n) for n in dict.fromkeys(names)]
+        )
+        self.step = self.manifest.step if names is None else None
+        self.extra = self._read(self.manifest.extra) if self.manifest.extra else None
+        self.mark = mark_of(json.dumps([self.manifest.id, names and sorted(names), optimizer_state]).encode())
+        self._verified = False
+
+    def _read(self, file: File) -> bytes:
+        try:
+            return read_checked(self.folder / file.file, file.checksum)
+        except ValueError as error:
+            raise CheckpointError(str(error)) from None
+
+    def verify(self) -> None:
+        if not self._verified:
+            with progress("verifying", sum(table.rows for table in self.tables)) as bar:
+                for table in self.tables:
+                    for file in table.parts:
+                        self._read(file)
+                        bar.update(file.rows)
+                    for file in table.waiting:
+                        self._read(file)
+            self._verified = True
+
+    def records(self, table: SavedTable, listing: Sequence[File]) -> Iterator[Records]:
+        """Each part's records, the next being read while one is used."""
+
+        def read(file: File) -> Records:
+            try:
+                records = read_part(self.folder / file.file, file.checksum)
+                check_records(table.spec, records)
+                if table.spec.height is not None:
+                    check_range(records["ids"], table.spec.height)
+            except ValueError as error:
+                raise CheckpointError(f"{file.file}: {error}") from None
+            return records
+
+        with ThreadPoolExecutor(1) as pool:
+            ahead = pool.submit(read, listing[0]) if listing else None
+            for following in (*listing[1:], None) if listing else ():
+                assert ahead is not None
+                records = ahead.result()
+                ahead = pool.submit(read, following) if following else None
+                yield records

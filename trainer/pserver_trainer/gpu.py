@@ -21,10 +21,10 @@ def pull_ids(ids: Array) -> tuple[HostArray, Callable[[HostArray], Array]]:
     return backend.to_host(distinct), spread
 
 
-def merged_gradient(ids: Array, values: Array, placement: object = None) -> tuple[HostArray, HostArray]:
+def merged_gradient(ids: Array, values: Array) -> tuple[HostArray, HostArray]:
     """The distinct ids and the sums of their rows of the matrix `values`, on the host.
 
-    The ids ascend, which splits them for any `placement` by range: each section is one stretch.
+    The ids ascend, which also splits them: each height section is one stretch of the result.
     """
     backend = _backend(values)
     with backend.device.current():

@@ -16,7 +16,6 @@ from pserver_trainer.models.triples import read_graph
 
 if TYPE_CHECKING:
     from pserver_trainer.client import Client
-
     from pserver_trainer.models.click_features import ClickData
 
 
@@ -89,8 +88,7 @@ def _open_clicks(args: argparse.Namespace) -> tuple[ClickData, ClickData]:
 
 
 def _connect(args: argparse.Namespace) -> Client:
-    addresses = args.addresses.split(",") if args.addresses else None
-    return pserver.connect(addresses, mode="sync", job=os.environ.get("PSERVER_JOB") or "train")
+    return pserver.connect(args.addresses, mode="sync", job=os.environ.get("PSERVER_JOB") or "train")
 
 
 def _train(

@@ -7,7 +7,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-# Prints the peak memory so far, a quarter of the way through a file and at its end.
+# Prints the rows read, and the peak memory after a quarter of the file and after all of it.
 READER = """
 import pathlib, sys, psutil
 from pserver_trainer.models.click_features import open_clicks

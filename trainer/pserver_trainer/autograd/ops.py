@@ -50,7 +50,8 @@ def _take(table: Tensor, ids: Array) -> Tensor:
 def add_n(inputs: Iterable[Operand]) -> Tensor:
     """Sum values of one shape, in order. Nothing is broadcast."""
     tensors = [as_tensor(x) for x in inputs]
-    return record("add_n", kernels.add_n([x.value for x in tensors]), *((x, lambda g: g) for x in tensors))
+    total = np.asarray(kernels.add_n([x.value for x in tensors]))
+    return record("add_n", total, *((x, lambda g: g) for x in tensors))
 
 
 def real(z: Operand) -> Tensor:

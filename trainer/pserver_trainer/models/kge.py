@@ -35,7 +35,8 @@ from pserver_trainer.models.training import Step, pull_tensors
 from pserver_trainer.models.triples import Graph, Triples
 
 if TYPE_CHECKING:
-    from pserver_trainer.client import Client, Table
+    from pserver_trainer.client import Client
+    from pserver_trainer.table import Table
 
 _NEGATIVES = 64
 _MARGIN = 6.0

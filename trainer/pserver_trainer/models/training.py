@@ -14,7 +14,8 @@ from pserver_trainer.autograd.ops import lookup
 from pserver_trainer.autograd.tensor import Array, Tensor
 
 if TYPE_CHECKING:
-    from pserver_trainer.client import Client, Table
+    from pserver_trainer.client import Client
+    from pserver_trainer.table import Table
 
 
 class Step(NamedTuple):

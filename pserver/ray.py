@@ -1,0 +1,234 @@
+"""Shards as Ray actors. Ray places and restarts them; rows still travel over pserver's own gRPC."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from pserver import processes
+from pserver.cluster import _START_SECONDS, _ShardProcess, _stop
+from pserver_proto.errors import ShardUnavailable
+from pserver_trainer.connecting import connect
+
+try:
+    import ray
+    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+except ImportError as error:
+    raise ImportError("pserver.ray needs Ray; install it with `pip install 'pserver[ray]'`") from error
+
+if TYPE_CHECKING:
+    from pserver_trainer.client import Client
+
+__all__ = ["RayCluster"]
+
+_LOOKUP_SECONDS = 5.0
+
+
+class RayCluster:
+    """Shards spread over the nodes of the Ray cluster that this process is connected to.
+
+    They end with `close`, or when this process does. Pass the object to tasks, actors and Ray Train
+    workers, and `connect` there. With `data_dir`, shard I keeps its state in `data_dir/shard-I` on its
+    node. `resources` is what each shard reserves, and `timeout` bounds the wait for one to be serving.
+    """
+
+    def __init__(
+        self,
+        shards: int,
+        *,
+        data_dir: str | os.PathLike[str] | None = None,
+        device: str = "cpu",
+        serve_args: Sequence[str] = (),
+        resources: Mapping[str, float] | None = None,
+        token: str | None = None,
+        timeout: float = _START_SECONDS,
+    ) -> None:
+        if shards < 1:
+            raise ValueError(f"RayCluster: shards is {shards}, expected 1 or more")
+        if isinstance(serve_args, str):
+            raise TypeError(f"RayCluster: serve_args is the str {serve_args!r}, expected a list of flags")
+        if not ray.is_initialized():
+            raise ValueError("RayCluster: this process is not connected to Ray; call ray.init first")
+        self._token, self._timeout, self._owner = token or secrets.token_hex(), timeout, True
+        self._closed = False
+        self._actors: list[Any] = []
+        bundle = {"CPU": 1.0, "GPU": float(device != "cpu"), **(resources or {})}
+        bundle = {name: amount for name, amount in bundle.items() if amount}
+        # An actor restarts in its bundle, and so beside its data for as long as that node lives.
+        self._group = ray.util.placement_group([bundle] * shards, strategy="SPREAD")
+        try:
+            if not self._group.wait(timeout):
+                raise ShardUnavailable(
+                    f"Ray has not found room for {shards} shards of {bundle} each in {timeout:g} s; "
+                    "add nodes, or ask for fewer shards or resources"
+                )
+            for i in range(shards):
+                folder = None if data_dir is None else Path(data_dir).absolute() / f"shard-{i}"
+                flags = [f"--shard={i}", f"--shards={shards}", f"--device={device}", *serve_args]
+                self._actors.append(self._actor_in(i, bundle).remote(i, flags, folder, self._token))
+            self._locate(timeout)
+        except BaseException:
+            self._remove()
+            raise
+
+    def _actor_in(self, index: int, bundle: dict[str, float]) -> Any:
+        others = dict(bundle)
+        return ray.remote(_Shard).options(
+            num_cpus=others.pop("CPU", 0),
+            num_gpus=others.pop("GPU", 0),
+            memory=others.pop("memory", None),
+            resources=others,
+            max_restarts=-1,
+            max_task_retries=-1,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
+        )
+
+    @property
+    def addresses(self) -> list[str]:
+        """`HOST:PORT` of each shard as of now, in order. Waits for a shard that is restarting."""
+        return self._locate(self._timeout)
+
+    @property
+    def token(self) -> str:
+        """The shards' read-write token, for `pserver.connect` and the command line."""
+        return self._token
+
+    @contextlib.contextmanager
+    def connect(self, **options: Any) -> Iterator[Client]:
+        """`pserver.connect` to the shards where they are now, for the length of a `with` block."""
+        addresses = self.addresses
+        try:
+            with connect(addresses, **{"token": self._token, **options}) as client:
+                yield client
+        except ShardUnavailable as error:
+            if news := self._news(addresses):
+                raise type(error)(f"{error} ({news})") from None
+            raise
+
+    def _news(self, known: list[str]) -> str:
+        """What Ray knows of why a client lost a shard."""
+        advice = "connect again with cluster.connect() and resume at client.step"
+        try:
+            current = self._locate(_LOOKUP_SECONDS)
+        except ShardUnavailable as error:
+            return f"{error}; once it is, {advice}"
+        moves = [f"shard {i} has moved to {now}" for i, now in enumerate(current) if now != known[i]]
+        return "; ".join([*moves, advice]) if moves else ""
+
+    def _locate(self, seconds: float) -> list[str]:
+        if self._closed:
+            raise ValueError("RayCluster: it has been closed")
+        deadline, addresses = time.monotonic() + seconds, []
+        for i, answer in enumerate([actor.address.remote() for actor in self._actors]):
+            try:
+                address, failure = ray.get(answer, timeout=max(0.1, deadline - time.monotonic()))
+            except ray.exceptions.GetTimeoutError:
+                raise ShardUnavailable(
+                    f"shard {i} is not serving on Ray: it is still starting, or `ray status` shows no room for it"
+                ) from None
+            except ray.exceptions.RayActorError as error:
+                raise ShardUnavailable(
+                    f"shard {i} is not serving on Ray: its actor has ended, as it does when the cluster is "
+                    "closed or the process that made it exits"
+                ) from error
+            if failure:
+                raise ShardUnavailable(failure)
+            addresses.append(address)
+        return addresses
+
+    def close(self) -> None:
+        """Stop the shards and free their resources. In a copy that was sent elsewhere this does nothing."""
+        if self._owner and not self._closed:
+            if ray.is_initialized():
+                stops = [actor.stop.remote() for actor in self._actors]
+                ray.wait(stops, num_returns=len(stops), timeout=2 * processes.GRACE_SECONDS)
+                self._remove()
+            self._closed = True
+
+    def _remove(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        ray.util.remove_placement_group(self._group)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_owner": False}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class _Shard:
+    """The actor. It and its `pserver serve` end together, so that Ray restarts both whichever dies."""
+
+    def __init__(self, index: int, flags: list[str], folder: Path | None, token: str) -> None:
+        # Other users of the node can read a command line, but not an environment.
+        os.environ["PSERVER_TOKEN"] = token
+        os.environ.pop("PSERVER_TOKEN_FILE", None)
+        self._index, self._folder = index, folder
+        self._command = [*processes.PSERVER, "serve", *flags, *([f"--data-dir={folder}"] if folder else [])]
+        self._shard: _ShardProcess | None = None
+        self._address, self._stopping = "", False
+        self._failure = self._start()
+
+    def address(self) -> tuple[str, str]:
+        """The address, or why there is none. Each call gives a shard that failed to restart another try."""
+        if not self._address and not self._failure:
+            self._failure = self._start()
+        failure, self._failure = self._failure, ""
+        return self._address, failure
+
+    def stop(self) -> None:
+        self._stopping = True
+        if self._shard:
+            _stop([self._shard])
+
+    def _start(self) -> str:
+        """Return what went wrong. Ray never again restarts an actor whose constructor has raised."""
+        host = ray.util.get_node_ip_address()
+        host = f"[{host}]" if ":" in host else host
+        note = self._folder.with_suffix(".address") if self._folder else None
+        try:
+            if note and ray.get_runtime_context().was_current_actor_reconstructed:
+                self._take_back(note, host)
+            if not self._address:
+                self._serve(f"{host}:0", note)
+        except (ShardUnavailable, OSError) as error:
+            return str(error) if isinstance(error, ShardUnavailable) else f"shard {self._index}: {error}"
+        return ""
+
+    def _take_back(self, note: Path, host: str) -> None:
+        """Serve at the old address if it is on this node, so that clients carry on without noticing."""
+        before = note.read_text() if note.exists() else ""
+        # The last actor's shard may take a moment to let go of its port and its folder.
+        deadline = time.monotonic() + processes.GRACE_SECONDS
+        while before.startswith(f"{host}:") and not self._address and time.monotonic() < deadline:
+            with contextlib.suppress(ShardUnavailable):
+                self._serve(before, None)
+
+    def _serve(self, listen: str, note: Path | None) -> None:
+        shard = _ShardProcess(self._index, self._command, listen)
+        try:
+            address = shard.wait_until_serving()
+            if note:
+                note.write_text(address)
+        except BaseException:
+            shard.reap()
+            raise
+        self._shard, self._address = shard, address
+        threading.Thread(target=self._end_with, args=(shard,), daemon=True).start()
+
+    def _end_with(self, shard: _ShardProcess) -> None:
+        status = shard.process.wait()
+        if not self._stopping:
+            processes.write_line(sys.stderr, f"shard {self._index} {processes.describe_exit(status)}")
+            os._exit(1)

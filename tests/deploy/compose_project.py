@@ -1,0 +1,139 @@
+"""deploy/compose.yaml as a project with a name of its own, and the faults that can be done to it."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+import subprocess
+
+from .images import ROOT, choose_base, download_wheels, run
+from .pacing import Pace, wait_until
+
+SHARDS = ["shard-0", "shard-1", "shard-2"]
+TRAINERS = ["trainer-0", "trainer-1"]
+
+# Ends whatever job the last test left, and drops its tables.
+_CLEAR = """
+import sys, pserver
+with pserver.connect(sys.argv[1], mode="sync", job="clear", takeover=True, timeout=240) as client:
+    client.drop_table("users"), client.drop_table("items")
+"""
+
+
+def compose_command():
+    if os.environ.get("COMPOSE"):
+        return os.environ["COMPOSE"].split()
+    if subprocess.run(["docker", "compose", "version"], capture_output=True).returncode == 0:
+        return ["docker", "compose"]
+    assert shutil.which("docker-compose"), "these tests need `docker compose` or `docker-compose`"
+    return ["docker-compose"]
+
+
+class Project:
+    def __init__(self, folder):
+        self.name = f"pserver-test-{secrets.token_hex(4)}"
+        self.network, self.pace = f"{self.name}_default", Pace(folder)
+        self._command, self._extras = compose_command(), []
+        self._before, self._build_log = set(), ""
+        self.env = {**os.environ, "PSERVER_IMAGE": self.name, "PACE": str(folder), "BASE": ""}
+        self.configure()
+        folder.chmod(0o777)
+
+    def configure(self, *, shards=3, steps=0, timeout=240):
+        self.env |= {
+            "SHARDS": str(shards),
+            "ADDRESSES": ",".join(f"{shard}:7100" for shard in SHARDS[:shards]),
+            "JOB": secrets.token_hex(4),
+            "STEPS": str(steps),
+            "TIMEOUT": str(timeout),
+        }
+
+    def compose(self, *arguments, overlay="tests/deploy/compose.paced.yaml"):
+        files = filter(None, ["deploy/compose.yaml", "tests/deploy/compose.offline.yaml", overlay])
+        flags = [f"--project-name={self.name}", *(f"--file={ROOT / file}" for file in files)]
+        return run(*self._command, *flags, *arguments, env=self.env)
+
+    def build(self):
+        base = self.env["BASE"] = choose_base(f"{self.name}-base")
+        download_wheels(base)
+        self._before = set(run("docker", "images", "--all", "--quiet").split())
+        self._build_log = self.compose("build", "--no-cache", "--force-rm")
+
+    def _layers(self):
+        """The unnamed images that this build made, newest first. BuildKit makes none."""
+        made = re.findall(r"---> ([0-9a-f]{12})$", self._build_log, re.MULTILINE)
+        return [layer for layer in reversed(made) if layer not in self._before]
+
+    def remove(self):
+        self.remove_extras()
+        try:
+            self.compose("down", "--volumes", "--timeout=1")
+        finally:
+            run("docker", "rmi", self.name, *self._layers(), f"{self.name}-base", check=False)
+
+    def leftovers(self):
+        listings = [["ps", "--all"], ["network", "ls"], ["volume", "ls"], ["images", "--all"]]
+        lines = [line for kind in listings for line in run("docker", *kind).splitlines()]
+        return [line for line in lines if any(name in line for name in [self.name, *self._layers()])]
+
+    def container(self, service):
+        labels = [f"project={self.name}", f"service={service}", "oneoff=False"]
+        filters = [f"--filter=label=com.docker.compose.{label}" for label in labels]
+        return run("docker", "ps", "--all", "--quiet", *filters)
+
+    def inspect(self, service):
+        return json.loads(run("docker", "inspect", self.container(service)))[0]
+
+    def logs(self, service):
+        return run("docker", "logs", self.container(service))
+
+    def address(self, service):
+        return self.inspect(service)["NetworkSettings"]["Networks"][self.network]["IPAddress"]
+
+    def start(self, *services):
+        self.compose("up", "--detach", "--no-build", "--no-deps", *services)
+
+    def discard(self, *services):
+        if containers := list(filter(None, map(self.container, services))):
+            run("docker", "rm", "--force", *containers)
+
+    def clear(self):
+        run("docker", "exec", self.container("shard-0"), "python", "-c", _CLEAR, self.env["ADDRESSES"])
+
+    def last_lines(self):
+        """Let the trainers run to their end, which must be a success."""
+        self.pace.release()
+        for trainer in TRAINERS:
+            wait_until(lambda name=trainer: self.inspect(name)["State"]["Status"] == "exited", trainer)
+            assert self.inspect(trainer)["State"]["ExitCode"] == 0, self.logs(trainer)
+        return [self.logs(trainer).splitlines()[-1] for trainer in TRAINERS]
+
+    def crash(self, service):
+        """Kill the main process from inside, as `docker kill` would switch the restart policy off."""
+        before = self.inspect(service)["RestartCount"]
+        kill = "kill -9 $(cat /proc/1/task/1/children)"
+        run("docker", "exec", self.container(service), "sh", "-c", kill, check=False)
+        wait_until(lambda: self.inspect(service)["RestartCount"] == before + 1, f"{service} to restart")
+
+    def cut_off(self, service):
+        run("docker", "network", "disconnect", self.network, self.container(service))
+
+    def heal(self, service):
+        run("docker", "network", "connect", f"--alias={service}", self.network, self.container(service))
+
+    def occupy(self, address):
+        """Start idle containers until one has this free address. Docker hands out the lowest first."""
+        for _ in range(8):
+            name = f"{self.name}-idle-{len(self._extras)}"
+            self._extras.append(name)
+            run(
+                "docker", "run", "-d", f"--name={name}", f"--network={self.network}", self.name, "sleep", "1h"
+            )
+            template = "{{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}"
+            if run("docker", "inspect", f"--format={template}", name) == address:
+                return
+
+    def remove_extras(self):
+        while self._extras:
+            run("docker", "rm", "--force", self._extras.pop(), check=False)

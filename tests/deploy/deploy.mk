@@ -1,0 +1,39 @@
+# Containers, Ray and Kubernetes. `make test` leaves these out; docs/deployment.md says what each needs.
+
+DEPLOY_VENV := .venv-deploy
+DEPLOY_PYTEST := $(DEPLOY_VENV)/bin/pytest -v --timeout 900 --durations 0 --durations-min 5
+KUSTOMIZE ?= $(or $(shell command -v kustomize),$(CURDIR)/.venv-kustomize/bin/kustomize)
+
+.PHONY: test-compose test-ray test-k8s docker-is-running
+
+test-compose: docker-is-running $(DEPLOY_VENV)/installed
+	$(DEPLOY_PYTEST) tests/deploy/test_compose.py
+
+# Ray looks beyond the machine as it starts, so it gets a network of loopback alone. With process ids
+# of their own, its many processes all end when the tests do.
+test-ray: $(DEPLOY_VENV)/ray
+	unshare $(if $(filter 0,$(shell id -u)),,--map-root-user) --net --pid --mount-proc --kill-child \
+		sh -c 'ip link set lo up && "$$@"; exit $$?' sh $(DEPLOY_PYTEST) tests/deploy/test_ray.py
+
+test-k8s: $(DEPLOY_VENV)/kubernetes $(KUSTOMIZE)
+	KUSTOMIZE=$(KUSTOMIZE) $(DEPLOY_PYTEST) tests/deploy/test_kubernetes.py
+
+docker-is-running:
+	@docker info > /dev/null || { echo "make test-compose needs a running Docker Engine"; exit 1; }
+
+$(DEPLOY_VENV)/installed: pyproject.toml tests/deploy/deploy.mk
+	$(PYTHON) -m venv $(DEPLOY_VENV)
+	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile --editable . pytest pytest-asyncio pytest-timeout
+	touch $@
+
+$(DEPLOY_VENV)/ray: $(DEPLOY_VENV)/installed
+	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile --editable '.[ray]' 'ray[train]' psutil
+	touch $@
+
+$(DEPLOY_VENV)/kubernetes: $(DEPLOY_VENV)/installed
+	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile kubernetes-validate
+	touch $@
+
+$(CURDIR)/.venv-kustomize/bin/kustomize:
+	@command -v micromamba > /dev/null || { echo "make test-k8s needs kustomize, or micromamba to install it"; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-kustomize --override-channels -c conda-forge kustomize

@@ -1,0 +1,174 @@
+"""The rendered manifests: against the API's schemas, against each other, and run as plain processes."""
+
+import base64
+import contextlib
+import copy
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+from kubernetes_validate.utils import ValidationError, latest_version
+
+from .images import ROOT, run
+from .one_process import last_line
+from .pacing import PATIENCE
+
+OLDEST = "1.28"
+TOKEN = "0123456789abcdef" * 4
+
+
+def render(folder, **options):
+    return run(os.environ.get("KUSTOMIZE", "kustomize"), "build", folder, **options)
+
+
+def fresh_copy(folder):
+    ignore = shutil.ignore_patterns("token")
+    return shutil.copytree(ROOT / "deploy" / "kubernetes", folder / "kubernetes", ignore=ignore)
+
+
+@pytest.fixture(scope="module")
+def objects(tmp_path_factory):
+    folder = fresh_copy(tmp_path_factory.mktemp("manifests"))
+    (folder / "token").write_text(TOKEN + "\n")
+    return list(yaml.safe_load_all(render(folder)))
+
+
+def find(objects, kind, name=None):
+    (found,) = [each for each in objects if each["kind"] == kind and name in (None, each["metadata"]["name"])]
+    return found
+
+
+def pod_of(objects, kind):
+    return find(objects, kind)["spec"]["template"]
+
+
+def container_of(objects, kind):
+    (container,) = pod_of(objects, kind)["spec"]["containers"]
+    return container
+
+
+def environment(objects, kind, index=0):
+    """The variables that the pod with this index would get."""
+    fields = {
+        "StatefulSet": "metadata.labels['apps.kubernetes.io/pod-index']",
+        "Job": "metadata.annotations['batch.kubernetes.io/job-completion-index']",
+    }
+    container, values = container_of(objects, kind), {}
+    for source in container["envFrom"]:
+        values |= find(objects, "ConfigMap", source["configMapRef"]["name"])["data"]
+    for entry in container["env"]:
+        assert "value" in entry or entry["valueFrom"]["fieldRef"]["fieldPath"] == fields[kind]
+        values[entry["name"]] = entry.get("value", str(index))
+    return values
+
+
+@pytest.mark.parametrize("version", [OLDEST, latest_version()])
+def test_every_object_fits_the_strict_schema(objects, version):
+    kinds = {"ConfigMap", "Job", "PodDisruptionBudget", "Secret", "Service", "StatefulSet"}
+    assert {each["kind"] for each in objects} == kinds
+    for each in objects:
+        assert version.startswith(kubernetes_validate.validate(each, version, strict=True))
+
+
+def test_the_schema_notices_a_misspelt_field(objects):
+    broken = copy.deepcopy(objects)
+    container_of(broken, "StatefulSet")["livenessProbe"]["grpc"]["servce"] = "liveness"
+    with pytest.raises(ValidationError, match="servce"):
+        kubernetes_validate.validate(find(broken, "StatefulSet"), OLDEST, strict=True)
+
+
+def test_there_is_no_default_token(tmp_path):
+    assert "token: no such file" in render(fresh_copy(tmp_path), check=False)
+
+
+def test_selectors_pick_the_shards_and_not_the_trainers(objects):
+    selectors = [find(objects, "Service")["spec"]["selector"]] + [
+        find(objects, kind)["spec"]["selector"]["matchLabels"]
+        for kind in ("StatefulSet", "PodDisruptionBudget")
+    ]
+    for selector in selectors:
+        assert selector.items() <= pod_of(objects, "StatefulSet")["metadata"]["labels"].items()
+        assert not selector.items() <= pod_of(objects, "Job")["metadata"]["labels"].items()
+
+
+def test_names_counts_and_ports_agree(objects):
+    shards, service, job = (find(objects, kind) for kind in ("StatefulSet", "Service", "Job"))
+    shard, trainer = environment(objects, "StatefulSet"), environment(objects, "Job")
+    port, domain = int(shard["PSERVER_LISTEN"].rpartition(":")[2]), service["metadata"]["name"]
+    assert (service["spec"]["clusterIP"], shards["spec"]["serviceName"]) == ("None", domain)
+    assert shards["spec"]["replicas"] == int(shard["PSERVER_SHARDS"])
+    assert trainer["PSERVER_ADDRESSES"].split(",") == [
+        f"{shards['metadata']['name']}-{i}.{domain}:{port}" for i in range(shards["spec"]["replicas"])
+    ]
+    assert job["spec"]["completionMode"] == "Indexed"
+    assert job["spec"]["completions"] == job["spec"]["parallelism"] == int(trainer["WORLD_SIZE"])
+    container = container_of(objects, "StatefulSet")
+    assert {container[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "liveness", "readiness")} == {
+        port
+    }
+
+
+def free_address():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def pod_as_process(objects, kind, index, folder, **addresses):
+    """Run a pod's command with its variables, and a folder for each of its mounts."""
+    container, values = container_of(objects, kind), environment(objects, kind, index)
+    volumes = {volume["name"]: volume for volume in pod_of(objects, kind)["spec"]["volumes"]}
+    for mount in container["volumeMounts"]:
+        place = folder / f"{kind}-{index}" / mount["name"]
+        place.mkdir(parents=True)
+        if secret := volumes.get(mount["name"], {}).get("secret"):
+            for name, data in find(objects, "Secret", secret["secretName"])["data"].items():
+                (place / name).write_bytes(base64.b64decode(data))
+        for name, value in environment(objects, kind, index).items():
+            if value.startswith(mount["mountPath"] + "/"):
+                values[name] = str(place) + value.removeprefix(mount["mountPath"])
+    assert all(value.startswith(str(folder)) for value in values.values() if value.startswith("/"))
+    values.pop("NUMBA_CACHE_DIR", None)  # Each shard would compile the kernels anew.
+    program, *arguments = (
+        word.replace("/opt/pserver", str(ROOT / "deploy")) for word in container["command"]
+    )
+    command = [Path(sys.executable).with_name(program), *arguments]
+    with subprocess.Popen(
+        command, env=os.environ | values | addresses, stdout=subprocess.PIPE, text=True
+    ) as pod:
+        try:
+            yield pod
+        finally:
+            pod.kill()
+
+
+def test_the_pods_commands_and_variables_train_and_pass_their_probes(objects, tmp_path):
+    import grpc
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    expected, addresses = last_line(500), []
+    with contextlib.ExitStack() as stack:
+
+        def start(kind, index, **variables):
+            return stack.enter_context(pod_as_process(objects, kind, index, tmp_path, **variables))
+
+        for i in range(3):
+            shard = start("StatefulSet", i, PSERVER_LISTEN="127.0.0.1:0", PSERVER_METRICS=free_address())
+            addresses.append(shard.stdout.readline().split()[-1])
+        trainers = [start("Job", rank, PSERVER_ADDRESSES=",".join(addresses)) for rank in range(2)]
+        for trainer in trainers:
+            assert trainer.communicate(timeout=PATIENCE)[0].splitlines()[-1] == expected
+        assert (tmp_path / "StatefulSet-2" / "volume" / "state").is_dir()
+        with grpc.insecure_channel(addresses[0], [("grpc.enable_http_proxy", 0)]) as channel:
+            for kind in ("startup", "liveness", "readiness"):
+                service = container_of(objects, "StatefulSet")[f"{kind}Probe"]["grpc"].get("service", "")
+                request = health_pb2.HealthCheckRequest(service=service)
+                reply = health_pb2_grpc.HealthStub(channel).Check(request, timeout=PATIENCE)
+                assert reply.status == reply.SERVING

@@ -1,0 +1,14 @@
+"""PyTorch modules whose weights are on the shards, and their optimizer. docs/torch.md describes them."""
+
+try:
+    from pserver_trainer.torch.modules import Embedding, EmbeddingBag, EmbeddingCollection
+    from pserver_trainer.torch.offloading import offload
+    from pserver_trainer.torch.optimizer import Optimizer
+except ModuleNotFoundError as error:
+    if error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "pserver.torch needs PyTorch, which is not installed; run: pip install 'pserver[torch]'", name="torch"
+    ) from None
+
+__all__ = ["Embedding", "EmbeddingBag", "EmbeddingCollection", "Optimizer", "offload"]

@@ -1,0 +1,209 @@
+import asyncio
+import contextlib
+import inspect
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import pserver
+import pserver.aio
+
+SPEC = {"height": 10, "dim": 1, "optimizer": pserver.SGD(lr=1)}
+
+
+@pytest.fixture
+async def aio(shared_cluster):
+    async with await pserver.aio.connect(shared_cluster(2), timeout=20) as connected:
+        yield connected
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+@contextlib.contextmanager
+def held(owner, method):
+    """Calls of a blocking method stop at their start until the block ends. Gives the list of those that began."""
+    began, release, original = [], threading.Event(), getattr(owner, method)
+
+    def wait_then_call(*args, **kwargs):
+        began.append(args)
+        assert release.wait(20)
+        return original(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, method, wait_then_call)
+        try:
+            yield began
+        finally:
+            release.set()
+
+
+async def cancel(task):
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+@pytest.mark.parametrize("name", ["Client", "Table"])
+def test_every_member_of_the_blocking_client_is_here(name):
+    blocking, mine = getattr(pserver, name), getattr(pserver.aio, name)
+    for member in (each for each in vars(blocking) if not each.startswith("_")):
+        theirs, ours = getattr(blocking, member), getattr(mine, member)
+        if callable(theirs) and member != "table":
+            assert list(inspect.signature(theirs).parameters) == list(inspect.signature(ours).parameters)
+
+
+async def test_every_operation_works(aio, tmp_path):
+    a, b = await aio.table("a", **SPEC), await aio.table("b", **SPEC | {"height": None})
+    assert (a.name, a.height, a.dim, a.dtype, a.optimizer, aio.mode) == (
+        "a",
+        10,
+        1,
+        "f4",
+        SPEC["optimizer"],
+        "async",
+    )
+    await a.assign([9], [[5.0]])
+    await aio.push(
+        {a: ([9], [[3.0]]), b: pserver.SelectedRows([-7], [[4.0]], None)}, lr={a: 10}, clip_norm=2.5
+    )
+    await aio.save(tmp_path, extra=b"position")
+    await a.push([9], [[1.0]], lr=2)
+    rows = await aio.pull({b: [-7], a: pserver.Bags([[9, 9]])})
+    assert (rows[a].item(), rows[b].item(), aio.step, await b.count()) == (-24, -2, 2, 1)
+    assert await aio.load(tmp_path, tables=a) == b"position"
+    assert (await a.to_dense())[9] == -10
+    assert [(ids.tolist(), values.tolist()) async for ids, values in b.scan()] == [([-7], [[-2]])]
+    await aio.drop_table("b")
+    with pytest.raises(pserver.TableNotFound):
+        await aio.table("b")
+
+
+async def test_bad_input_gets_the_blocking_clients_errors(aio):
+    table = await aio.table("t", **SPEC)
+    with pytest.raises(ValueError, match=r"ids\[0\] is 10"):
+        await table.pull([10])
+    with pytest.raises(TypeError, match="expected a dict"):
+        await aio.pull(7)
+    with pytest.raises(TypeError, match="not a table of this client"):
+        await aio.push({"t": ([0], [[1.0]])})
+    with pytest.raises(TypeError, match="ids"):
+        await table.push((i for i in [0]), [[1.0]])
+    with pytest.raises(ValueError, match="mode is 'fast'"):
+        await pserver.aio.connect("127.0.0.1:1", mode="fast")
+
+
+async def test_pulls_run_side_by_side_and_each_gets_its_own_rows(aio):
+    table = await aio.table("t", **SPEC)
+    await table.assign(np.arange(10), np.arange(10.0)[:, None])
+    batches = np.random.default_rng(0).integers(10, size=(100, 5))
+    with held(aio._blocking, "pull") as began:
+        pulls = asyncio.gather(*map(table.pull, batches))
+        await until(lambda: len(began) == 8)
+    assert np.array_equal(np.stack(await pulls)[..., 0], batches)
+
+
+async def test_writes_happen_in_the_order_of_their_calls(aio):
+    table = await aio.table("t", **SPEC)
+    await asyncio.gather(
+        *(write([9], [[float(i)]]) for i in range(10) for write in (table.assign, table.push))
+    )
+    assert (await table.pull(9)).item() == 0 and aio.step == 10
+
+
+async def test_a_cancelled_push_happens_once_if_it_had_begun_and_otherwise_never(aio):
+    table, values = await aio.table("t", **SPEC), np.ones((2, 1))
+    with held(aio._blocking, "push") as began:
+        first, second = (asyncio.create_task(table.push([0, 9], given)) for given in (values, 10 * values))
+        await until(lambda: began)
+        await cancel(first)
+        await cancel(second)
+        values[:] = 1000
+    await table.push([0, 9], [[100.0], [100.0]])
+    assert (await table.pull([0, 9])).tolist() == [[-101], [-101]] and aio.step == 2
+
+
+async def test_the_failure_of_a_cancelled_write_is_logged(aio, caplog):
+    table = await aio.table("t", **SPEC)
+    with held(aio._blocking, "push") as began:
+        task = asyncio.create_task(table.push([0], [[np.nan]]))
+        await until(lambda: began)
+        await cancel(task)
+    await until(lambda: "not finite" in caplog.text)
+
+
+async def test_calls_that_time_out_on_a_stopped_shard_leave_the_client_usable(shared_cluster, _clusters):
+    addresses, pid = shared_cluster(2), _clusters[2].pids[1]
+    async with await pserver.aio.connect(addresses) as aio:
+        table = await aio.table("t", **SPEC)
+        await table.push([0, 9], [[1.0], [1.0]])
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            push = asyncio.create_task(table.push([0, 9], [[1.0], [1.0]]))
+            await until(lambda: aio._blocking._session.writer.pending)
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(table.pull([9]), 0.05)
+            await cancel(push)
+            assert (await table.pull([1])).item() == 0
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        await table.push([0, 9], [[1.0], [1.0]])
+        assert (await table.pull([0, 9])).tolist() == [[-3], [-3]]
+
+
+async def test_two_ranks_share_a_loop_and_a_waiting_step_holds_up_no_read(shared_cluster):
+    addresses = shared_cluster(2)
+    ranks = [await pserver.aio.connect(addresses, mode="sync", rank=rank, world_size=2) for rank in range(2)]
+    async with ranks[0], ranks[1]:
+        mine, theirs = [await rank.table("t", **SPEC) for rank in ranks]
+        waiting = asyncio.create_task(mine.push([0], [[2.0]]))
+        await until(lambda: ranks[0]._blocking._session.member.pending)
+        assert (await mine.pull(0)).item() == 0 and not waiting.done()
+        await asyncio.gather(waiting, theirs.push([0], [[4.0]]))
+        assert (await mine.pull(0)).item() == -3 and (ranks[1].rank, ranks[1].world_size) == (1, 2)
+
+
+async def test_close_lets_calls_finish_even_when_it_is_cancelled(aio):
+    table = await aio.table("t", **SPEC)
+    with held(aio._blocking, "push") as pushes, held(aio._blocking, "pull") as pulls:
+        calls = asyncio.gather(table.push([0], [[1.0]]), table.push([0], [[1.0]]), table.pull(9))
+        await until(lambda: pushes and pulls)
+        closing = asyncio.create_task(aio.close())
+        await asyncio.sleep(0)
+        await cancel(closing)
+        with pytest.raises(pserver.PServerError, match="has been closed"):
+            await table.count()
+    await aio.close()
+    assert (await calls)[2].item() == 0 and aio.step == 2
+    await until(lambda: not any(t.is_alive() for t in aio._readers._threads | aio._writer._threads))
+
+
+async def test_an_exception_ends_a_step_that_is_waiting_and_stays_in_the_job(shared_cluster):
+    addresses = shared_cluster(2)
+    with pytest.raises(KeyError):
+        async with await pserver.aio.connect(addresses, mode="sync", job="j", rank=0, world_size=2) as aio:
+            waiting = asyncio.create_task((await aio.table("t", **SPEC)).push([0], [[1.0]]))
+            await until(lambda: aio._blocking._session.member.pending)
+            raise KeyError
+    with pytest.raises(pserver.PServerError, match="closed"):
+        await asyncio.wait_for(waiting, 20)
+    with pytest.raises(pserver.JobConflict):
+        await pserver.aio.connect(addresses, mode="sync", job="other")
+
+
+async def test_a_cancelled_connect_leaves_no_connection(shared_cluster, monkeypatch):
+    from pserver_trainer import connecting
+
+    addresses, made, connect = shared_cluster(2), [], connecting.connect
+    monkeypatch.setattr(connecting, "connect", lambda *args: (made.append(connect(*args)), made[0])[1])
+    with held(connecting, "connect") as began:
+        task = asyncio.create_task(pserver.aio.connect(addresses))
+        await until(lambda: began)
+        await cancel(task)
+    await until(lambda: made and not made[0]._transport.usable)

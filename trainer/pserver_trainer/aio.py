@@ -1,0 +1,252 @@
+"""The client for asyncio: the blocking client's calls, made on threads."""
+
+import asyncio
+import copy
+import logging
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from pserver_kernels.arrays import Array, DType, HostArray, Indices
+from pserver_proto.errors import PServerError
+from pserver_proto.initializers import Initializer
+from pserver_proto.optimizers import Optimizer
+
+from . import connecting
+from .background import in_background
+from .protocol.session import Mode
+
+if TYPE_CHECKING:
+    from .client import Client as BlockingClient
+    from .table import Table as BlockingTable
+
+T = TypeVar("T")
+logger = logging.getLogger("pserver")
+
+_READERS = 8
+
+
+async def connect(addresses: str | Iterable[str] | None = None, **options: Any) -> "Client":
+    """As `pserver.connect`, with the same keywords."""
+    connected = in_background(lambda: connecting.connect(addresses, **options), "pserver-connect")
+    try:
+        return Client(await asyncio.wrap_future(connected))
+    except asyncio.CancelledError:
+        connected.add_done_callback(_disconnect)
+        raise
+
+
+def _disconnect(connected: "Future[BlockingClient]") -> None:
+    if connected.exception() is None:
+        connected.result()._transport.close()
+
+
+def _snapshot(value: T) -> T:
+    """A cancelled call may go on after its caller has reused its arrays, so it works on a copy."""
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, RuntimeError):
+        return value  # The blocking client says what is wrong with it, and tells the other ranks.
+
+
+def _report(write: Future[Any]) -> None:
+    if not write.cancelled() and (error := write.exception()):
+        logger.warning("a write failed after it had been cancelled: %s", error)
+
+
+class Client:
+    """Made by `connect`, for one event loop. Reads run side by side, and writes in the order of their calls.
+
+    A call that is cancelled before its turn never happens. One that has begun runs to its end unobserved.
+    """
+
+    def __init__(self, blocking: "BlockingClient") -> None:
+        self._blocking = blocking
+        self._readers = ThreadPoolExecutor(_READERS, "pserver-read")
+        # Writes have their own thread, so that one that waits for other ranks holds up no read.
+        self._writer = ThreadPoolExecutor(1, "pserver-write")
+        self._awaited: set[asyncio.Future[Any]] = set()
+        self._closing: asyncio.Task[None] | None = None
+
+    @property
+    def mode(self) -> Mode:
+        return self._blocking.mode
+
+    @property
+    def rank(self) -> int:
+        return self._blocking.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._blocking.world_size
+
+    @property
+    def step(self) -> int:
+        return self._blocking.step
+
+    def _submit(self, pool: ThreadPoolExecutor, call: Callable[[], T]) -> Future[T]:
+        self._blocking._transport.check_usable()  # A forked child has the pools without their threads.
+        if self._closing:
+            raise PServerError("the client has been closed")
+        return pool.submit(call)
+
+    async def _wait(self, running: Future[T]) -> T:
+        awaited = asyncio.wrap_future(running)
+        self._awaited.add(awaited)
+        try:
+            return await awaited
+        finally:
+            self._awaited.discard(awaited)
+
+    async def _read(self, call: Callable[[], T]) -> T:
+        return await self._wait(self._submit(self._readers, call))
+
+    async def _write(self, call: Callable[[], T]) -> T:
+        running = self._submit(self._writer, call)
+        try:
+            return await self._wait(running)
+        except asyncio.CancelledError:
+            running.add_done_callback(_report)
+            raise
+
+    async def table(self, name: str, **spec: Any) -> "Table":
+        """As the blocking `client.table`, with the same keywords."""
+        return Table(self, await self._read(lambda: self._blocking.table(name, **spec)))
+
+    async def drop_table(self, name: str) -> None:
+        await self._write(lambda: self._blocking.drop_table(name))
+
+    async def pull(self, ids: Mapping["Table", Any]) -> dict["Table", Array]:
+        wanted = _for_blocking(ids)
+        tables = list(ids)
+        rows = await self._read(lambda: self._blocking.pull(wanted))
+        return dict(zip(tables, rows.values(), strict=True))
+
+    async def push(
+        self,
+        gradients: Mapping["Table", Any],
+        *,
+        lr: float | Mapping["Table", float] | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        given, rates = _for_blocking(gradients), _for_blocking(lr)
+        await self._write(lambda: self._blocking.push(given, lr=rates, clip_norm=clip_norm))
+
+    async def save(self, path: str | os.PathLike[str], *, extra: bytes | None = None) -> None:
+        kept = _snapshot(extra)
+        await self._write(lambda: self._blocking.save(path, extra=kept))
+
+    async def load(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        tables: Iterable["str | Table"] | None = None,
+        optimizer_state: bool = True,
+    ) -> bytes | None:
+        listed = [tables] if isinstance(tables, str | Table) else tables
+        chosen = None if listed is None else [_unwrap(table) for table in listed]
+        return await self._write(
+            lambda: self._blocking.load(path, tables=chosen, optimizer_state=optimizer_state)
+        )
+
+    async def close(self) -> None:
+        """Let the calls that were made finish, then leave the job and disconnect. It goes on if cancelled."""
+        if self._closing is None:
+            if not self._blocking._transport.usable:
+                return
+            self._closing = asyncio.create_task(self._close())
+        await asyncio.shield(self._closing)
+
+    async def _close(self) -> None:
+        try:
+            if self._awaited:
+                await asyncio.wait(self._awaited)
+            await asyncio.wrap_future(self._writer.submit(self._blocking.close))
+        finally:
+            self._abort()
+
+    def _abort(self) -> None:
+        self._blocking._transport.close()
+        self._readers.shutdown(wait=False)
+        self._writer.shutdown(wait=False)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """After an exception, calls in flight fail and the rank stays in its job."""
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            await self.close()
+        else:
+            self._abort()
+
+
+class Table:
+    """Made by `Client.table`. It has the members of the blocking table."""
+
+    def __init__(self, client: Client, blocking: "BlockingTable") -> None:
+        self._client, self._blocking = client, blocking
+
+    @property
+    def name(self) -> str:
+        return self._blocking.name
+
+    @property
+    def height(self) -> int | None:
+        return self._blocking.height
+
+    @property
+    def dim(self) -> int:
+        return self._blocking.dim
+
+    @property
+    def dtype(self) -> DType:
+        return self._blocking.dtype
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._blocking.optimizer
+
+    @property
+    def init(self) -> Initializer:
+        return self._blocking.init
+
+    def __repr__(self) -> str:
+        return f"aio.{self._blocking!r}"
+
+    async def pull(self, ids: Any) -> Array:
+        return (await self._client.pull({self: ids}))[self]
+
+    async def push(self, ids: Any, values: Any, *, lr: float | None = None) -> None:
+        kept = _snapshot((ids, values))
+        await self._client._write(lambda: self._blocking.push(*kept, lr=lr))
+
+    async def assign(self, ids: Any, values: Any) -> None:
+        kept = _snapshot((ids, values))
+        await self._client._write(lambda: self._blocking.assign(*kept))
+
+    async def scan(self) -> AsyncIterator[tuple[Indices, HostArray]]:
+        chunks = self._blocking.scan()
+        while (chunk := await self._client._read(lambda: next(chunks, None))) is not None:
+            yield chunk
+
+    async def to_dense(self) -> HostArray:
+        return await self._client._read(self._blocking.to_dense)
+
+    async def count(self) -> int:
+        return await self._client._read(self._blocking.count)
+
+
+def _unwrap(table: Any) -> Any:
+    return table._blocking if isinstance(table, Table) else table
+
+
+def _for_blocking(by_table: Any) -> Any:
+    """Anything but a dict of tables passes unchanged, for the blocking client to judge."""
+    if not isinstance(by_table, Mapping):
+        return by_table
+    return {_unwrap(table): _snapshot(value) for table, value in by_table.items()}

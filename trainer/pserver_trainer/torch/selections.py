@@ -1,0 +1,81 @@
+"""What a module asks of its table, as the client takes it: ids, or bags of them."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeAlias
+
+import numpy as np
+import torch
+
+from pserver_kernels.arrays import DType, HostArray, Indices, as_ids, real_dtype
+from pserver_kernels.bags import Bags
+
+Selection: TypeAlias = Indices | Bags
+
+
+def to_host(tensor: torch.Tensor) -> HostArray:
+    """No copy is made of a tensor on the CPU, unless it is a conjugate or negative view."""
+    return tensor.numpy(force=True)
+
+
+def own_ids(ids: object, subject: str) -> Indices:
+    """A copy, since the caller may refill its tensor before the step."""
+    if not isinstance(ids, torch.Tensor):
+        raise TypeError(f"{subject} is a {type(ids).__name__}, expected a tensor of integers")
+    if ids.is_nested or ids.layout != torch.strided:
+        raise TypeError(f"{subject} is a nested or sparse tensor, expected a plain one; give bags as offsets")
+    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
+        raise TypeError(f"{subject} has dtype {ids.dtype}, expected integers")
+    return np.array(as_ids(to_host(ids), subject))
+
+
+def ids_of(selection: Selection) -> Indices:
+    return selection.ids if isinstance(selection, Bags) else selection
+
+
+def shape_of(selection: Selection) -> tuple[int, ...]:
+    """The shape of the rows that it gives, less their last axis."""
+    return (len(selection),) if isinstance(selection, Bags) else selection.shape
+
+
+def without_id(bags: Bags, unwanted: int) -> Bags:
+    keep = bags.ids != unwanted
+    kept_before = np.concatenate([[0], np.cumsum(keep)])
+    weights = None if bags.weights is None else bags.weights[keep]
+    return Bags(bags.ids[keep], kept_before[bags.bounds[:-1]], weights=weights, mode=bags.mode)
+
+
+def join(selections: Sequence[Selection], dtype: DType) -> Selection:
+    """One selection whose rows are those of each in turn. Among bags, a plain id is a bag of one."""
+    if len(selections) == 1:
+        return selections[0]
+    ids: Indices = np.concatenate([ids_of(each).reshape(-1) for each in selections])
+    if not any(isinstance(each, Bags) for each in selections):
+        return ids
+    offsets, weights, start = [], np.ones(len(ids), real_dtype(dtype)), 0
+    for each in selections:
+        end = start + ids_of(each).size
+        if isinstance(each, Bags):
+            offsets.append(start + each.bounds[:-1])
+            if len(factors := each.factors(weights.dtype)):
+                weights[start:end] = factors
+        else:
+            offsets.append(np.arange(start, end))
+        start = end
+    return Bags(ids, np.concatenate(offsets), weights=weights)
+
+
+def split(rows: HostArray, selections: Sequence[Selection]) -> list[HostArray]:
+    """Each selection's share of the rows of their `join`, as views."""
+    matrix, shares, start = rows.reshape(-1, rows.shape[-1]), [], 0
+    for shape in map(shape_of, selections):
+        end = start + math.prod(shape)
+        shares.append(matrix[start:end].reshape(*shape, matrix.shape[1]))
+        start = end
+    return shares
+
+
+def same(a: Selection, b: Selection) -> bool:
+    if not isinstance(a, Bags) or not isinstance(b, Bags):
+        return not isinstance(a, Bags) and not isinstance(b, Bags) and np.array_equal(a, b)
+    return all(np.array_equal(getattr(a, name), getattr(b, name)) for name in Bags.__slots__)

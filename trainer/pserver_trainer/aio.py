@@ -120,7 +120,7 @@ class Client:
 
     async def pull(self, ids: Mapping["Table", Any]) -> dict["Table", Array]:
         wanted = _for_blocking(ids)
-        tables = list(ids)
+        tables = list(ids) if isinstance(ids, Mapping) else []
         rows = await self._read(lambda: self._blocking.pull(wanted))
         return dict(zip(tables, rows.values(), strict=True))
 

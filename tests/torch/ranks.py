@@ -65,13 +65,13 @@ def summed_norm(client):
 
 
 def overflow(client, name, scaler):
-    module, optimizer = counter(client, name)
+    (module, optimizer), start = counter(client, name), client.step
     for step in range(3):
         scaler.scale(module(T([step])).sum() * (math.inf if (step, client.rank) == (1, 1) else 1)).backward()
         scaler.unscale_(optimizer)
         scaler.step(optimizer)
         scaler.update()
-    return weights(module)[:, 0].tolist(), scaler.get_scale()
+    return weights(module)[:, 0].tolist(), client.step - start, scaler.get_scale()
 
 
 def changed_gradient(client):

@@ -53,8 +53,8 @@ def test_the_norm_is_that_of_the_sum_for_a_table_that_sums(ranks):
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all(ranks):
-    assert [rank["scaler"] for rank in ranks] == [([-1, 0, -1, 0], 8), ([-1, 0, -1, 0], 4)]
-    assert [rank["sharded scaler"] for rank in ranks] == [([-1, 0, -1, 0], 4)] * 2
+    assert [rank["scaler"] for rank in ranks] == [([-1, 0, -1, 0], 2, 8), ([-1, 0, -1, 0], 2, 4)]
+    assert [rank["sharded scaler"] for rank in ranks] == [([-1, 0, -1, 0], 2, 4)] * 2
 
 
 def test_a_rank_that_refuses_its_own_gradient_tells_the_others(ranks):

@@ -21,9 +21,11 @@ EXAMPLE = HERE.parents[1] / "examples" / "dlrm.py"
 def run(addresses, checkpoint, *script):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    # In a store that outlives a restart, gloo may find a dead rank's address.
+    env = {"PSERVER_ADDRESSES": ",".join(addresses), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     done = subprocess.run(
         [*torchrun, *loopback, *script, "--checkpoint", checkpoint, "--steps=40", "--save-every=10"],
-        env=os.environ | {"PSERVER_ADDRESSES": ",".join(addresses)},
+        env=os.environ | env,
         capture_output=True,
         text=True,
         timeout=280,

@@ -56,11 +56,11 @@ def on_pin(shard: ShardState, pin: pb.Pin, _: Payload) -> None:
 def on_begin_load(shard: ShardState, begin: pb.BeginLoad, _: Payload) -> None:
     if begin.load and begin.load == shard.load and not begin.check_only:
         return
-    if begin.load <= shard.load:
-        raise JobConflict("another load has begun since this one")
     shard.catalog.check_fit(begin.tables)
     if begin.check_only:
         return
+    if begin.load <= shard.load:
+        raise JobConflict("another load has begun since this one")
     shard.check_writable()
     if begin.HasField("member"):
         shard.rounds.check_member(begin.member)

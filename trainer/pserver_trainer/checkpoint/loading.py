@@ -23,6 +23,7 @@ from ..protocol.tables import sections_of
 from .folders import locked, progress
 from .source import Source
 
+_BEGIN_TRIES = 8
 _LOAD_BITS = 24
 """A load's number counts loads in its high bits and is random in these, so that of two at once, one wins."""
 
@@ -55,12 +56,28 @@ def load(
 
 def _load_alone(session: Session, source: Source, *, force: bool) -> Op[None]:
     shards = session.shards
+    for _ in range(_BEGIN_TRIES):
+        begin = yield from _end_job(shards, source, force=force)
+        # Of a load and a job that start at once, shard 0 picks one. The last message of a killed loader may also
+        # come first, so a conflict calls for another look.
+        with contextlib.suppress(JobConflict):
+            yield from shards.ask(shards.each([0], begin_load=begin))
+            break
+    else:
+        raise JobConflict("other loads or jobs keep starting on these shards")
+    yield from _restore(shards, source, begin)
+    if source.step is not None:
+        session.writer.step = source.step
+
+
+def _end_job(shards: Shards, source: Source, *, force: bool) -> Op[pb.BeginLoad]:
+    """Check a load from outside a job, then stop the job that it replaces."""
+    begin = yield from _prepare(shards, source)
     job, running = yield from newest_job(shards)
     if running and not force:
         raise JobConflict(
-            f"the shards are serving {describe_job(job)}; load from its ranks, or with takeover=True"
+            f"the shards are serving {describe_job(job)}; load from its ranks, or with takeover=True (--takeover)"
         )
-    begin = yield from _prepare(shards, source)
     try:
         begin.job.CopyFrom((yield from successor(shards, job)))
     except ClusterMismatch:
@@ -71,9 +88,7 @@ def _load_alone(session: Session, source: Source, *, force: bool) -> Op[None]:
         begin.job.step = source.step
         del begin.job.setup[:]
         begin.job.setup.extend(pb.Marks(marks=[int(m, 16) for m in marks]) for marks in source.manifest.setup)
-    yield from _restore(shards, source, begin)
-    if source.step is not None:
-        session.writer.step = source.step
+    return begin
 
 
 def _round(shards: Shards, member: Member, **part: Any) -> Op[str]:
@@ -151,9 +166,7 @@ def _prepare(shards: Shards, source: Source) -> Op[pb.BeginLoad]:
 
 
 def _restore(shards: Shards, source: Source, begin: pb.BeginLoad) -> Op[None]:
-    # Of a load and a job that start at once, shard 0 picks one.
-    yield from shards.ask(shards.each([0], begin_load=begin))
-    yield from shards.ask(shards.each(range(1, shards.count), begin_load=begin))
+    yield from shards.ask(shards.each(begin_load=begin))
     with progress("loading", sum(table.rows for table in source.tables)) as bar:
         for table, info in zip(source.tables, begin.tables, strict=True):
             placement = Placement(TableSpec.from_message(info.spec), shards.count)

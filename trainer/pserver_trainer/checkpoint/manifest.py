@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from pserver_kernels.arrays import as_integer
 from pserver_proto import files
 from pserver_proto.errors import CheckpointError
 from pserver_proto.initializers import INITIALIZERS
@@ -18,6 +19,7 @@ from pserver_proto.table_spec import TableSpec
 FORMAT = 1
 NAME = "manifest.json"
 PARTS_FOLDER = re.compile(r"parts-[0-9a-f]{16}")
+_MARK = re.compile(r"[0-9a-f]{16}")
 _KIND = "pserver checkpoint"
 _FILE = re.compile(PARTS_FOLDER.pattern + r"/\w[\w.-]*")
 
@@ -31,6 +33,7 @@ class File:
     def __post_init__(self) -> None:
         if not _FILE.fullmatch(self.file):
             raise ValueError(f"{self.file!r} is not a file of a checkpoint")
+        as_integer(self.rows, f"{self.file}: rows")
 
 
 @dataclass
@@ -107,17 +110,25 @@ def read_manifest(folder: Path) -> Manifest:
             )
         if body.pop("checksum") != _checksum(body):
             raise ValueError("its checksum does not match")
-        extra = body["extra"] and File(**body["extra"])
-        return Manifest(
-            body["id"], body["step"], [_table(entry) for entry in body["tables"]], extra, body["setup"]
-        )
+        return _manifest(body)
     except OSError as error:
         raise CheckpointError(
             f"there is no checkpoint in {str(folder)!r}: {NAME}: {error.strerror}"
         ) from None
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
         raise CheckpointError(f"{str(path)!r} is damaged: {problem}") from None
+
+
+def _manifest(body: dict[str, Any]) -> Manifest:
+    extra = None if body["extra"] is None else File(**body["extra"])
+    tables = [_table(entry) for entry in body["tables"]]
+    manifest = Manifest(body["id"], as_integer(body["step"], "step"), tables, extra, body["setup"])
+    if len({table.spec.name for table in tables}) < len(tables):
+        raise ValueError("it lists a table twice")
+    if not all(_MARK.fullmatch(mark) for marks in manifest.setup for mark in marks):
+        raise ValueError("a mark in setup is not 16 hexadecimal digits")
+    return manifest
 
 
 def _table(entry: dict[str, Any]) -> SavedTable:
@@ -125,7 +136,7 @@ def _table(entry: dict[str, Any]) -> SavedTable:
     for key, kinds in (("optimizer", OPTIMIZERS), ("init", INITIALIZERS)):
         fields[key] = kinds[fields[key].pop("kind")](**fields[key])
     parts, waiting = ([File(**file) for file in entry[key]] for key in ("parts", "waiting"))
-    table = SavedTable(TableSpec(**fields), entry["steps"], parts, waiting)
+    table = SavedTable(TableSpec(**fields), as_integer(entry["steps"], "steps"), parts, waiting)
     if table.spec.is_dense and table.rows != table.spec.height:
         raise ValueError(f"{table.spec} has {table.rows} rows, expected {table.spec.height}")
     return table

@@ -38,11 +38,8 @@ class Source:
         if not self._verified:
             with progress("verifying", sum(table.rows for table in self.tables)) as bar:
                 for table in self.tables:
-                    for file in table.parts:
-                        self._read(file)
-                        bar.update(file.rows)
-                    for file in table.waiting:
-                        self._read(file)
+                    for records in self.records(table, [*table.parts, *table.waiting]):
+                        bar.update(len(records.get("values", ())))
             self._verified = True
 
     def records(self, table: SavedTable, listing: Sequence[File]) -> Iterator[Records]:
@@ -52,8 +49,12 @@ class Source:
             try:
                 records = read_part(self.folder / file.file, file.checksum)
                 check_records(table.spec, records)
+                if len(records["ids"]) != file.rows:
+                    raise ValueError(f"it has {len(records['ids'])} rows, expected {file.rows}")
                 if table.spec.height is not None:
                     check_range(records["ids"], table.spec.height)
+                if "touched" in records:
+                    check_range(records["touched"], table.steps + 1, "touched")
             except ValueError as error:
                 raise CheckpointError(f"{file.file}: {error}") from None
             return records

@@ -1,0 +1,135 @@
+"""Kills and pauses real shards and trainers at random moments. `make chaos` is the long run."""
+
+import contextlib
+import multiprocessing
+import os
+import random
+import signal
+import socket
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import pserver
+
+from . import chaos_processes
+from .chaos_processes import KEYS, RANKS, run_shard, run_trainer
+
+SHARDS = 2
+PROCESSES = [*(("shard", i) for i in range(SHARDS)), *(("trainer", i) for i in range(RANKS))]
+KILLS, SEED = int(os.environ.get("CHAOS_KILLS", 12)), int(os.environ.get("CHAOS_SEED", 0))
+
+
+def free_address():
+    """Below the ports that the system hands out, so that nothing takes it while its shard is down."""
+    for port in random.Random().sample(range(20_000, 30_000), 20):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
+    raise AssertionError("there is no free port")
+
+
+class Job:
+    """Its processes are forked from one that has done the imports, which would take most of a restart."""
+
+    def __init__(self, folder):
+        self._folder, self._last_step = folder, folder / "last-step"
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload(["pytest", chaos_processes.__name__])
+        self.addresses, self.processes = [free_address() for _ in range(SHARDS)], {}
+        self.end_at(10**9)
+        for name in PROCESSES:
+            self.start(name)
+        self._watcher = pserver.connect(self.addresses, mode="read", timeout=200)
+
+    def start(self, name):
+        kind, i = name
+        target, place = (run_shard, self._folder) if kind == "shard" else (run_trainer, self._last_step)
+        self.processes[name] = self._context.Process(
+            target=target, args=(self.addresses, i, place), daemon=True
+        )
+        self.processes[name].start()
+
+    def kill(self, name):
+        self.processes[name].kill()
+        self.processes[name].join()
+        assert self.processes[name].exitcode == -signal.SIGKILL, f"{name} had ended by itself"
+
+    @contextlib.contextmanager
+    def paused(self, name):
+        os.kill(self.processes[name].pid, signal.SIGSTOP)
+        yield
+        os.kill(self.processes[name].pid, signal.SIGCONT)
+
+    def end_at(self, step):
+        self._last_step.with_suffix(".new").write_text(str(step))
+        self._last_step.with_suffix(".new").replace(self._last_step)
+
+    def step(self):
+        """Asks without finishing a round, so that recovery is left to the trainers."""
+        shards = self._watcher._shards
+        return self._watcher._alone(lambda _: shards.ask(shards.each([0])))[0].reply.round.step
+
+    def wait_for_steps(self, count):
+        goal, deadline = self.step() + count, time.monotonic() + 200
+        while self.step() < goal:
+            assert all(process.is_alive() for process in self.processes.values()), "a process has ended"
+            assert time.monotonic() < deadline, f"training is stuck below step {goal}"
+            time.sleep(0.02)
+
+    def finish(self):
+        with self.paused(("trainer", 0)):
+            self.end_at(last := self.step() + 20)
+        for rank in range(RANKS):
+            self.processes["trainer", rank].join(200)
+            assert self.processes["trainer", rank].exitcode == 0
+        assert self.step() == last
+        return last
+
+    def close(self):
+        self._watcher.close()
+        for process in self.processes.values():
+            process.kill()
+            process.join()
+
+
+def disturb(job, rng):
+    """Returns the kills, each with the step that the job had reached."""
+    kills = []
+    while len(kills) < KILLS or {name for name, _ in kills} != set(PROCESSES):
+        job.wait_for_steps(3)
+        with job.paused(rng.choice(PROCESSES)):
+            # Now and then for longer than a keepalive takes to give up on a peer.
+            time.sleep(11 if len(kills) > 100 and rng.random() < 0.05 else rng.uniform(0, 0.2))
+        step = job.step()
+        # The later kills of a burst land while processes are still recovering from the earlier ones.
+        for victim in rng.choices(PROCESSES, k=rng.choice([1, 1, 2, 3, 4])):
+            time.sleep(rng.uniform(0, rng.choice([0.01, 0.4])))
+            job.kill(victim)
+            job.start(victim)
+            kills.append((victim, step))
+    job.wait_for_steps(3)
+    return kills
+
+
+def result(addresses):
+    with pserver.connect(addresses, mode="read") as client:
+        dense, sparse = chaos_processes.open_tables(client)
+        return dense.to_dense().tobytes(), sparse.pull(KEYS).tobytes(), sparse.count()
+
+
+@pytest.mark.timeout(300 + 20 * KILLS)
+def test_kills_and_pauses_end_in_the_bits_of_an_undisturbed_run(shared_cluster, tmp_path):
+    with contextlib.closing(Job(tmp_path)) as job:
+        kills = disturb(job, random.Random(SEED))
+        last, disturbed = job.finish(), result(job.addresses)
+    assert all(0 < step < last - 20 for _, step in kills), "every kill has landed in the middle of training"
+    snapshots = [int(max(tmp_path.glob(f"shard-{i}/snapshot-*[0-9]")).name[-8:]) for i in range(SHARDS)]
+    calm = shared_cluster(3)
+    with ThreadPoolExecutor(RANKS) as pool:
+        list(pool.map(lambda rank: chaos_processes.train(calm, rank, lambda: last), range(RANKS)))
+    assert disturbed == result(calm)
+    print(
+        f"\nkills: {dict(Counter(kind for (kind, _), _ in kills))}, steps: {last}, snapshots begun: {snapshots}"
+    )

@@ -1,6 +1,8 @@
 """Plain NumPy versions of the arithmetic, written from the equations and sharing no code with the kernels."""
 
+import itertools
 import json
+import math
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +47,12 @@ def summed(parts):
     return merged([key for m in members for key in m], [row for m in members for row in m.values()])
 
 
+def power(base, exponent):
+    """By squaring, whose last bit does not depend on the C library."""
+    squares = itertools.accumulate(range(exponent.bit_length()), lambda x, _: x * x, initial=base)
+    return math.prod(square for bit, square in enumerate(squares) if exponent >> bit & 1)
+
+
 def update_row(name, hyper, p, state, g, t):
     """One update of a real row. `state` is a dict that starts empty. Rounds as the row's dtype does."""
     f, lr = p.dtype.type, hyper["lr"]
@@ -63,7 +71,9 @@ def update_row(name, hyper, p, state, g, t):
         b1, b2 = hyper["betas"]
         state["m"] = f(b1) * state.get("m", f(0)) + f(1 - b1) * g
         state["v"] = f(b2) * state.get("v", f(0)) + f(1 - b2) * (g * g)
-        return p - f(lr * np.sqrt(1 - b2**t) / (1 - b1**t)) * state["m"] / (np.sqrt(state["v"]) + eps)
+        return p - f(lr * np.sqrt(1 - power(b2, t)) / (1 - power(b1, t))) * state["m"] / (
+            np.sqrt(state["v"]) + eps
+        )
     assert name == "FTRL"
     l1, n = f(hyper["l1"]), state.get("n", start)
     grown = state["n"] = n + g * g

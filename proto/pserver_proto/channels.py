@@ -21,10 +21,6 @@ _COMMON = (
 )
 CLIENT_OPTIONS = (
     *_COMMON,
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-    # A shard that is recreated under the same name may have a new address.
-    ("grpc.dns_min_time_between_resolutions_ms", 500),
     # A forked child must not pick up its parent's connections.
     ("grpc.use_local_subchannel_pool", 1),
     # Proxy variables would capture even loopback.

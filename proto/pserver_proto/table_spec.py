@@ -112,7 +112,8 @@ class TableSpec:
     def differences(self, wanted: "TableSpec", shards: int) -> str:
         """How `wanted` differs from this spec, the learning rate aside; empty if it does not."""
         mine, theirs = self._comparable(shards), wanted._comparable(shards)
-        mine["optimizer"] = dataclasses.replace(self.optimizer, lr=wanted.optimizer.lr)
+        if type(self.optimizer) is type(wanted.optimizer):
+            mine["optimizer"] = dataclasses.replace(self.optimizer, lr=wanted.optimizer.lr)
         if self.height != wanted.height:
             del mine["sections"]
         return "; ".join(

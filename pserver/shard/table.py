@@ -80,7 +80,7 @@ class Table:
             steps=self.steps,
             written=self.written,
             rows=self.rows.stored,
-            bytes=self.nbytes,
+            bytes=self.nbytes - self.store.growth(self.rows.end) + self.rows.end * self.form.row_bytes,
             load=self.load,
         )
 

@@ -5,7 +5,7 @@ import pytest
 
 from pserver_kernels.backend import Contribution, get_backend
 from pserver_kernels.rules import Coefficients, Distribution, FirstValues, RowFormat, Rule
-from tests.reference import OPTIMIZERS, merged, random_values, same_bits, summed, update_row
+from tests.reference import OPTIMIZERS, merged, power, random_values, same_bits, summed, update_row
 
 REALS = ["float32", "float64"]
 WIDTHS = [1, 3, 4, 8, 13, 16, 70]
@@ -21,7 +21,7 @@ def rule_of(name, hyper):
 def coefficients_of(name, hyper, t, scale):
     b1, b2 = hyper.get("betas", (hyper.get("momentum", 0), 0))
     lr = hyper["lr"]
-    rate = lr * np.sqrt(1 - b2**t) / (1 - b1**t) if name == "Adam" else lr
+    rate = lr * np.sqrt(1 - power(b2, t)) / (1 - power(b1, t)) if name == "Adam" else lr
     keep, eps = 1 - lr * hyper.get("decay", 0), hyper.get("eps", 0)
     return Coefficients(
         scale, keep, rate, eps, b1, b2, 1 - b1, 1 - b2, hyper.get("l1", 0), 2 * hyper.get("l2", 0)

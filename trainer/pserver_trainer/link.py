@@ -12,11 +12,11 @@ from pserver_proto.framing import Assembler, frames
 from pserver_proto.lanes import HALF_BYTES, Lane, find_lane
 from pserver_proto.payload import Payload
 
-from .credentials import Metadata
+from .credentials import Credentials
 from .protocol.shards import Answer, Message
-from .streams import Stream, StreamBroken
+from .streams import Stream, StreamBroken, open_stream
 
-_RETRY_SECONDS = 0.03
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.01, 0.25
 _FINAL = {
     grpc.StatusCode.UNIMPLEMENTED: PServerError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: PServerError,
@@ -26,16 +26,20 @@ _FINAL = {
 
 
 class Link:
-    """A transfer of any length may go on while chunks keep moving. `tick` and `close` come from other threads."""
+    """A transfer of any length may go on while chunks keep moving. `tick` and `cancel` are for other threads."""
 
-    def __init__(self, name: str, channel: grpc.Channel, metadata: Metadata, *, want_lane: bool) -> None:
-        self._name, self._channel, self._metadata, self._want_lane = name, channel, metadata, want_lane
+    def __init__(self, name: str, address: str, credentials: Credentials, *, want_lane: bool) -> None:
+        self._name, self._address, self._credentials, self._want_lane = name, address, credentials, want_lane
         self._stream: Stream | None = None
         self._lane: Lane | None = None
         self._message: Message | None = None
-        self._patience = self._silence = 0.0
+        self._frames: Iterator[bytes] = iter(())
+        self._assembler = Assembler(pb.Reply)
+        self._patience = self._silence = self._pause = 0.0
         self._chunks = self._most_chunks = 0
-        self._waiting = self._closed = False
+        self._waiting = self._cancelled = False
+        self._last_error = ""
+        self.sending = False
 
     def allocate(self, size: int) -> Payload:
         """A buffer for the next message, which will need no copying if it can be in the lane."""
@@ -43,74 +47,79 @@ class Link:
 
     def start(self, message: Message, patience: float) -> None:
         self._patience, self._silence, self._most_chunks = patience, 0.0, 0
-        self._send(message)
+        self._pause, self._last_error = _FIRST_RETRY_SECONDS, ""
+        self._begin(message)
 
-    def _send(self, message: Message) -> None:
+    def _begin(self, message: Message) -> None:
+        if self._cancelled:
+            raise PServerError("the client has been closed")
         request, self._message, self._chunks = message.request, message, 0
         request.want_lane = self._want_lane and self._stream is None
         request.in_lane = self._lane is not None and message.payload.base is self._lane.requests
+        # A new channel also looks the name up again, so a shard that has moved is found.
+        self._stream = self._stream or open_stream(
+            self._credentials.channel(self._address), self._credentials.metadata
+        )
+        self._frames, self.sending = frames(request, message.payload), True
+        self.advance()
+
+    def advance(self) -> Answer | None:
+        """Send one chunk, or if all are sent, receive one. Returns the answer once it is whole."""
+        stream, whole, self._waiting = self._stream, None, True
+        assert stream is not None
         try:
-            if self._closed:
-                raise ValueError
-            self._stream = self._stream or Stream(self._channel, self._metadata)
-        except ValueError:
-            raise PServerError("the client has been closed") from None
-        self._stream.send(self._counted(frames(request, message.payload)))
-
-    def _counted(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        for chunk in chunks:
-            self._progress()
-            yield chunk
-
-    def _progress(self) -> None:
-        # Only getting further than before counts, or a shard that fails each time would be tried for ever.
-        self._chunks += 1
-        if self._chunks > self._most_chunks:
-            self._most_chunks, self._silence = self._chunks, 0.0
-
-    def finish(self) -> Answer:
-        message, reason = self._message, ""
-        assert message is not None
-        self._waiting = True
-        try:
-            while True:
-                try:
-                    return self._receive()
-                except StreamBroken as error:
-                    self.reset()
-                    if error.code in _FINAL:
-                        raise _FINAL[error.code](f"{self._name} refused the connection: {error}") from None
-                    reason = reason if error.code == grpc.StatusCode.CANCELLED else f" (last error: {error})"
-                if self._silence >= self._patience:
-                    raise ShardUnavailable(
-                        f"{self._name} has not answered for {self._patience:g} s; is it running?{reason}"
-                    )
-                time.sleep(_RETRY_SECONDS)
-                self._send(message)
+            if self.sending and (frame := next(self._frames, None)) is not None:
+                stream.send(frame)
+            elif self.sending:
+                self.sending = False
+            else:
+                whole = self._assembler.feed(stream.receive())
+        except StreamBroken as error:
+            self._retry(error)
+            return None
         finally:
             self._waiting = False
+        # Only getting further than before counts, or a shard that fails each time would be tried for ever.
+        self._chunks += 1
+        if self._chunks > self._most_chunks and self._silence < self._patience:
+            self._most_chunks, self._silence = self._chunks, 0.0
+        return whole and self._finish(*whole)
 
-    def _receive(self) -> Answer:
-        assembler, stream = Assembler(pb.Reply), self._stream
-        assert stream is not None
-        while (whole := assembler.feed(stream.receive())) is None:
-            self._progress()
+    def _finish(self, reply: pb.Reply, payload: Payload) -> Answer:
         self._message = None
-        reply, payload = whole
         if reply.in_lane and self._lane:
             payload = self._lane.replies[: reply.payload_size]
         elif reply.HasField("lane"):
             self._lane = find_lane(reply.lane)
         return Answer(reply, payload)
 
-    def reset(self) -> None:
-        """Drop the stream, and its lane, if an answer is outstanding on it."""
+    def _retry(self, error: StreamBroken) -> None:
+        message = self._message
+        assert message is not None
+        self.abandon()
+        if error.code in _FINAL:
+            raise _FINAL[error.code](f"{self._name} refused the connection: {error}") from None
+        if error.code != grpc.StatusCode.CANCELLED:
+            self._last_error = f" (last error: {error})"
+        if self._silence >= self._patience:
+            raise ShardUnavailable(
+                f"{self._name} has not answered for {self._patience:g} s; is it running?{self._last_error}"
+            ) from None
+        time.sleep(self._pause)
+        self._pause = min(2 * self._pause, _LAST_RETRY_SECONDS)
+        self._begin(message)
+
+    def abandon(self) -> None:
+        """Give up on an outstanding answer, and so on the stream that it would come by."""
         message, self._message = self._message, None
         if message is not None:
-            message.in_doubt = True
-            stream, self._stream, self._lane = self._stream, None, None
-            if stream:
-                stream.cancel()
+            message.in_doubt, self._assembler = True, Assembler(pb.Reply)
+            self.close()
+
+    def close(self) -> None:
+        stream, self._stream, self._lane = self._stream, None, None
+        if stream:
+            stream.close()
 
     def tick(self, seconds: float) -> None:
         if self._waiting:
@@ -118,7 +127,7 @@ class Link:
             if self._silence >= self._patience and (stream := self._stream):
                 stream.cancel()
 
-    def close(self) -> None:
-        self._closed, self._lane = True, None
+    def cancel(self) -> None:
+        self._cancelled = True
         if stream := self._stream:
             stream.cancel()

@@ -1,43 +1,147 @@
-"""One gRPC stream to one shard."""
+"""One gRPC stream to one shard, on a channel of its own."""
 
 import queue
+import threading
 from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import grpc
 
 from pserver_proto.channels import SERVICE
 
+from .credentials import Metadata
+
+_METHOD = f"/{SERVICE}/Exchange"
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
 
 class StreamBroken(Exception):
     def __init__(self, code: grpc.StatusCode, details: str) -> None:
-        super().__init__(details)
+        super().__init__(details or "the stream has ended")
         self.code = code
 
 
-class Stream:
-    """`cancel` may be called from any thread, and makes `receive` raise."""
+class Stream(Protocol):
+    def send(self, frame: bytes) -> None:
+        """Wait for the frame before this one to be taken. If the stream is broken, `receive` says why."""
 
-    def __init__(self, channel: grpc.Channel, metadata: tuple[tuple[str, str], ...]) -> None:
-        self._outbox: queue.SimpleQueue[Iterator[bytes] | None] = queue.SimpleQueue()
-        method: Callable[..., Iterator[bytes]] = channel.stream_stream(f"/{SERVICE}/Exchange")
-        self._call = method(_drain(self._outbox), metadata=metadata)
+    def receive(self) -> bytes: ...
 
-    def send(self, frames: Iterator[bytes]) -> None:
-        self._outbox.put(frames)
+    def cancel(self) -> None:
+        """End any wait. This alone may be called from another thread."""
+
+    def close(self) -> None:
+        """Close the stream and its channel."""
+
+
+def open_stream(channel: grpc.Channel, metadata: Metadata) -> Stream:
+    try:
+        return DirectStream(channel, metadata)
+    except (ImportError, AttributeError, TypeError):
+        return PublicStream(channel, metadata)
+
+
+class DirectStream:
+    """Drives grpcio's call object in the caller's thread.
+
+    The public API passes each message through two more threads, which costs about a third of a small step. The
+    layer below it is not public, so `open_stream` falls back if a grpcio version has changed it.
+    """
+
+    def __init__(self, channel: grpc.Channel, metadata: Metadata) -> None:
+        from grpc._cython import cygrpc  # type: ignore[import-untyped]
+
+        self._channel, core = channel, channel._channel  # type: ignore[attr-defined]
+        self._send_operation, self._receive_operation = (
+            cygrpc.SendMessageOperation,
+            cygrpc.ReceiveMessageOperation,
+        )
+        self._next_event, self._cancelled = core.next_call_event, cygrpc.StatusCode.cancelled
+        opening = (cygrpc.SendInitialMetadataOperation(metadata, 0),), "send"
+        headers = (cygrpc.ReceiveInitialMetadataOperation(0),), "headers"
+        status = (cygrpc.ReceiveStatusOnClientOperation(0),), "status"
+        self._call = core.integrated_call(
+            0, _METHOD.encode(), None, None, metadata, None, (opening, headers, status)
+        )
+        self._due = {"send", "headers", "status"}
+        self._done: dict[str, Any] = {}
+
+    def _start(self, operation: Any, tag: str) -> None:
+        if self._call.operate((operation,), tag):
+            self._due.add(tag)
+
+    def _wait(self, tag: str) -> None:
+        while tag in self._due:
+            event = self._next_event()
+            self._due.remove(event.tag)
+            self._done[event.tag] = event.batch_operations[0] if event.tag != "send" else None
+
+    def _read_ahead(self) -> None:
+        if "receive" not in self._due and "receive" not in self._done:
+            self._start(self._receive_operation(0), "receive")
+
+    def send(self, frame: bytes) -> None:
+        self._wait("send")
+        self._start(self._send_operation(frame, 0), "send")
+        self._read_ahead()
+
+    def receive(self) -> bytes:
+        self._read_ahead()
+        self._wait("receive")
+        received = self._done.pop("receive", None)
+        data: bytes | None = received and received.message()
+        if data is None:
+            self._wait("status")
+            status = self._done["status"]
+            raise StreamBroken(_CODES.get(status.code(), grpc.StatusCode.UNKNOWN), status.details())
+        return data
+
+    def cancel(self) -> None:
+        self._call.cancel(self._cancelled, "cancelled")
+
+    def close(self) -> None:
+        self.cancel()
+        # A channel closes only once its events have been taken, and after Ctrl-C `_due` may be wrong. An empty
+        # batch is accepted only while another is outstanding, and then there are at least two events to take.
+        while self._call.operate((), None):
+            self._next_event()
+            self._next_event()
+        self._channel.close()
+
+
+class PublicStream:
+    def __init__(self, channel: grpc.Channel, metadata: Metadata) -> None:
+        self._channel, self._outbox, self._free = (
+            channel,
+            queue.SimpleQueue[bytes | None](),
+            threading.Semaphore(2),
+        )
+        method: Callable[..., Any] = channel.stream_stream(_METHOD)
+        self._call = method(self._frames(), metadata=metadata)
+        self._call.add_done_callback(lambda _: self._free.release())
+
+    def _frames(self) -> Iterator[bytes]:
+        for frame in iter(self._outbox.get, None):
+            yield frame
+            self._free.release()
+
+    def send(self, frame: bytes) -> None:
+        if not self._call.done():
+            self._free.acquire()
+            self._outbox.put(frame)
 
     def receive(self) -> bytes:
         try:
-            return next(self._call)
+            return bytes(next(self._call))
         except StopIteration:
-            raise StreamBroken(grpc.StatusCode.UNAVAILABLE, "the stream has ended") from None
+            raise StreamBroken(grpc.StatusCode.OK, "") from None
         except grpc.RpcError as error:
             raise StreamBroken(error.code(), error.details() or "") from None
 
     def cancel(self) -> None:
-        self._call.cancel()  # type: ignore[attr-defined]
+        self._call.cancel()
+
+    def close(self) -> None:
+        self.cancel()
         self._outbox.put(None)  # gRPC's sending thread lives until its iterator ends.
-
-
-def _drain(outbox: "queue.SimpleQueue[Iterator[bytes] | None]") -> Iterator[bytes]:
-    for frames in iter(outbox.get, None):
-        yield from frames
+        self._channel.close()

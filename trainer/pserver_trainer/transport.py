@@ -1,6 +1,7 @@
 """Carries operations over gRPC: reconnecting, sending again, and giving up on a shard that stays silent."""
 
 import atexit
+import contextlib
 import os
 import threading
 import time
@@ -36,9 +37,12 @@ class Transport:
         lanes: bool,
     ) -> None:
         keep_freed_memory()
-        self._names, self._timeout, self._pid = names, timeout, os.getpid()
-        self._channels = [credentials.channel(address) for address in addresses]
-        self._metadata, self._lanes = credentials.metadata, lanes
+        self._shards, self._timeout, self._pid = (
+            list(zip(names, addresses, strict=True)),
+            timeout,
+            os.getpid(),
+        )
+        self._credentials, self._lanes = credentials, lanes
         self._links: list[Link] = []
         self._idle: list[list[Link]] = []
         self._closed = threading.Event()
@@ -65,10 +69,7 @@ class Transport:
         try:
             links = self._idle.pop()
         except IndexError:
-            links = [
-                Link(name, channel, self._metadata, want_lane=self._lanes)
-                for name, channel in zip(self._names, self._channels, strict=True)
-            ]
+            links = [Link(*shard, self._credentials, want_lane=self._lanes) for shard in self._shards]
             self._links += links
         operation = start(lambda shard, size: links[shard].allocate(size))
         try:
@@ -85,17 +86,25 @@ class Transport:
         finally:
             operation.close()
             self._idle.append(links)
+            if self._closed.is_set():
+                self._close_idle()
 
     def _exchange(self, links: list[Link], messages: Messages, timeout: float) -> Answers:
         self.check_usable()
         try:
             for shard, message in messages.items():
                 links[shard].start(message, timeout)
-            return {shard: links[shard].finish() for shard in messages}
+            # Shards take turns a chunk at a time, and no answer is awaited while there is more to send.
+            answers: Answers = {}
+            while waiting := [shard for shard in messages if shard not in answers]:
+                for shard in [shard for shard in waiting if links[shard].sending] or waiting:
+                    if answer := links[shard].advance():
+                        answers[shard] = answer
+            return answers
         except BaseException:
             for shard, message in messages.items():
                 message.in_doubt = True
-                links[shard].reset()
+                links[shard].abandon()
             raise
 
     def _watch(self) -> None:
@@ -112,7 +121,13 @@ class Transport:
         self._closed.set()
         atexit.unregister(self.close)
         for link in self._links:
-            link.close()
-        for channel in self._channels:
-            channel.close()
+            link.cancel()
+        self._close_idle()
         self._watchdog.join()
+
+    def _close_idle(self) -> None:
+        """Links that are in use are closed by their own threads, as their operations end."""
+        with contextlib.suppress(IndexError):
+            while True:
+                for link in self._idle.pop():
+                    link.close()

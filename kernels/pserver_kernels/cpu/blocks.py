@@ -15,9 +15,9 @@ from .lanes import pointer, prefetch, row_loop
 
 ONE_BLOCK = 62
 BLOCK_BYTES = 64 << 20
-AHEAD = 12
-"""How many rows ahead kernels prefetch."""
-_PREFETCH_BYTES = 1024
+AHEAD = 24
+"""How many rows ahead kernels prefetch short rows. Long ones are a third as many ahead."""
+_SHORT_ROW_BYTES, _PREFETCH_BYTES = 256, 1024
 
 
 def layout_of(blocks: Sequence[HostArray], shift: int, row_bytes: int) -> Indices:
@@ -63,8 +63,9 @@ def locate(layout: Indices, slot: int) -> int:
 @helper
 def look_ahead(layout: Indices, slots: Indices, i: int, size: int) -> None:
     """Prefetch the first `size` bytes of the row that the loop will reach soon."""
-    if i + AHEAD < len(slots):
-        slot = slots[np.uint64(i + AHEAD)]
+    ahead = i + (AHEAD if size <= _SHORT_ROW_BYTES else AHEAD // 3)
+    if ahead < len(slots):
+        slot = slots[np.uint64(ahead)]
         if slot >= 0:
             start = locate(layout, slot)
             line, end = start & -CACHE_LINE, start + min(size, _PREFETCH_BYTES)

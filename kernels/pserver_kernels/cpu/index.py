@@ -122,8 +122,8 @@ def _after(place: Any, size: Any) -> Any:
 
 @helper
 def _look_ahead(segments: HostArray, ids: Indices, i: int) -> None:
-    if i + 2 * AHEAD < len(ids):
-        k, tag = _hash(ids[i + 2 * AHEAD])
+    if i + AHEAD < len(ids):
+        k, tag = _hash(ids[i + AHEAD])
         prefetch(segments[k, _ADDRESS] + 8 * np.int64(_home(tag, segments[k, _SIZE])))
 
 

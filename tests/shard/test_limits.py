@@ -1,0 +1,150 @@
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+import pserver
+from pserver.shard import connections, memory
+from pserver.shard.catalog import Catalog
+from pserver.shard.core import ShardCore
+from pserver.shard.runner import Runner
+from pserver.shard.settings import Settings
+from pserver.shard.stats import Stats
+from pserver_kernels.backend import get_backend
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.payload import EMPTY
+from pserver_proto.table_spec import TableSpec
+from tests.support import plain_table, raw_rows, run_ranks
+
+
+@pytest.fixture(scope="module")
+def tight():
+    with pserver.LocalCluster(2, serve_args=["--max-memory=2M", "--max-pending=8M"]) as cluster:
+        yield cluster.addresses
+
+
+def test_past_the_memory_limit_new_rows_are_refused_on_every_shard_and_old_ones_train(tight):
+    with pserver.connect(tight) as client:
+        table, ones = plain_table(client, height=None, dim=64), np.ones((1000, 64))
+        with pytest.raises(pserver.OutOfSpace, match=r"table 't' has no memory.*--max-memory"):
+            for start in range(0, 100_000, 1000):
+                table.push(np.arange(start, start + 1000), ones)
+        assert table.count() == start > 10_000
+        assert not table.pull(np.arange(start, start + 1000)).any()
+        table.push(np.arange(1000), ones)
+        assert (table.pull(np.arange(1000)) == -2).all()
+
+    def rank(client):
+        table = client.table("t")
+        with pytest.raises(pserver.OutOfSpace):
+            table.push(np.arange(1000) + (10**6 if client.rank else 0), ones)
+        assert client.step == 0
+        table.push([0], ones[:1])
+        return table.pull([0, 1])[:, 0].tolist(), table.count()
+
+    assert run_ranks(tight, 2, rank) == [([-3, -2], start)] * 2
+    with pserver.connect(tight) as client:
+        client.drop_table("t")
+
+
+def test_expiry_makes_room_for_ever(tight):
+    with pserver.connect(tight) as client:
+        table = plain_table(client, "passing", height=None, dim=64, expire_after=8)
+        for start in range(0, 100_000, 1000):
+            table.push(np.arange(start, start + 1000), np.ones((1000, 64)))
+        assert table.count() == 8000
+        client.drop_table("passing")
+
+
+def test_a_table_that_fits_only_some_shards_is_made_on_none(tight):
+    with pserver.connect(tight) as client:
+        with pytest.raises(pserver.OutOfSpace, match=r"shard 1 .*'big' needs 3.8\d* MiB"):
+            plain_table(client, "big", height=10**6 + 1, sections=[1, 10**6])
+        assert plain_table(client, "big", height=4).count() == 4
+
+
+def test_a_pull_past_the_limit_is_refused(tight):
+    with pserver.connect(tight) as client:
+        table = plain_table(client, "wide", height=None, dim=4096)
+        with pytest.raises(pserver.OutOfSpace, match="over the limit, 8 MiB"):
+            table.pull(np.arange(5000))
+        assert table.pull([1]).shape == (1, 4096)
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [("0::/pods/one", "pods/memory.max"), ("4:memory:/gone", "memory/memory.limit_in_bytes")],
+)
+def test_the_default_follows_the_containers_limit(tmp_path, line, file):
+    (tmp_path / "self").write_text(f"1:cpu:/\n{line}\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / file).parent.mkdir()
+    (tmp_path / file).write_text("123456\n")
+    assert memory.total_memory(tmp_path, tmp_path / "self") == 123456
+
+
+def test_shards_on_one_host_share_its_cores(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12), raising=False)
+    counts = [Settings(0, shards, "127.0.0.1:0").kernel_threads(loopback=True) for shards in (1, 2, 20)]
+    assert counts == [6, 4, 1]
+
+
+async def test_transfers_are_bounded_together_and_a_stalled_one_is_dropped(monkeypatch):
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.02)
+    pool, holding = connections.Connections(10 << 20, Stats()), asyncio.Event()
+
+    async def stall():
+        with pool.open() as connection:
+            connection.hold(8 << 20, waiting=True)
+            holding.set()
+            await asyncio.sleep(60)
+
+    stalled = asyncio.create_task(stall())
+    await holding.wait()
+    pool.admit(1000)
+    with pytest.raises(connections.Overloaded):
+        pool.admit(4 << 20)
+    sweeper = asyncio.create_task(pool.drop_stalled())
+    await asyncio.wait([stalled], timeout=30)
+    sweeper.cancel()
+    assert stalled.cancelled()
+    pool.admit(10 << 20)
+
+
+class GatedJournal:
+    """Holds a large write in the middle, for as long as the test likes."""
+
+    def __init__(self):
+        self.entered, self.released = threading.Event(), threading.Event()
+
+    def append(self, change, payload, *, essential):
+        self.entered.set()
+        assert self.released.wait(60)
+
+    def room(self):
+        return 2**60
+
+
+async def test_a_small_pull_is_answered_during_a_large_push():
+    core, count = ShardCore(Catalog(0, 1, get_backend("cpu")), 1), 20_000
+    spec = TableSpec("t", count, 256, "float32", pserver.SGD(1), pserver.Zeros())
+    core.handle(pb.Request(create_table=pb.CreateTable(spec=spec.to_message())), EMPTY, 0)
+    core.handle(pb.Request(register=pb.Register(writer=1)), EMPTY, 0)
+    core.journal, runner = GatedJournal(), Runner(core, None, Stats())
+    rows, payload = raw_rows(range(count), np.ones((count, 256), "f4"))
+    write = pb.Request(write=pb.Write(writer=1, number=1, rows=[rows]))
+    pushing = asyncio.create_task(runner.execute(write, np.frombuffer(payload, np.uint8)))
+    await asyncio.to_thread(core.journal.entered.wait, 60)
+
+    async def pull():
+        request = pb.Request(pull=pb.Pull(rows=[pb.Rows(table="t", count=1)]))
+        return set((await asyncio.wait_for(runner.execute(request, np.zeros(8, np.uint8)), 30))[1].view("f4"))
+
+    assert await pull() == {0} and not pushing.done()
+    core.journal.released.set()
+    while not pushing.done():
+        assert await pull() in ({0}, {-1})
+        await asyncio.sleep(0)
+    assert await pull() == {-1}
+    await runner.close()

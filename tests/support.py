@@ -1,0 +1,72 @@
+"""Helpers for tests that use real shards."""
+
+import socket
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+
+import pserver
+from pserver.processes import PSERVER
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.channels import CLIENT_OPTIONS
+from pserver_proto.shard_pb2_grpc import ShardStub
+
+
+def run_ranks(addresses, world_size, work, **options):
+    """Run `work(client)` as each rank of a job, in threads, and return the results."""
+
+    def rank(number):
+        options.setdefault("step_timeout", 60)
+        with pserver.connect(addresses, mode="sync", rank=number, world_size=world_size, **options) as client:
+            return work(client)
+
+    with ThreadPoolExecutor(world_size) as pool:
+        return list(pool.map(rank, range(world_size)))
+
+
+def plain_table(client, name="t", **spec):
+    """Zeros under SGD at a rate of 1, so that a row is minus the sum of its gradients."""
+    return client.table(
+        name, **{"height": 12, "dim": 1, "optimizer": pserver.SGD(1), "init": pserver.Zeros()} | spec
+    )
+
+
+def column(table):
+    return table.to_dense()[:, 0].tolist()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.02)
+    return result
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def command(*arguments, **options):
+    return subprocess.run(
+        [*PSERVER, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
+    )
+
+
+def stub(address):
+    """The generated stub, as any gRPC client would have it."""
+    return ShardStub(grpc.insecure_channel(address, CLIENT_OPTIONS))
+
+
+def raw_rows(ids, values, table="t", **fields):
+    """A Rows message and its payload, put together without the client's codec."""
+    ids, values = np.array(ids, "<i8"), np.asarray(values)
+    number = pb.FLOAT32 if values.real.dtype == np.float32 else pb.FLOAT64
+    found = {"count": len(ids), "values_at": ids.nbytes, "dim": values.shape[1], "number": number}
+    return pb.Rows(
+        table=table, complex=values.dtype.kind == "c", **found | fields
+    ), ids.tobytes() + values.tobytes()

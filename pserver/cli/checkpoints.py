@@ -71,6 +71,6 @@ def run_export(args: argparse.Namespace) -> int:
         rows = export_checkpoint(args.checkpoint, args.table, args.output, args.timeout)
     else:
         with _reader(args) as client:
-            rows = client._alone(lambda _: export_live(client._shards, args.table, args.output))
+            rows = client._alone(lambda lend: export_live(client._shards, args.table, args.output, lend))
     print(f"exported table {args.table!r} ({rows:,} rows) to {str(args.output)!r}")
     return 0

@@ -104,7 +104,11 @@ class ShardCore(ShardState):
         if name == "pull":
             return reads.pull(request.pull, payload, self.usable, reply, allocate, self.operation_limit)
         if name == "scan":
-            return reads.scan(request.scan, self.usable(request.scan.table), reply)
+            piece = reads.scan(request.scan, self.usable(request.scan.table), reply)
+            if request.in_lane:
+                piece, made = allocate(len(piece)), piece
+                piece[:] = made
+            return piece
         if name in _HANDLERS:
             _HANDLERS[name](self, getattr(request, name), payload)
             self.acting = False

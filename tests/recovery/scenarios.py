@@ -7,6 +7,7 @@ a new token whenever it is computed again, so a row tells exactly which attempts
 import contextlib
 import itertools
 from collections import defaultdict
+from unittest import mock
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -395,7 +396,8 @@ class Folders:
 def simulate(seed, folders, scenario=None):
     world, scenario = World(seed), scenario or SCENARIOS[seed % len(SCENARIOS)]
     try:
-        scenario(world, folders)
+        with mock.patch("secrets.randbits", world.random.getrandbits):
+            scenario(world, folders)
     except Exception as error:
         error.add_note(f"in {scenario.__name__} with seed {seed}, after {dict(world.seen)}")
         raise

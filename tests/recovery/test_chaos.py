@@ -126,6 +126,7 @@ def test_kills_and_pauses_end_in_the_bits_of_an_undisturbed_run(shared_cluster, 
         last, disturbed = job.finish(), result(job.addresses)
     assert all(0 < step < last - 20 for _, step in kills), "every kill has landed in the middle of training"
     snapshots = [int(max(tmp_path.glob(f"shard-{i}/snapshot-*[0-9]")).name[-8:]) for i in range(SHARDS)]
+    assert min(snapshots) > 1
     calm = shared_cluster(3)
     with ThreadPoolExecutor(RANKS) as pool:
         list(pool.map(lambda rank: chaos_processes.train(calm, rank, lambda: last), range(RANKS)))

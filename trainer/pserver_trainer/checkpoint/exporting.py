@@ -17,7 +17,7 @@ from pserver_proto.errors import CheckpointError, LeaseLost, TableNotFound
 from pserver_proto.payload import IDS, Records
 from pserver_proto.table_spec import TableSpec
 
-from ..protocol.shards import Op, Shards
+from ..protocol.shards import Lend, Op, Shards
 from .folders import locked, progress
 from .scanning import scan, whole_tables
 from .source import Source
@@ -36,7 +36,7 @@ def export_checkpoint(folder: Path, name: str, path: Path, seconds: float) -> in
     return table.rows
 
 
-def export_live(shards: Shards, name: str, path: Path) -> Op[int]:
+def export_live(shards: Shards, name: str, path: Path, lend: Lend) -> Op[int]:
     """Export the table as it is at one step. Writes wait until this ends."""
 
     def fetch(lease: int, _: pb.Round) -> Op[int]:
@@ -45,7 +45,7 @@ def export_live(shards: Shards, name: str, path: Path) -> Op[int]:
             raise TableNotFound(f"there is no table {name!r}; the shards have {list(tables)[:20] or 'none'}")
         spec, count = TableSpec.from_message(tables[name][0].spec), sum(part.rows for part in tables[name])
         with _rows(descriptor, path, spec, count) as take:
-            yield from scan(shards, lease, name, pb.Scan.VALUES, take)
+            yield from scan(shards, lend, lease, name, pb.Scan.VALUES, take)
         return count
 
     try:

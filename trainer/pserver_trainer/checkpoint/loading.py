@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +13,13 @@ import numpy as np
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, ClusterMismatch, JobConflict, PServerError, ShardUnavailable
 from pserver_proto.jobs import describe_job, remaining_ranks
-from pserver_proto.payload import Records, encode_records
+from pserver_proto.payload import PayloadPlan, Records, decode_records, number_of
 from pserver_proto.placement import Placement
 from pserver_proto.table_spec import TableSpec
 
 from ..protocol.member import Member, newest_job, successor
 from ..protocol.session import Session, veto_text
-from ..protocol.shards import Message, Messages, Op, Shards
+from ..protocol.shards import Lend, Message, Messages, Op, Shards, unshared
 from ..protocol.tables import sections_of
 from .folders import locked, progress
 from .source import Source
@@ -29,7 +30,12 @@ _LOAD_BITS = 24
 
 
 def load(
-    session: Session, folder: Path, names: Sequence[str] | None, *, optimizer_state: bool
+    session: Session,
+    folder: Path,
+    names: Sequence[str] | None,
+    *,
+    optimizer_state: bool,
+    lend: Lend = unshared,
 ) -> Op[bytes | None]:
     shards = session.shards
     if session.mode == "read":
@@ -48,13 +54,13 @@ def load(
             source.verify()
             yield from session.mend()
         if not session.member:
-            yield from _load_alone(session, source, force=session.takeover or not intact)
+            yield from _load_alone(session, source, lend, force=session.takeover or not intact)
         elif not session.member.is_repeat(source.mark):
-            yield from _load_together(shards, session.member, source)
+            yield from _load_together(shards, session.member, source, lend)
         return source.extra
 
 
-def _load_alone(session: Session, source: Source, *, force: bool) -> Op[None]:
+def _load_alone(session: Session, source: Source, lend: Lend, *, force: bool) -> Op[None]:
     shards = session.shards
     for _ in range(_BEGIN_TRIES):
         begin = yield from _end_job(shards, source, force=force)
@@ -65,7 +71,7 @@ def _load_alone(session: Session, source: Source, *, force: bool) -> Op[None]:
             break
     else:
         raise JobConflict("other loads or jobs keep starting on these shards")
-    yield from _restore(shards, source, begin)
+    yield from _restore(shards, source, begin, lend)
     if source.step is not None:
         session.writer.step = source.step
 
@@ -95,7 +101,7 @@ def _round(shards: Shards, member: Member, **part: Any) -> Op[str]:
     return (yield from member.run_round(shards.each(part=pb.Part(**part)))).refusal
 
 
-def _load_together(shards: Shards, member: Member, source: Source) -> Op[None]:
+def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -> Op[None]:
     job, _ = yield from newest_job(shards)
     refusal = ""
     if job.loading != source.mark:
@@ -107,7 +113,7 @@ def _load_together(shards: Shards, member: Member, source: Source) -> Op[None]:
             try:
                 begin = yield from _prepare(shards, source)
                 begin.member.CopyFrom(member.claim())
-                yield from _restore(shards, source, begin)
+                yield from _restore(shards, source, begin, lend)
             except ShardUnavailable:
                 raise
             except PServerError as error:
@@ -165,7 +171,7 @@ def _prepare(shards: Shards, source: Source) -> Op[pb.BeginLoad]:
     return begin
 
 
-def _restore(shards: Shards, source: Source, begin: pb.BeginLoad) -> Op[None]:
+def _restore(shards: Shards, source: Source, begin: pb.BeginLoad, lend: Lend) -> Op[None]:
     yield from shards.ask(shards.each(begin_load=begin))
     with progress("loading", sum(table.rows for table in source.tables)) as bar:
         for table, info in zip(source.tables, begin.tables, strict=True):
@@ -175,20 +181,24 @@ def _restore(shards: Shards, source: Source, begin: pb.BeginLoad) -> Op[None]:
                     records = {
                         name: array for name, array in records.items() if name not in ("state", "touched")
                     }
-                yield from shards.ask(_restore_messages(begin.load, table.spec.name, placement, records))
+                yield from shards.ask(
+                    _restore_messages(begin.load, table.spec.name, placement, records, lend)
+                )
                 bar.update(len(records.get("values", ())))
     yield from shards.ask(shards.each(end_load=pb.EndLoad(load=begin.load)))
 
 
-def _restore_messages(load: int, table: str, placement: Placement, records: Records) -> Messages:
+def _restore_messages(load: int, table: str, placement: Placement, records: Records, lend: Lend) -> Messages:
     _, order, counts = placement.route(records["ids"])
     messages = {}
     for shard, chosen in enumerate(np.split(order, np.cumsum(counts[:-1]))):
-        whole = len(chosen) == len(order)
-        message, payload = encode_records(
-            records if whole else {k: v.take(chosen, 0) for k, v in records.items()}
-        )
-        messages[shard] = Message(
-            pb.Request(restore=pb.Restore(load=load, table=table, records=message)), payload
-        )
+        # A shard with no rows here hears from the loader too, or it would take the load for abandoned.
+        restore, plan = pb.Restore(load=load, table=table), PayloadPlan()
+        for name, array in records.items():
+            at, shape = plan.place(len(chosen) * array[:1].nbytes), (len(chosen), *array.shape[1:])
+            restore.records.columns.add(name=name, number=number_of(array.dtype), shape=shape, at=at)
+        payload = plan.allocate(functools.partial(lend, shard))
+        for name, target in decode_records(restore.records, payload).items():
+            records[name].take(chosen, 0, target, "clip")  # Any other mode would go through a buffer.
+        messages[shard] = Message(pb.Request(restore=restore), payload)
     return messages

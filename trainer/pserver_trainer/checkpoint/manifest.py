@@ -70,7 +70,7 @@ class Manifest:
         )
 
     def write(self, folder: Path) -> None:
-        body = {"kind": _KIND, "format": FORMAT} | dataclasses.asdict(self)
+        body: dict[str, Any] = {"kind": _KIND, "format": FORMAT} | dataclasses.asdict(self)
         for entry, table in zip(body["tables"], self.tables, strict=True):
             entry["spec"]["dtype"] = table.spec.dtype.name
             for key in ("optimizer", "init"):

@@ -18,7 +18,7 @@ from pserver_proto.payload import Records
 from pserver_proto.table_spec import TableSpec
 
 from ..protocol.session import Session
-from ..protocol.shards import Op
+from ..protocol.shards import Lend, Op, unshared
 from .folders import locked, progress
 from .manifest import NAME, File, Manifest, SavedTable, check_replaceable, is_parts_folder, read_manifest
 from .scanning import scan, whole_tables
@@ -26,7 +26,7 @@ from .scanning import scan, whole_tables
 _WRITERS = 2
 
 
-def save(session: Session, folder: Path, extra: bytes | None) -> Op[None]:
+def save(session: Session, folder: Path, extra: bytes | None, lend: Lend = unshared) -> Op[None]:
     if not isinstance(extra, bytes | bytearray | memoryview | None):
         raise TypeError(f"extra is a {type(extra).__name__}, expected bytes")
     yield from session.settle()
@@ -35,7 +35,7 @@ def save(session: Session, folder: Path, extra: bytes | None) -> Op[None]:
         with locked(folder, session.shards.step_timeout, shared=False):
             check_replaceable(folder)
             try:
-                manifest = yield from session.shards.pinned(functools.partial(_fetch, session, folder))
+                manifest = yield from session.shards.pinned(functools.partial(_fetch, session, folder, lend))
                 _switch(folder, manifest, None if extra is None else bytes(extra))
             finally:
                 _remove_unused(folder)
@@ -45,7 +45,7 @@ def save(session: Session, folder: Path, extra: bytes | None) -> Op[None]:
         raise CheckpointError(f"cannot save to {str(folder)!r}: {error}") from error
 
 
-def _fetch(session: Session, folder: Path, lease: int, state: pb.Round) -> Op[Manifest]:
+def _fetch(session: Session, folder: Path, lend: Lend, lease: int, state: pb.Round) -> Op[Manifest]:
     _remove_unused(
         folder
     )  # A save that was killed, or cut short by a restart, must not take this one's space.
@@ -63,7 +63,7 @@ def _fetch(session: Session, folder: Path, lease: int, state: pb.Round) -> Op[Ma
         for table in manifest.tables:
             for content, listing in ((pb.Scan.ROWS, table.parts), (pb.Scan.WAITING, table.waiting)):
                 take = functools.partial(writer.add, listing)
-                yield from scan(session.shards, lease, table.spec.name, content, take)
+                yield from scan(session.shards, lend, lease, table.spec.name, content, take)
         writer.wait(0)
     return manifest
 

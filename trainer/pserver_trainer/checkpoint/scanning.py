@@ -6,7 +6,7 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError
 from pserver_proto.payload import Records, decode_records
 
-from ..protocol.shards import Message, Op, Shards
+from ..protocol.shards import Lend, Message, Op, Shards
 from ..protocol.tables import sections_of
 
 _SHARDS_AT_ONCE = 4
@@ -29,7 +29,12 @@ def whole_tables(infos: Sequence[pb.ShardInfo]) -> dict[str, list[pb.TableInfo]]
 
 
 def scan(
-    shards: Shards, lease: int, table: str, content: "pb.Scan.Content", take: Callable[[Records], None]
+    shards: Shards,
+    lend: Lend,
+    lease: int,
+    table: str,
+    content: "pb.Scan.Content",
+    take: Callable[[Records], None],
 ) -> Op[None]:
     """Hand every piece of a table to `take`, which may keep it."""
     cursors = dict.fromkeys(range(shards.count), 0)
@@ -38,7 +43,8 @@ def scan(
         messages, asked = shards.each(lease=lease), list(cursors)[:_SHARDS_AT_ONCE]
         for shard in asked:
             piece = pb.Scan(table=table, content=content, cursor=cursors[shard])
-            messages[shard] = Message(pb.Request(lease=lease, scan=piece))
+            # An empty buffer that is shared asks for the reply to come the same way.
+            messages[shard] = Message(pb.Request(lease=lease, scan=piece), lend(shard, 0))
         answers = yield from shards.ask(messages)
         for shard in asked:
             reply, payload = answers[shard]

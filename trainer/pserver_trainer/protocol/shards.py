@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from pserver_kernels.arrays import aligned_bytes
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import (
     ClusterMismatch,
@@ -41,6 +42,12 @@ class Answer(NamedTuple):
 Messages: TypeAlias = dict[int, Message]
 Answers: TypeAlias = dict[int, Answer]
 Op: TypeAlias = Generator[Messages, Answers, T]
+Lend: TypeAlias = Callable[[int, int], Payload]
+"""Gives a buffer of some size for the next message to a shard, which may be shared with that shard."""
+
+
+def unshared(shard: int, size: int) -> Payload:
+    return aligned_bytes(size)
 
 
 def random_id() -> int:

@@ -10,11 +10,11 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pserver import processes
 from pserver.cluster import _START_SECONDS, _ShardProcess, _stop
-from pserver_proto.errors import ShardUnavailable
+from pserver_proto.errors import ClusterMismatch, ShardUnavailable
 from pserver_trainer.connecting import connect
 
 try:
@@ -29,6 +29,12 @@ if TYPE_CHECKING:
 __all__ = ["RayCluster"]
 
 _LOOKUP_SECONDS = 5.0
+
+
+class _Report(NamedTuple):
+    address: str
+    failure: str  # why there is no address
+    emptied: bool  # it was restarted away from its data, or never had any on disk
 
 
 class RayCluster:
@@ -93,7 +99,7 @@ class RayCluster:
     @property
     def addresses(self) -> list[str]:
         """`HOST:PORT` of each shard as of now, in order. Waits for a shard that is restarting."""
-        return self._locate(self._timeout)
+        return [report.address for report in self._locate(self._timeout)]
 
     @property
     def token(self) -> str:
@@ -103,7 +109,14 @@ class RayCluster:
     @contextlib.contextmanager
     def connect(self, **options: Any) -> Iterator[Client]:
         """`pserver.connect` to the shards where they are now, for the length of a `with` block."""
-        addresses = self.addresses
+        reports = self._locate(self._timeout)
+        # A client learns of an emptied shard from the others, so it could not tell this from a new cluster.
+        if all(report.emptied for report in reports):
+            raise ClusterMismatch(
+                "every shard has come back without its tables; start a new RayCluster and load a checkpoint, "
+                "and give it a data_dir that outlasts a node"
+            )
+        addresses = [report.address for report in reports]
         try:
             with connect(addresses, **{"token": self._token, **options}) as client:
                 yield client
@@ -116,19 +129,19 @@ class RayCluster:
         """What Ray knows of why a client lost a shard."""
         advice = "connect again with cluster.connect() and resume at client.step"
         try:
-            current = self._locate(_LOOKUP_SECONDS)
+            current = [report.address for report in self._locate(_LOOKUP_SECONDS)]
         except ShardUnavailable as error:
             return f"{error}; once it is, {advice}"
         moves = [f"shard {i} has moved to {now}" for i, now in enumerate(current) if now != known[i]]
         return "; ".join([*moves, advice]) if moves else ""
 
-    def _locate(self, seconds: float) -> list[str]:
+    def _locate(self, seconds: float) -> list[_Report]:
         if self._closed:
             raise ValueError("RayCluster: it has been closed")
-        deadline, addresses = time.monotonic() + seconds, []
-        for i, answer in enumerate([actor.address.remote() for actor in self._actors]):
+        deadline, reports = time.monotonic() + seconds, []
+        for i, answer in enumerate([actor.report.remote() for actor in self._actors]):
             try:
-                address, failure = ray.get(answer, timeout=max(0.1, deadline - time.monotonic()))
+                report = ray.get(answer, timeout=max(0.1, deadline - time.monotonic()))
             except ray.exceptions.GetTimeoutError:
                 raise ShardUnavailable(
                     f"shard {i} is not serving on Ray: it is still starting, or `ray status` shows no room for it"
@@ -138,10 +151,10 @@ class RayCluster:
                     f"shard {i} is not serving on Ray: its actor has ended, as it does when the cluster is "
                     "closed or the process that made it exits"
                 ) from error
-            if failure:
-                raise ShardUnavailable(failure)
-            addresses.append(address)
-        return addresses
+            if report.failure:
+                raise ShardUnavailable(report.failure)
+            reports.append(report)
+        return reports
 
     def close(self) -> None:
         """Stop the shards and free their resources. In a copy that was sent elsewhere this does nothing."""
@@ -177,15 +190,15 @@ class _Shard:
         self._index, self._folder = index, folder
         self._command = [*processes.PSERVER, "serve", *flags, *([f"--data-dir={folder}"] if folder else [])]
         self._shard: _ShardProcess | None = None
-        self._address, self._stopping = "", False
+        self._address, self._stopping, self._emptied = "", False, False
         self._failure = self._start()
 
-    def address(self) -> tuple[str, str]:
-        """The address, or why there is none. Each call gives a shard that failed to restart another try."""
+    def report(self) -> _Report:
+        """Each call gives a shard that failed to restart another try."""
         if not self._address and not self._failure:
             self._failure = self._start()
         failure, self._failure = self._failure, ""
-        return self._address, failure
+        return _Report(self._address, failure, self._emptied)
 
     def stop(self) -> None:
         self._stopping = True
@@ -198,22 +211,24 @@ class _Shard:
         host = f"[{host}]" if ":" in host else host
         note = self._folder.with_suffix(".address") if self._folder else None
         try:
-            if note and ray.get_runtime_context().was_current_actor_reconstructed:
-                self._take_back(note, host)
+            if ray.get_runtime_context().was_current_actor_reconstructed:
+                before = note.read_text() if note and note.exists() else None
+                self._emptied = before is None
+                if before and before.startswith(f"{host}:"):
+                    self._take_back(before)
             if not self._address:
                 self._serve(f"{host}:0", note)
         except (ShardUnavailable, OSError) as error:
             return str(error) if isinstance(error, ShardUnavailable) else f"shard {self._index}: {error}"
         return ""
 
-    def _take_back(self, note: Path, host: str) -> None:
-        """Serve at the old address if it is on this node, so that clients carry on without noticing."""
-        before = note.read_text() if note.exists() else ""
+    def _take_back(self, address: str) -> None:
+        """Serve at the old address, so that clients carry on without noticing."""
         # The last actor's shard may take a moment to let go of its port and its folder.
         deadline = time.monotonic() + processes.GRACE_SECONDS
-        while before.startswith(f"{host}:") and not self._address and time.monotonic() < deadline:
+        while not self._address and time.monotonic() < deadline:
             with contextlib.suppress(ShardUnavailable):
-                self._serve(before, None)
+                self._serve(address, None)
 
     def _serve(self, listen: str, note: Path | None) -> None:
         shard = _ShardProcess(self._index, self._command, listen)

@@ -1,7 +1,8 @@
 # Containers, Ray and Kubernetes. `make test` leaves these out; docs/deployment.md says what each needs.
 
 DEPLOY_VENV := .venv-deploy
-DEPLOY_PYTEST := $(DEPLOY_VENV)/bin/pytest -v --timeout 900 --durations 0 --durations-min 5
+# Installs skip byte-compiling, so the many processes of these tests must be free to keep what they compile.
+DEPLOY_PYTEST := env PYTHONDONTWRITEBYTECODE= $(DEPLOY_VENV)/bin/pytest -v --timeout 900 --durations 0 --durations-min 5
 KUSTOMIZE ?= $(or $(shell command -v kustomize),$(CURDIR)/.venv-kustomize/bin/kustomize)
 
 .PHONY: test-compose test-ray test-k8s docker-is-running
@@ -15,7 +16,7 @@ test-ray: $(DEPLOY_VENV)/ray
 	unshare $(if $(filter 0,$(shell id -u)),,--map-root-user) --net --pid --mount-proc --kill-child \
 		sh -c 'ip link set lo up && "$$@"; exit $$?' sh $(DEPLOY_PYTEST) tests/deploy/test_ray.py
 
-test-k8s: $(DEPLOY_VENV)/kubernetes $(KUSTOMIZE)
+test-k8s: $(DEPLOY_VENV)/installed $(KUSTOMIZE)
 	KUSTOMIZE=$(KUSTOMIZE) $(DEPLOY_PYTEST) tests/deploy/test_kubernetes.py
 
 docker-is-running:
@@ -23,15 +24,12 @@ docker-is-running:
 
 $(DEPLOY_VENV)/installed: pyproject.toml tests/deploy/deploy.mk
 	$(PYTHON) -m venv $(DEPLOY_VENV)
-	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile --editable . pytest pytest-asyncio pytest-timeout
+	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile --editable . \
+		kubernetes-validate psutil pytest pytest-asyncio pytest-timeout
 	touch $@
 
 $(DEPLOY_VENV)/ray: $(DEPLOY_VENV)/installed
-	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile --editable '.[ray]' 'ray[train]' psutil
-	touch $@
-
-$(DEPLOY_VENV)/kubernetes: $(DEPLOY_VENV)/installed
-	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile kubernetes-validate
+	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile 'pserver[ray]' 'ray[train]'
 	touch $@
 
 $(CURDIR)/.venv-kustomize/bin/kustomize:

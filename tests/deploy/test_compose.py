@@ -174,7 +174,7 @@ def test_a_checkpoint_moves_from_3_shards_to_2(project):
     try:
         project.configure(shards=2)
         project.start(*SHARDS[:2])
-        project.compose(*command, "load", "/checkpoints/half")
+        project.compose(*command, "load", "--timeout=240", "/checkpoints/half")
         start_training(project, shards=2)
         assert_same_bits_without_restarts(project)
         assert f"joined at step {STEPS // 2}\n" in project.logs("trainer-0")

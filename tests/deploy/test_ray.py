@@ -36,13 +36,19 @@ def nodes():
         # Without this it replaces 127.0.0.1 by the machine's outward address.
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("RAY_TMPDIR", home)
+        patch.setenv("RAY_worker_niceness", "0")  # On a busy machine its workers would starve.
         patch.setenv("PYTHONPATH", str(ROOT))
         import ray
         from ray.cluster_utils import Cluster
 
         cluster = Cluster()
         try:
-            cluster.add_node(node_ip_address="127.0.0.1", num_cpus=2, include_dashboard=False)
+            cluster.add_node(
+                node_ip_address="127.0.0.1",
+                num_cpus=2,
+                include_dashboard=False,
+                _system_config={"health_check_period_ms": 1000},
+            )
             cluster.by_host = {
                 host: cluster.add_node(node_ip_address=host, num_cpus=2, resources={"shards": 2})
                 for host in HOSTS
@@ -169,6 +175,24 @@ def test_shards_want_the_token_and_a_copy_cannot_close_them(ray, start):
         _ = ray.get(copy).addresses
 
 
+def test_shards_that_come_back_empty_are_refused(start):
+    def empty(shard):
+        process = shard_process(cluster.addresses[shard])
+        process.parent().kill()
+        wait_until(lambda: has_ended(process), "the shard to end with its actor")
+
+    with start(2) as cluster:
+        with cluster.connect() as client:
+            example.open_tables(client)
+        for shard, message in [
+            (1, r"shard 1 .* without its tables"),
+            (0, "every shard has come back without"),
+        ]:
+            empty(shard)
+            with pytest.raises(pserver.ClusterMismatch, match=message), cluster.connect() as client:
+                example.open_tables(client)
+
+
 def test_a_start_that_fails_says_why_and_leaves_nothing(ray, start):
     with pytest.raises(pserver.ShardUnavailable, match="shard 0 did not start: --fsync needs --data-dir"):
         start(1, serve_args=["--fsync"])
@@ -182,17 +206,22 @@ def test_a_start_that_fails_says_why_and_leaves_nothing(ray, start):
 def test_a_shard_whose_node_is_lost_is_found_on_another(ray, nodes, start, pace, tmp_path):
     with start(2, data_dir=tmp_path) as cluster:
         before = cluster.addresses
-        results = start_trainers(ray, cluster, pace, timeout=15)
+        results = start_trainers(ray, cluster, pace, timeout=10)
         pace.run_a_stage()
-        lost = shard_process(before[1])
-        nodes.remove_node(nodes.by_host[host_of(before[1])], allow_graceful=False)
-        wait_until(lambda: has_ended(lost), "the shard to end with its node")
-        pace.release()
+        lost, moved = shard_process(before[1]), f"shard 1 has moved to {host_of(before[0])}:"
+        with (
+            pytest.raises(pserver.ShardUnavailable, match=moved),
+            cluster.connect(mode="read", timeout=5) as reader,
+        ):
+            nodes.remove_node(nodes.by_host[host_of(before[1])], allow_graceful=False)
+            wait_until(lambda: has_ended(lost), "the shard to end with its node")
+            pace.release()
+            assert cluster.addresses[0] == before[0]
+            example.digest(reader)
         for result in results:
             with pytest.raises(
                 pserver.ShardUnavailable, match=r"shard 1 .*connect again with cluster.connect"
             ):
                 ray.get(result)
-        assert list(map(host_of, cluster.addresses)) == [host_of(before[0])] * 2
         assert 0 < pace.step < STEPS
         assert ray.get(start_trainers(ray, cluster, pace)) == [last_line(STEPS)] * 2

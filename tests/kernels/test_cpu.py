@@ -126,7 +126,11 @@ def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
     for blocked in (package / "cpu/__pycache__", tmp_path / "home"):
         blocked.touch()
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA_", "XDG_"))}
-    code = "from pserver_kernels.cpu import halves as h; import numpy; print(h.__file__, h.widen(numpy.uint16([15360]), brain=False))"
+    code = """
+import numpy
+from pserver_kernels.cpu import halves
+print(halves.__file__, halves.widen(numpy.uint16([15360]), brain=False))
+"""
     done = subprocess.run(
         [sys.executable, "-c", code],
         cwd=tmp_path,

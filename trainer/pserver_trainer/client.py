@@ -169,7 +169,7 @@ class Client:
         """Write a checkpoint of every table at one step. Call it on one rank; writes wait until it ends."""
         from .checkpoint.saving import save
 
-        self._alone(lambda _: save(self._session, Path(path), extra))
+        self._alone(lambda lend: save(self._session, Path(path), extra, lend))
 
     def load(
         self,
@@ -190,7 +190,9 @@ class Client:
             if chosen is None
             else [table.name if isinstance(table, Table) else table for table in chosen]
         )
-        return self._alone(lambda _: load(self._session, Path(path), names, optimizer_state=optimizer_state))
+        return self._alone(
+            lambda lend: load(self._session, Path(path), names, optimizer_state=optimizer_state, lend=lend)
+        )
 
     def close(self) -> None:
         """Leave the job and disconnect, without waiting for other ranks. Closing twice does nothing."""

@@ -74,11 +74,9 @@ def overflow(client, name, scaler):
     return weights(module)[:, 0].tolist(), client.step - start, scaler.get_scale()
 
 
-def changed_gradient(client):
-    (module, optimizer), upstream = counter(client, "changed"), torch.ones(1, 1)
-    module(T([0])).backward(upstream)
-    if client.rank == 1:
-        upstream.zero_()
+def bad_gradient(client):
+    module, optimizer = counter(client, "bad")
+    module(T([0])).backward(T([[math.nan if client.rank else 1.0]]))
     try:
         optimizer.step()
     except (ValueError, pserver.StepRefused) as error:
@@ -97,9 +95,7 @@ if __name__ == "__main__":
     with pserver.connect(step_timeout=60) as client:
         dist.init_process_group("gloo", (folder / "store").as_uri(), rank=client.rank, world_size=2)
         found = {name: halves(client, name) for name in ("plain", "clipped")}
-        found |= {
-            each.__name__: each(client) for each in (idle_rank, summed_norm, changed_gradient, own_seeds)
-        }
+        found |= {each.__name__: each(client) for each in (idle_rank, summed_norm, bad_gradient, own_seeds)}
         found["scaler"] = overflow(client, "scaler", torch.amp.GradScaler("cpu", 8))
         found["sharded scaler"] = overflow(client, "sharded", ShardedGradScaler("cpu", 8))
     torch.save(found, folder / f"{client.rank}.pt")

@@ -53,13 +53,13 @@ def test_the_norm_is_that_of_the_sum_for_a_table_that_sums(ranks):
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all(ranks):
-    assert [rank["scaler"] for rank in ranks] == [([-1, 0, -1, 0], 2, 8), ([-1, 0, -1, 0], 2, 4)]
-    assert [rank["sharded scaler"] for rank in ranks] == [([-1, 0, -1, 0], 2, 4)] * 2
+    assert [rank["scaler"] for rank in ranks] == [([-1, 0, -1, 0], 3, 8), ([-1, 0, -1, 0], 3, 4)]
+    assert [rank["sharded scaler"] for rank in ranks] == [([-1, 0, -1, 0], 3, 4)] * 2
 
 
 def test_a_rank_that_refuses_its_own_gradient_tells_the_others(ranks):
-    for message, changed in (rank["changed_gradient"] for rank in ranks):
-        assert "changed in place" in message and not changed
+    for message, changed in (rank["bad_gradient"] for rank in ranks):
+        assert "not finite" in message and not changed
 
 
 def test_ranks_that_start_from_different_weights_get_those_of_rank_0(ranks):

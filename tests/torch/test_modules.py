@@ -176,15 +176,15 @@ def test_two_features_that_share_a_table_are_merged_before_adagrad(client):
     assert table.pull(3).item() == pytest.approx(-1.8)
 
 
-def test_neither_rows_nor_gradient_are_copied(client, weight, monkeypatch):
-    module, pull, pulled = Embedding(table_of(client, weight)), client.pull, []
+def test_rows_are_not_copied_and_the_push_reuses_the_routing_of_the_pull(client, weight, monkeypatch):
+    collection, pull, pulled = pair(table_of(client, weight)), client.pull, []
     monkeypatch.setattr(client, "pull", lambda ids: (pulled.append(pull(ids)), pulled[0])[1])
-    rows, upstream = module(T([1, 2])), torch.ones(2, 3)
-    rows.backward(upstream)
-    with calls(client, "push") as pushed:
-        Optimizer(client, module).step()
-    assert rows.data_ptr() == pulled[0][module.table].ctypes.data
-    assert upstream.data_ptr() == pushed[0][0][module.table][1].ctypes.data
+    rows, table = collection({"b": T([1, 2]), "a": T([9, 1])}), collection["a"].table
+    assert rows["a"].data_ptr() == pulled[0][table].ctypes.data
+    (rows["a"] * rows["b"]).sum().backward()
+    with calls(table._router.placement, "route") as routed:
+        Optimizer(client, collection).step()
+    assert not routed and client.step == 1
 
 
 def test_outputs_and_inputs_may_be_changed_in_place(client, weight):
@@ -197,18 +197,16 @@ def test_outputs_and_inputs_may_be_changed_in_place(client, weight):
     agree(client, collection, weight, [rows["a"].mul_(2), squared], expected)
 
 
-def test_a_gradient_that_changes_before_the_step_is_refused(client, weight):
-    module, upstream = Embedding(table_of(client, weight)), torch.ones(1, 3)
-    optimizer = Optimizer(client, module)
-    module(T([1])).backward(upstream)
-    upstream.mul_(2)
-    with pytest.raises(ValueError, match="changed in place"):
-        optimizer.step()
-    (rows := module(T([1]))).register_hook(torch.clone)
-    rows.backward(upstream)
-    upstream.mul_(2)
-    optimizer.step()
-    close(weights(module)[1], weight.detach()[1] - 2)
+def test_a_gradients_memory_may_be_reused_before_the_step(client):
+    module, upstream = Embedding(table_of(client, torch.zeros(2, 1))), torch.ones(1, 1)
+    # Autograd makes the lookup's gradient the `grad` of `position` too, and then adds to that in place.
+    position = torch.zeros(1, requires_grad=True)
+    for _ in range(2):
+        module(T([0])).backward(upstream)
+        upstream.mul_(10)
+        (3 * (module(T([1])) + position.unsqueeze(0))).sum().backward()
+    Optimizer(client, module).step()
+    assert weights(module).tolist() == [[-11], [-6]] and position.grad == 6
 
 
 def test_rows_follow_the_input_and_not_the_default_device(client, weight):

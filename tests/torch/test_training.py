@@ -217,6 +217,20 @@ def test_grad_scaler_takes_complex_tables_and_steps_without_a_gradient(client):
     assert weights(module).item() == -2j and client.step == 2
 
 
+def test_a_refused_step_does_not_disturb_the_scale_of_the_next(client):
+    module, scaler = Embedding(table_of(client, torch.zeros(1, 1))), torch.amp.GradScaler("cpu")
+    optimizer = Optimizer(client, module)
+    optimizer.param_groups[0]["lr"] = -1
+    scaler.scale(module(T([0])).sum()).backward()
+    with pytest.raises(ValueError, match="lr is -1"):
+        scaler.step(optimizer)
+    scaler.update()
+    optimizer.param_groups[0]["lr"] = 1
+    scaler.scale(module(T([0])).sum()).backward()
+    scaler.step(optimizer)
+    assert weights(module).item() == -1
+
+
 @pytest.mark.parametrize("clip", [False, True])
 def test_a_gradient_that_is_not_finite_is_refused_and_training_goes_on(client, clip):
     module = Embedding(table_of(client, torch.zeros(4, 1)))

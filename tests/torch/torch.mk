@@ -22,4 +22,5 @@ test-torch: $(TORCH_VENV)/installed
 	$(TORCH_VENV)/bin/python -m pytest -q -o addopts=--strict-markers tests/torch
 
 lint-torch: $(TORCH_VENV)/installed
-	$(TORCH_VENV)/bin/mypy --config-file tests/torch/mypy.ini --cache-dir $(TORCH_VENV)/mypy-cache -m pserver.torch
+	$(TORCH_VENV)/bin/mypy --config-file tests/torch/mypy.ini --cache-dir $(TORCH_VENV)/mypy-cache \
+		-m pserver.torch -p pserver_trainer.torch

@@ -1,6 +1,8 @@
 """A table's gradient between `backward` and `step`."""
 
-from typing import NamedTuple, Self
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,27 +12,30 @@ from pserver_kernels.arrays import HostArray, as_real, real_dtype
 from pserver_kernels.bags import Bags
 
 from ..table import Table
-from .selections import Selection, join, shape_of, to_host
+from .selections import Selection, ids_of, join, shape_of, split
 
 
 class Piece(NamedTuple):
-    """What one backward pass gave one lookup."""
+    """Part of a table's gradient, as `client.push` takes it."""
 
     selection: Selection
-    values: torch.Tensor
-    version: int | None = None
-    """Set where `values` is autograd's own tensor, which is not copied and so must not change."""
+    values: HostArray
+    """One row for each that the selection gives. The last axis is the table's."""
 
-    @classmethod
-    def of(cls, selection: Selection, gradient: torch.Tensor, padding_idx: int | None) -> Self:
-        values = gradient.to_dense().cpu()
-        values = values.detach() if values.requires_grad else values
-        if padding_idx is not None and not isinstance(selection, Bags):
-            keep = selection.reshape(-1) != padding_idx
-            if not keep.all():
-                matrix = to_host(values).reshape(len(keep), -1)
-                return cls(selection.reshape(-1)[keep], torch.from_numpy(matrix.compress(keep, axis=0)))
-        return cls(selection, values, None if values.is_inference() else values._version)
+    def without(self, padding_idx: int | None) -> "Piece":
+        if padding_idx is None or isinstance(self.selection, Bags):
+            return self
+        keep = self.selection != padding_idx
+        return self if keep.all() else Piece(self.selection[keep], self.values[keep])
+
+
+def gather(pieces: Sequence[Piece], table: Table) -> Piece:
+    """One piece, whose values are a new matrix."""
+    selections = [piece.selection for piece in pieces]
+    values = np.empty((sum(math.prod(shape_of(each)) for each in selections), table.dim), table.dtype)
+    for share, piece in zip(split(values, selections), pieces, strict=True):
+        share[...] = piece.values.reshape(share.shape)
+    return Piece(join(selections, table.dtype), values)
 
 
 class Gradient:
@@ -38,7 +43,7 @@ class Gradient:
 
     def __init__(self, table: Table, holders: list[list[Piece]]) -> None:
         self.table, self._holders = table, holders
-        self._merged: tuple[Piece, SelectedRows] | None = None
+        self._merged: SelectedRows | None = None
 
     def __bool__(self) -> bool:
         return any(self._holders)
@@ -48,43 +53,27 @@ class Gradient:
         for pieces in self._holders:
             pieces.clear()
 
-    def _pieces(self) -> list[Piece]:
-        return [piece for pieces in self._holders for piece in pieces]
-
-    def joined(self) -> tuple[Selection, HostArray]:
-        """As `client.push` takes it. A single piece is passed on as it is."""
-        table, pieces = self.table, self._pieces()
-        if any(piece.version not in (None, piece.values._version) for piece in pieces):
-            raise ValueError(
-                f"table {table.name!r}: a lookup's gradient was changed in place between backward and step; "
-                "give backward a tensor of its own, or call output.register_hook(torch.clone)"
-            )
-        if len(pieces) == 1:
-            return pieces[0].selection, to_host(pieces[0].values)
+    def joined(self) -> Piece:
+        pieces = [piece for pieces in self._holders for piece in pieces]
         if not pieces:
-            return np.empty(0, np.int64), np.empty((0, table.dim), table.dtype)
-        selections = [piece.selection for piece in pieces]
-        values = [to_host(piece.values).reshape(-1, table.dim) for piece in pieces]
-        return join(selections, table.dtype), np.concatenate(values)
+            return Piece(np.empty(0, np.int64), np.empty((0, self.table.dim), self.table.dtype))
+        return pieces[0] if len(pieces) == 1 else gather(pieces, self.table)
 
     def merged(self) -> SelectedRows:
         """With each id once. These rows replace the pieces, so changing them changes the step."""
-        pieces = self._pieces()
-        if self._merged and len(pieces) == 1 and pieces[0] is self._merged[0]:
-            return self._merged[1]
         selection, values = self.joined()
-        values = values.reshape(int(np.prod(shape_of(selection))), self.table.dim)
+        if self._merged is not None and self._merged.values is values:
+            return self._merged
         if isinstance(selection, Bags):
             values = values.repeat(np.diff(selection.bounds), axis=0)
             if len(factors := selection.factors(real_dtype(values.dtype))):
                 with np.errstate(over="ignore", invalid="ignore"):
                     as_real(values)[:] *= factors[:, None]
-            selection = selection.ids
-        rows = merge_rows(SelectedRows(selection.reshape(-1), values, None))
-        if pieces:
+        rows = merge_rows(SelectedRows(ids_of(selection).reshape(-1), values, None))
+        if self:
             self.clear()
-            self._merged = Piece(rows.rows, torch.from_numpy(rows.values)), rows
-            self._holders[0].append(self._merged[0])
+            self._merged = rows
+            self._holders[0].append(Piece(rows.rows, rows.values))
         return rows
 
 

@@ -8,8 +8,8 @@ import torch
 from pserver_kernels.arrays import HostArray, check_range
 
 from ..table import Table
-from .gradients import Piece
-from .selections import Selection, ids_of, join, split
+from .gradients import Piece, gather
+from .selections import Selection, ids_of, join, split, to_host
 
 
 class Lookup(NamedTuple):
@@ -89,7 +89,13 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[None, None, None]:
+        by_name: dict[str, tuple[Lookup, list[Piece]]] = {}
         for lookup, gradient in zip(ctx.lookups, gradients, strict=True):
             if gradient is not None and lookup.pieces is not None:
-                lookup.pieces.append(Piece.of(lookup.selection, gradient, lookup.padding_idx))
+                piece = Piece(lookup.selection, to_host(gradient.to_dense())).without(lookup.padding_idx)
+                by_name.setdefault(lookup.table.name, (lookup, []))[1].append(piece)
+        # The copy is needed: a gradient may be the caller's buffer, or share memory with a parameter's `grad`.
+        for first, pieces in by_name.values():
+            assert first.pieces is not None
+            first.pieces.append(gather(pieces, first.table))
         return None, None, None

@@ -96,22 +96,23 @@ class Optimizer(torch.optim.Optimizer):
                 self._push_scaled(bool(self.found_inf), getattr(self, "grad_scale", None))
             else:
                 self._push()
+        except BaseException:
+            # GradScaler removes these only after a success, and would multiply a leftover into its next scale.
+            for name in ("found_inf", "grad_scale"):
+                vars(self).pop(name, None)
+            raise
         finally:
             self.zero_grad()
         return loss
 
     def _push(self) -> None:
-        try:
-            gradients = {gradient.table: gradient.joined() for gradient in self._gradients() if gradient}
-        except ValueError as error:
-            self._veto(str(error))
-            raise
+        gradients = {gradient.table: gradient.joined() for gradient in self._gradients() if gradient}
         rates = {group["params"][0].gradient.table: group["lr"] for group in self.param_groups}
         self._client.push(gradients, lr=rates)
 
     def _push_scaled(self, overflowed: bool, scale: torch.Tensor | None) -> None:
         if overflowed:
-            self._veto(_OVERFLOW)
+            self._veto()
             return
         if scale is not None:
             self._multiply(1 / float(scale))
@@ -127,13 +128,13 @@ class Optimizer(torch.optim.Optimizer):
                     error,
                 )
 
-    def _veto(self, reason: str) -> None:
+    def _veto(self) -> None:
         """Have every rank skip this step."""
 
         def refuse(_: object) -> NoReturn:
-            raise ValueError(reason)
+            raise ValueError(_OVERFLOW)
 
-        if self._client.world_size > 1:
+        if self._client.mode == "sync":
             with contextlib.suppress(InvalidValue):
                 self._client._write(refuse)
 

@@ -14,10 +14,11 @@ DType: TypeAlias = np.dtype[Any]
 TABLE_DTYPES = tuple(np.dtype(name) for name in ("float32", "float64", "complex64", "complex128"))
 MAX_HEIGHT = 2**63 - 1
 CACHE_LINE = 64
+_INT64 = np.dtype(np.int64)
 
 
 def is_cupy(array: object) -> bool:
-    return type(array).__module__.startswith("cupy")
+    return type(array) is not np.ndarray and type(array).__module__.startswith("cupy")
 
 
 def real_dtype(dtype: DType) -> DType:
@@ -56,6 +57,8 @@ def as_integer(value: object, subject: str, low: int = 0, high: int = MAX_HEIGHT
 
 def as_ids(ids: Any, subject: str = "ids") -> Array:
     """`ids` as a C-contiguous int64 array of the same shape. A uint64 keeps its bits."""
+    if type(ids) is np.ndarray and ids.dtype is _INT64 and ids.flags.c_contiguous:
+        return ids
     if is_cupy(ids):
         array = ids
     else:

@@ -1,5 +1,6 @@
 """Optimizer specs. In the equations, `p` is a touched row and `g` its merged gradient."""
 
+import functools
 import math
 from dataclasses import KW_ONLY, dataclass, fields
 
@@ -137,6 +138,11 @@ def _power(base: float, exponent: int) -> float:
 
 def coefficients(optimizer: Optimizer, lr: float, step: int, scale: float) -> Coefficients:
     """The numbers for a table's `step`-th update, counting from 1."""
+    return _coefficients(optimizer, lr, step if isinstance(optimizer, Adam) else 1, scale)
+
+
+@functools.lru_cache(64)
+def _coefficients(optimizer: Optimizer, lr: float, step: int, scale: float) -> Coefficients:
     return Coefficients(scale=scale, keep=1 - lr * optimizer.decay, **optimizer._terms(lr, step))
 
 

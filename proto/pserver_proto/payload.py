@@ -1,7 +1,7 @@
 """The array codec: where arrays lie in an operation's payload."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -18,6 +18,7 @@ Records: TypeAlias = dict[str, HostArray]
 EMPTY: Payload = np.empty(0, np.uint8)
 IDS = np.dtype("<i8")
 HALVES = {"float16": pb.FLOAT16, "bfloat16": pb.BFLOAT16}
+_HALF_NUMBERS = frozenset(HALVES.values())
 _STORAGE: dict[int, DType] = {
     pb.FLOAT32: np.dtype("<f4"),
     pb.FLOAT64: np.dtype("<f8"),
@@ -40,7 +41,7 @@ def storage_of(number: int) -> DType:
 
 
 def is_half(number: int) -> bool:
-    return number in (pb.FLOAT16, pb.BFLOAT16)
+    return number in _HALF_NUMBERS
 
 
 class PayloadPlan:
@@ -68,14 +69,20 @@ class PayloadPlan:
 
 def view(payload: Payload, at: int, shape: tuple[int, ...], dtype: DType) -> HostArray:
     try:
-        if at % 8 == 0 and at + math.prod(shape) * dtype.itemsize <= len(payload):
+        if not at % 8 and at + math.prod(shape) * dtype.itemsize <= len(payload):
             return np.ndarray(shape, dtype, payload, at)
-    except OverflowError:
+    except (OverflowError, TypeError, ValueError):
         pass
     raise ValueError(
         f"an array of {dtype}, shape {shape}, at offset {at} does not lie, aligned to 8 bytes, "
         f"in a payload of {len(payload)} bytes"
     )
+
+
+def put_ids(payload: Payload, ids: Sequence[Indices]) -> None:
+    """Write arrays of ids that have been placed one after another at the start."""
+    if size := sum([each.nbytes for each in ids]):
+        np.concatenate(ids, out=payload[:size].view(IDS))
 
 
 def ids_of(rows: pb.Rows, payload: Payload) -> Indices:

@@ -1,11 +1,11 @@
 """Turns the rows of a request into changes that are known to be valid, and applies those."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from pserver_kernels import SelectedRows, add_n, check_finite, complex_to_real, merge_rows
 from pserver_kernels.arrays import HostArray, Indices, as_real
-from pserver_kernels.cpu.ids import distinct
+from pserver_kernels.cpu.ids import has_repeats
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.gradients import check_gradient, last_of_each
 from pserver_proto.limits import MAX_IDS
@@ -15,8 +15,7 @@ from pserver_proto.payload import Payload, ids_of, values_of
 from .table import Gradient, Table
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     """Distinct ids of one table with their values: a gradient if there is a `step`, else an assign."""
 
     table: Table
@@ -47,8 +46,10 @@ def prepare(table: Table, rows: pb.Rows, payload: Payload, *, assign: bool) -> C
             raise ValueError(f"{spec}: complex values cannot be assigned to a {spec.dtype} table")
         check_finite(values, str(spec))
         return Change(table, *last_of_each(ids, values))
-    lr = check_rate(spec.optimizer, rows.lr if rows.HasField("lr") else spec.optimizer.lr, str(spec))
-    if len(distinct(ids).ids) < len(ids):
+    lr = spec.optimizer.lr
+    if rows.lr != lr and rows.HasField("lr"):
+        lr = check_rate(spec.optimizer, rows.lr, str(spec))
+    if has_repeats(ids):
         merged = merge_rows(SelectedRows(ids, values, None))
         ids, values = merged.rows, merged.values
     staged = table.store.stage(values)
@@ -70,7 +71,7 @@ def _scale(table: Table, members: int) -> float:
 
 def check_together(changes: Iterable[Change], members: int) -> None:
     """Refuse gradients that are valid one by one, but not as one step."""
-    for table, group in by_table(changes).items():
+    for table, group in by_table(changes).items() if members > 1 else ():
         spec, scale = table.spec, _scale(table, members)
         if len({change.lr for change in group}) > 1:
             raise ValueError(f"{spec}: the ranks disagree on lr: {sorted({change.lr for change in group})}")

@@ -11,7 +11,6 @@ from pserver_proto.payload import (
     Allocate,
     Payload,
     PayloadPlan,
-    components_of,
     encode_records,
     is_half,
     number_of,
@@ -31,30 +30,31 @@ def pull(
     allocate: Allocate,
     limit: int,
 ) -> Payload:
-    plan, wanted = PayloadPlan(), []
+    plan, wanted, listed = PayloadPlan(), [], reply.rows
     for rows in request.rows:
         table = table_of(rows.table)
-        ids, spec = checked_ids(table, rows, payload), table.spec
+        ids, spec, width = checked_ids(table, rows, payload), table.spec, table.form.width
         number = rows.number if is_half(rows.number) else number_of(spec.precision)
-        at = plan.place(len(ids) * table.form.width * storage_of(number).itemsize)
-        found = reply.rows.add(
-            table=rows.table,
+        storage = storage_of(number)
+        at = plan.place(len(ids) * width * storage.itemsize)
+        listed.add(
+            table=spec.name,
             count=len(ids),
             values_at=at,
             number=number,
-            complex=spec.dtype.kind == "c",
+            complex=width > spec.dim,
             dim=spec.dim,
         )
-        wanted.append((table, ids, found))
+        wanted.append((table, ids, at, number, storage))
     if plan.size > limit:
         raise OutOfSpace(f"a pull of {size_text(plan.size)} is over the limit, {size_text(limit)}")
     result = plan.allocate(allocate)
-    for table, ids, found in wanted:
-        out = components_of(found, result)
-        if is_half(found.number):
+    for table, ids, at, number, storage in wanted:
+        out = np.ndarray((len(ids), table.form.width), storage, result, at)
+        if is_half(number):
             exact = np.empty(out.shape, table.form.dtype)
             table.pull(ids, exact)
-            put_halves(exact, found.number, out, table.spec)
+            put_halves(exact, number, out, table.spec)
         else:
             table.pull(ids, out)
     return result

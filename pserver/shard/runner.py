@@ -89,9 +89,12 @@ class Runner:
         size = len(payload)
         if request.HasField("commit"):
             size += sum(len(held.payload) for held in list(self.core.rounds.held.values()))
-        for rows in request.pull.rows if size > 4096 else ():
-            table = self.core.catalog.find(rows.table)
-            size += rows.count * table.form.width * table.form.dtype.itemsize if table else 0
+        if (
+            size > 4096
+            and (pulled := request.pull.rows)
+            and (table := self.core.catalog.find(pulled[0].table))
+        ):
+            size += len(payload) // 8 * table.form.width * table.form.dtype.itemsize
         return size
 
     async def _alone(

@@ -8,7 +8,7 @@ import numpy as np
 
 from pserver_kernels.arrays import HostArray, Indices, check_range
 from pserver_kernels.backend import Backend, Contribution, Staged
-from pserver_kernels.cpu.ids import distinct
+from pserver_kernels.cpu.ids import SHARD_SHIFT, distinct, has_repeats
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.optimizers import coefficients
 from pserver_proto.parts import PART_BYTES, check_records
@@ -34,6 +34,7 @@ class Table:
 
     def __init__(self, spec: TableSpec, shard: int, shards: int, backend: Backend) -> None:
         self.spec, self.form = spec, spec.row_format
+        self._subject = f"{spec}: ids"
         self.steps, self.written, self.load = 0, False, 0
         self._shard, self._placement = shard, Placement(spec, shards)
         self._lock = threading.Lock()
@@ -85,18 +86,14 @@ class Table:
         )
 
     def check_ids(self, ids: Indices) -> None:
-        placement, subject = self._placement, f"{self.spec}: ids"
-        start, height = placement.starts[self._shard], placement.heights[self._shard]
-        if placement.hashed and placement.height is not None:
-            check_range(ids, placement.height, subject)
-        offsets = placement.positions(ids).view(np.uint64) - start
-        if len(ids) and int(offsets.max()) >= height:
+        placement, subject = self._placement, self._subject
+        if not placement.all_on(self._shard, ids):
             if placement.height is not None:
                 check_range(ids, placement.height, subject)
-            first = int((offsets >= np.uint64(height)).argmax())
-            owner = int(placement.route(ids[first : first + 1]).counts.argmax())
+            owners = placement.route(ids).slots >> SHARD_SHIFT
+            first = int((owners != self._shard).argmax())
             raise ValueError(
-                f"{subject}[{first}] is {ids[first]}, which shard {owner} holds, not {self._shard}"
+                f"{subject}[{first}] is {ids[first]}, which shard {owners[first]} holds, not {self._shard}"
             )
 
     def pull(self, ids: Indices, out: HostArray) -> None:
@@ -209,7 +206,7 @@ class Table:
     def check_restorable(self, records: Records) -> None:
         check_records(self.spec, records)
         self.check_ids(records["ids"])
-        if not self.spec.is_dense and len(distinct(records["ids"]).ids) != len(records["ids"]):
+        if not self.spec.is_dense and has_repeats(records["ids"]):
             raise ValueError(f"{self.spec}: the records repeat an id")
         touched = records.get("touched")
         if touched is not None and len(touched) and not 0 <= touched.min() <= touched.max() <= self.steps:

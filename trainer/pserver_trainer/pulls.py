@@ -1,21 +1,22 @@
 """A pull: each shard is asked for its distinct ids, and the rows are spread out again in the caller's order."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pserver_kernels.arrays import Array, HostArray, as_ids, as_real, is_cupy
+from pserver_kernels.arrays import Array, HostArray, address_of, as_ids, as_real, is_cupy
 from pserver_kernels.bags import Bags
-from pserver_kernels.cpu.blocks import gather, layout_of
+from pserver_kernels.cpu.blocks import gather
 from pserver_kernels.cpu.ids import SHARD_SHIFT
+from pserver_kernels.cpu.plans import Plan
 from pserver_kernels.cpu.sums import pool
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import TableConflict
-from pserver_proto.payload import EMPTY, Payload, PayloadPlan, ids_of, is_half, values_of
+from pserver_proto.payload import Payload, is_half, put_ids, values_of
 
-from .protocol.shards import Answers, Message, Messages, Op, Shards
-from .routing import Plan, Router
+from .protocol.shards import Message, Messages, Op, Shards
+from .routing import Router
 
 
 class _Lookup(NamedTuple):
@@ -29,7 +30,7 @@ class _Lookup(NamedTuple):
 def _lookup(router: Router, wanted: Any) -> _Lookup:
     if isinstance(wanted, Bags):
         return _Lookup(router, router.plan(wanted.ids), (len(wanted),), wanted)
-    ids, finish = as_ids(wanted, f"{router.spec}: ids"), None
+    ids, finish = as_ids(wanted, router.subject), None
     if is_cupy(ids):
         from . import gpu
 
@@ -47,38 +48,50 @@ def pull(
         if any(len(lookup.plan.ids[shard]) for lookup in lookups):
             messages[shard] = _request(lookups, shard, allocate)
     answers = yield from shards.read(messages)
-    return [_result(lookup, position, answers) for position, lookup in enumerate(lookups)]
+    replies = {
+        shard: (reply.rows, payload, address_of(payload)) for shard, (reply, payload) in answers.items()
+    }
+    return [_result(lookup, position, replies) for position, lookup in enumerate(lookups)]
 
 
 def _request(lookups: Sequence[_Lookup], shard: int, allocate: Callable[[int, int], Payload]) -> Message:
-    request, layout = pb.Request(), PayloadPlan()
-    listed = request.pull.rows
-    for router, plan, *_ in lookups:
-        ids = plan.ids[shard]
-        listed.add(
-            table=router.spec.name, count=len(ids), ids_at=layout.place(ids.nbytes), number=router.wire_number
-        )
-    payload = layout.allocate(lambda size: allocate(shard, size))
-    for rows, lookup in zip(listed, lookups, strict=True):
-        ids_of(rows, payload)[:] = lookup.plan.ids[shard]
+    request, size, ids = pb.Request(), 0, [lookup.plan.ids[shard] for lookup in lookups]
+    add = request.pull.rows.add
+    for lookup, each in zip(lookups, ids, strict=True):
+        add(table=lookup.router.spec.name, count=len(each), ids_at=size, number=lookup.router.wire_number)
+        size += each.nbytes
+    payload = allocate(shard, size)
+    put_ids(payload, ids)
     return Message(request, payload)
 
 
-def _result(lookup: _Lookup, position: int, answers: Answers) -> Array:
-    spec, plan = lookup.router.spec, lookup.plan
-    blocks = [EMPTY] * len(plan.ids)
-    for shard, (reply, payload) in answers.items():
-        rows = reply.rows[position]
-        expected = len(plan.ids[shard]), spec.dim, spec.dtype.kind == "c"
-        if (rows.count, rows.dim, rows.complex) != expected or (
-            rows.number != lookup.router.wire_number and not is_half(rows.number)
+def _result(
+    lookup: _Lookup, position: int, replies: Mapping[int, tuple[Sequence[pb.Rows], Payload, int]]
+) -> Array:
+    router, plan, shape, bags, finish = lookup
+    spec, widened = router.spec, []
+    row_bytes, is_complex = spec.dim * spec.dtype.itemsize, spec.dtype.kind == "c"
+    addresses = [0] * len(plan.ids)
+    for shard, (listed, payload, start) in replies.items():
+        rows, count = listed[position], len(plan.ids[shard])
+        if (rows.count, rows.dim, rows.complex, rows.number) != (
+            count,
+            spec.dim,
+            is_complex,
+            router.wire_number,
         ):
             raise TableConflict(f"{spec} has been made again with another spec; attach to it again")
-        blocks[shard] = values_of(rows, payload, spec.precision)
-    out = np.empty((*lookup.shape, spec.dim), spec.dtype)
-    matrix, layout = out.reshape(-1, spec.dim), layout_of(blocks, SHARD_SHIFT, spec.dim * spec.dtype.itemsize)
-    if lookup.bags is None:
-        gather(layout, 0, plan.slots, matrix.view(np.uint8))
+        if is_half(router.wire_number) or rows.values_at + count * row_bytes > len(payload):
+            widened.append(values_of(rows, payload, spec.precision))  # This raises if the rows are not there.
+            addresses[shard] = address_of(widened[-1])
+        else:
+            addresses[shard] = start + rows.values_at
+    out, layout = (
+        np.empty((*shape, spec.dim), spec.dtype),
+        np.array([SHARD_SHIFT, row_bytes, *addresses], np.int64),
+    )
+    if bags is None:
+        gather(layout, 0, plan.slots, out.reshape(-1, spec.dim).view(np.uint8))
     else:
-        pool(layout, plan.slots, lookup.bags.bounds, lookup.bags.factors(spec.precision), as_real(matrix))
-    return lookup.finish(out) if lookup.finish else out
+        pool(layout, plan.slots, bags.bounds, bags.factors(spec.precision), as_real(out))
+    return finish(out) if finish else out

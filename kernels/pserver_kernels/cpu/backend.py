@@ -50,7 +50,7 @@ class CpuBackend:
         return values.real.copy()
 
     def peak(self, values: HostArray) -> float:
-        return sums.peak(values)
+        return sums.peak(values.reshape(1, -1))
 
     def store(self, row_format: RowFormat, capacity: int | None) -> RowStore:
         # Imported here so that trainers, which hold no rows, never compile the optimizers.

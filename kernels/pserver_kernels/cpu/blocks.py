@@ -4,6 +4,8 @@ Slot `s` is row `s & (2**shift - 1)` of block `s >> shift`. A shard's table grow
 batch has one block a shard, so the same kernels serve both. A layout is `[shift, row bytes, *block addresses]`.
 """
 
+import contextlib
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,12 +19,32 @@ ONE_BLOCK = 62
 BLOCK_BYTES = 64 << 20
 AHEAD = 24
 """How many rows ahead kernels prefetch short rows. Long ones are a third as many ahead."""
+_HUGE_PAGE = 2 << 20
 _SHORT_ROW_BYTES, _PREFETCH_BYTES = 256, 1024
 
 
 def layout_of(blocks: Sequence[HostArray], shift: int, row_bytes: int) -> Indices:
     """The caller keeps `blocks` alive for as long as it uses the layout."""
     return np.array([shift, row_bytes, *map(address_of, blocks)], np.int64)
+
+
+def lasting_bytes(size: int) -> HostArray:
+    """Zeros for a table to live in. Rows are read at random, so large ones get huge pages, from end to end."""
+    if size < _HUGE_PAGE:
+        memory = aligned_bytes(size)
+        memory[:] = 0
+        return memory
+    try:
+        pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"the system will not map {size} bytes: {error}") from None
+    memory = np.frombuffer(pages, np.uint8)
+    start = -address_of(memory) % _HUGE_PAGE
+    # The end is rounded up to a whole huge page only where that wastes little.
+    length = size + -size % _HUGE_PAGE if -size % _HUGE_PAGE < size // 8 else size
+    with contextlib.suppress(OSError, AttributeError):
+        pages.madvise(mmap.MADV_HUGEPAGE, start, length)
+    return memory[start : start + size]
 
 
 class Blocks:
@@ -33,20 +55,19 @@ class Blocks:
         if capacity is None:
             self._shift, self._blocks = (BLOCK_BYTES // row_bytes | 1).bit_length() - 1, []
         else:
-            self._shift, self._blocks = ONE_BLOCK, [aligned_bytes(capacity * row_bytes)]
+            self._shift, self._blocks = ONE_BLOCK, [lasting_bytes(capacity * row_bytes)]
         self.capacity = capacity or 0
         self.layout = layout_of(self._blocks, self._shift, row_bytes)
 
     def reserve(self, capacity: int) -> None:
         while self.capacity < capacity:
-            self._blocks.append(aligned_bytes(self._row_bytes << self._shift))
+            self._blocks.append(lasting_bytes(self._row_bytes << self._shift))
             self.capacity += 1 << self._shift
             self.layout = layout_of(self._blocks, self._shift, self._row_bytes)
 
-    def read(self, slots: Indices, out: HostArray, offset: int = 0) -> None:
-        """Fill the matrix `out` from each slot's row, starting `offset` bytes in. Skips negative slots."""
-        if out.size:
-            gather(self.layout, offset, slots, out.view(np.uint8))
+    def read(self, slots: Indices, out: HostArray, offset: int = 0) -> int:
+        """Fill the matrix `out` from each slot's row, from `offset` bytes in. Skips and counts negative slots."""
+        return gather(self.layout, offset, slots, out.view(np.uint8)) if out.size else 0
 
     def write(self, slots: Indices, values: HostArray, offset: int = 0) -> None:
         if values.size:
@@ -90,13 +111,17 @@ def start_of(array: HostArray) -> int:
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
-@kernel(NONE(reads(I64), I64, reads(I64), writes(types.uint8, 2)))
-def gather(layout: Indices, offset: int, slots: Indices, out: HostArray) -> None:
-    size, target = out.shape[1], start_of(out)
+@kernel(I64(reads(I64), I64, reads(I64), writes(types.uint8, 2)))
+def gather(layout: Indices, offset: int, slots: Indices, out: HostArray) -> int:
+    """Returns how many slots were negative, and so skipped."""
+    size, target, skipped = out.shape[1], start_of(out), 0
     for i in range(len(slots)):
         look_ahead(layout, slots, i, offset + size)
         if slots[i] >= 0:
             copy_row(target + i * size, locate(layout, slots[i]) + offset, size)
+        else:
+            skipped += 1
+    return skipped
 
 
 @kernel(NONE(reads(I64), I64, reads(I64), reads(types.uint8, 2)))

@@ -13,7 +13,7 @@ SHARD_SHIFT = 40
 
 _U = np.uint64
 _ODD_1, _ODD_2 = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_MULTIPLIERS = (_U(_ODD_1), _U(_ODD_2))
+MULTIPLIERS = (_U(_ODD_1), _U(_ODD_2))
 _INVERSES = (_U(pow(_ODD_2, -1, 2**64)), _U(pow(_ODD_1, -1, 2**64)))
 GOLDEN = _U(0x9E3779B97F4A7C15)
 
@@ -21,8 +21,8 @@ GOLDEN = _U(0x9E3779B97F4A7C15)
 @helper
 def mix(x: Any) -> Any:
     """The finaliser of SplitMix64, a bijection on uint64."""
-    x = (x ^ (x >> _U(30))) * _MULTIPLIERS[0]
-    x = (x ^ (x >> _U(27))) * _MULTIPLIERS[1]
+    x = (x ^ (x >> _U(30))) * MULTIPLIERS[0]
+    x = (x ^ (x >> _U(27))) * MULTIPLIERS[1]
     return x ^ (x >> _U(31))
 
 
@@ -35,20 +35,56 @@ class Distinct(NamedTuple):
     """Whether each input is the first with its id."""
 
 
+def table_bits(count: int) -> int:
+    return (2 * count + 8).bit_length()
+
+
+def has_repeats(ids: Indices) -> bool:
+    bits = table_bits(len(ids))
+    return _has_repeats(ids, np.zeros(1 << bits, np.uint32), 64 - bits)
+
+
+@helper
+def _home(key: int, shift: int) -> Any:
+    spread = _U(key) * GOLDEN
+    return ((spread ^ (spread >> _U(32))) * GOLDEN) >> _U(shift)
+
+
+@kernel(types.boolean(reads(I64), writes(types.uint32), I64))
+def _has_repeats(ids: Indices, table: HostArray, shift: int) -> bool:
+    for i in range(len(ids)):
+        place = _home(ids[i], shift)
+        while table[place]:
+            if ids[_U(table[place]) - _U(1)] == ids[i]:
+                return True
+            place = (place + _U(1)) & _U(len(table) - 1)
+        table[place] = i + 1
+    return False
+
+
+@kernel(I64(reads(I64), types.uint64, types.uint64))
+def count_outside(positions: Indices, first: Any, last: Any) -> int:
+    """How many positions, read as unsigned, are not in `[first, last]`."""
+    outside = 0
+    for i in range(len(positions)):
+        outside += (_U(positions[i]) < first) | (_U(positions[i]) > last)
+    return outside
+
+
 def distinct(ids: Indices) -> Distinct:
     count = len(ids)
-    bits = (2 * count + 8).bit_length()
+    bits = table_bits(count)
     unique, inverse, first = (
         np.empty(count + 1, np.int64),
         np.empty(count, np.int64),
         np.empty(count, np.bool_),
     )
-    found = _distinct(ids, np.zeros(1 << bits, np.uint32), 64 - bits, unique, inverse, first)
+    found = distinct_into(ids, np.zeros(1 << bits, np.uint32), 64 - bits, unique, inverse, first)
     return Distinct(unique[1 : found + 1], inverse, first)
 
 
 @kernel(I64(reads(I64), writes(types.uint32), I64, writes(I64), writes(I64), writes(types.boolean)))
-def _distinct(
+def distinct_into(
     ids: Indices, table: HostArray, shift: int, unique: Indices, inverse: Indices, first: Any
 ) -> int:
     # Entries count from 1. An empty one leads to unique[0], which holds the id being sought, so that "new" and
@@ -57,8 +93,7 @@ def _distinct(
     for i in range(len(ids)):
         key = ids[i]
         unique[0] = key
-        spread = _U(key) * GOLDEN
-        place = ((spread ^ (spread >> _U(32))) * GOLDEN) >> _U(shift)
+        place = _home(key, shift)
         while unique[table[place]] != key:
             place = (place + _U(1)) & mask
         entry = np.int64(table[place])
@@ -76,12 +111,12 @@ def shuffle(ids: Indices, height: int | None, *, undo: bool = False) -> Indices:
     """A fixed bijection on `[0, height)`, or on all 64-bit ids. Stored data depends on it: it never changes."""
     last = 2**64 - 1 if height is None else max(height - 1, 0)
     out = np.empty(len(ids), np.int64)
-    _shuffle(ids, _U(last), last.bit_length(), *(_INVERSES if undo else _MULTIPLIERS), out)
+    shuffle_into(ids, _U(last), last.bit_length(), *(_INVERSES if undo else MULTIPLIERS), out)
     return out
 
 
 @kernel(NONE(reads(I64), types.uint64, I64, types.uint64, types.uint64, writes(I64)))
-def _shuffle(ids: Indices, last: Any, bits: int, one: Any, two: Any, out: Indices) -> None:
+def shuffle_into(ids: Indices, last: Any, bits: int, one: Any, two: Any, out: Indices) -> None:
     # Each step is a bijection on `bits` bits, and a shift of half of them or more undoes itself. Repeating
     # until the value is in range again keeps it a bijection on the range.
     mask, half = ~_U(0) >> _U(64 - max(bits, 1)), _U(bits // 2 + 1)
@@ -107,12 +142,14 @@ class Routes(NamedTuple):
 def route(positions: Indices, starts: HostArray) -> Routes:
     """Group positions, read as unsigned, by the last section whose uint64 start is not above them."""
     routes = Routes(np.empty_like(positions), np.empty_like(positions), np.zeros(len(starts), np.int64))
-    _route(positions, starts, *routes, np.empty(len(starts), np.int64))
+    route_into(positions, starts, *routes, np.empty(len(starts), np.int64))
     return routes
 
 
 @kernel(NONE(reads(I64), reads(types.uint64), writes(I64), writes(I64), writes(I64), writes(I64)))
-def _route(positions: Indices, starts: Any, slots: Indices, order: Indices, counts: Any, begins: Any) -> None:
+def route_into(
+    positions: Indices, starts: Any, slots: Indices, order: Indices, counts: Any, begins: Any
+) -> None:
     for i in range(len(positions)):
         position, section, span = _U(positions[i]), _U(0), _U(len(starts))
         while span > _U(1):

@@ -11,7 +11,7 @@ import numpy as np
 from numba import types
 
 from ..arrays import HostArray, Indices, address_of
-from .blocks import AHEAD, Blocks, locate, look_ahead
+from .blocks import AHEAD, Blocks, lasting_bytes, locate, look_ahead
 from .ids import GOLDEN, mix
 from .jit import I64, NONE, helper, kernel, reads, writes
 from .lanes import pointer, prefetch
@@ -97,7 +97,7 @@ class IdIndex:
             size = 2 * len(self._entries[k])
             while needed[k] > _MAX_LOAD * size:
                 size *= 2
-            entries = np.zeros(size, np.uint64)
+            entries = lasting_bytes(8 * size).view(np.uint64)
             _rehash(self._entries[k], entries)
             self._entries[k] = entries
             self._segments[k, :_USED] = address_of(entries), size

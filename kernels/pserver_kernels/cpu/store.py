@@ -1,10 +1,11 @@
 """A table's rows in host memory, each beside its optimizer state."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
 
-from ..arrays import HostArray, Indices, as_real
+from ..arrays import DType, HostArray, Indices, as_real
 from ..backend import Contribution, Staged
 from ..rules import Coefficients, RowFormat
 from . import optimizers
@@ -16,13 +17,18 @@ from .threads import FairLock, spread
 _BATCH_BYTES = 1 << 20
 
 
+@functools.lru_cache(64)
+def _rounded(coefficients: Coefficients, dtype: DType) -> HostArray:
+    return np.array(coefficients, dtype)
+
+
 class CpuStore:
     """`gather` may run beside `update`, and then sees each row before or after it, never in between."""
 
     def __init__(self, row_format: RowFormat, capacity: int | None) -> None:
         self._format = row_format
         self._blocks = Blocks(row_format.row_bytes, capacity)
-        self._lock = FairLock()
+        self._lock, self._rule, self._row_bytes = FairLock(), int(row_format.rule), row_format.row_bytes
         self._state_offset = row_format.width * row_format.dtype.itemsize
 
     @property
@@ -30,13 +36,13 @@ class CpuStore:
         return self._blocks.capacity
 
     def growth(self, rows: int) -> int:
-        return rows * self._format.row_bytes
+        return rows * self._row_bytes
 
     def reserve(self, capacity: int) -> None:
         self._blocks.reserve(capacity)
 
     def initialize(self, slots: Indices, ids: Indices) -> None:
-        spread(len(slots), self._format.row_bytes, lambda part: self._initialize(slots[part], ids[part]))
+        spread(self._initialize, slots, ids, self._row_bytes)
 
     def _initialize(self, slots: Indices, ids: Indices) -> None:
         form = self._format
@@ -49,9 +55,7 @@ class CpuStore:
             self._blocks.write(chosen, rows[: len(chosen)])
 
     def gather(self, slots: Indices, ids: Indices, out: HostArray) -> None:
-        with self._lock:
-            spread(len(slots), self._state_offset, lambda part: self._blocks.read(slots[part], out[part]))
-        if len(slots) and slots.min() < 0:
+        if spread(self._blocks.read, slots, out, self._state_offset, self._lock):
             unseen = np.flatnonzero(slots < 0)
             rows = np.empty((len(unseen), self._format.width), self._format.dtype)
             fill_first_values(self._format.first, ids[unseen], rows)
@@ -73,14 +77,12 @@ class CpuStore:
         return Staged(gradient, largest)
 
     def update(self, slots: Indices, parts: Sequence[Contribution], coefficients: Coefficients) -> None:
-        form, layout = self._format, self._blocks.layout
-        numbers, total = np.array(coefficients, form.dtype), self._sum(len(slots), parts)
-        spread(
-            len(slots),
-            form.row_bytes,
-            lambda part: optimizers.update(layout, slots[part], total[part], int(form.rule), numbers),
-            self._lock,
-        )
+        layout, rule, numbers = self._blocks.layout, self._rule, _rounded(coefficients, self._format.dtype)
+
+        def update(some: Indices, gradient: HostArray) -> None:
+            optimizers.update(layout, some, gradient, rule, numbers)
+
+        spread(update, slots, self._sum(len(slots), parts), self._row_bytes, self._lock)
 
     def _sum(self, count: int, parts: Sequence[Contribution]) -> HostArray:
         if len(parts) == 1 and parts[0].positions is None:

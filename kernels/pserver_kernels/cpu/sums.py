@@ -67,20 +67,24 @@ def unpool(
             _add_row((factor, real(first[i])), width, (locate(layout, slots[i]), source + bag * size))
 
 
-@kernel(types.int32(reads(types.int32), types.int32), I64(reads(I64), I64))
-def _largest(bits: HostArray, mask: Any) -> Any:
-    top = bits.dtype.type(0)
-    for i in range(len(bits)):
-        top = max(top, bits.dtype.type(bits[i] & mask))
-    return top
-
-
-def peak(values: HostArray) -> float:
-    """The largest magnitude in a contiguous float array; infinite or NaN if any element is."""
+@kernel(types.float64(I64, I64, I64))
+def peak_at(address: int, count: int, itemsize: int) -> float:
+    """The largest magnitude of `count` floats; infinite or NaN if any of them is."""
     # Without their signs, floats order like their bits, with NaN last. Integer maxima vectorise exactly.
-    integer: Any = np.int32 if values.itemsize == 4 else np.int64
-    mask = integer((1 << (8 * values.itemsize - 1)) - 1)
-    return float(integer(_largest(values.reshape(-1).view(integer), mask)).view(values.dtype))
+    if itemsize == 4:
+        narrow, top = pointer(address, np.int32), np.int32(0)
+        for i in range(count):
+            top = max(top, np.int32(narrow[i] & 0x7FFFFFFF))
+        return np.float64(np.int32(top).view(np.float32))
+    wide, largest = pointer(address, np.int64), 0
+    for i in range(count):
+        largest = max(largest, wide[i] & 0x7FFFFFFFFFFFFFFF)
+    return np.int64(largest).view(np.float64)
+
+
+@kernel(*(types.float64(reads(T, 2)) for T in FLOATS))
+def peak(values: HostArray) -> float:
+    return peak_at(start_of(values), values.size, values.itemsize)
 
 
 @kernel(*(types.float64(reads(I64), reads(I64), I64, I64, T) for T in FLOATS))

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
+from ..arrays import HostArray
+
 _MIN_SHARE_BYTES = 1 << 20
 """Less than this is done sooner than handed over."""
 _MAX_SHARE_BYTES = 8 << 20
@@ -35,18 +37,32 @@ class FairLock:
         self._lock.release()
 
 
-def spread(count: int, row_bytes: int, work: Callable[[slice], None], lock: FairLock | None = None) -> None:
-    """Call `work` on slices that cover `count` rows. `lock` is held meanwhile, but let go every few megabytes."""
-    even = min(max(-(-count // _threads) * row_bytes, _MIN_SHARE_BYTES), _MAX_SHARE_BYTES)
-    share = max(even // row_bytes, 1)
+def spread(
+    work: Callable[[HostArray, HostArray], object],
+    slots: HostArray,
+    rows: HostArray,
+    row_bytes: int,
+    lock: FairLock | None = None,
+) -> bool:
+    """Call `work` on matching pieces of two arrays, and say whether any call returned something true.
+
+    `lock` is held meanwhile, but let go every few megabytes.
+    """
+    count, guard, found = len(slots), lock or contextlib.nullcontext(), False
+    if count * row_bytes <= _MIN_SHARE_BYTES:
+        with guard:
+            return bool(work(slots, rows))
+    share = max(
+        min(max(-(-count // _threads) * row_bytes, _MIN_SHARE_BYTES), _MAX_SHARE_BYTES) // row_bytes, 1
+    )
     for start in range(0, count, share * _threads):
-        others = range(start + share, min(start + share * _threads, count), share)
-        with lock or contextlib.nullcontext():
-            running = [_pool.submit(work, slice(begin, begin + share)) for begin in others] if _pool else []
+        begins = range(start, min(start + share * _threads, count), share)
+        mine, *others = [(slots[begin : begin + share], rows[begin : begin + share]) for begin in begins]
+        with guard:
+            running = [_pool.submit(work, *piece) for piece in others] if _pool else []
             try:
-                work(slice(start, start + share))
+                found |= bool(work(*mine))
             finally:
-                if running:
-                    wait(running)
-            for future in running:
-                future.result()
+                wait(running)
+            found |= any([future.result() for future in running])  # noqa: C419
+    return found

@@ -5,7 +5,10 @@ STUBS := pserver_proto/shard_pb2.py pserver_proto/shard_pb2.pyi pserver_proto/sh
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=$1 --pyi_out=$1 --grpc_python_out=$1 \
 	proto/pserver_proto/shard.proto
 
-.PHONY: demo test test-slow lint proto check-proto
+# Tests start many processes, and each would otherwise compile the source again.
+export PYTHONDONTWRITEBYTECODE :=
+
+.PHONY: demo test test-slow bench lint proto check-proto
 
 demo: .venv/base
 	$(BIN)/pserver demo
@@ -14,7 +17,10 @@ test: .venv/test
 	$(BIN)/pytest -n 2
 
 test-slow: .venv/test
-	$(BIN)/pytest -m slow --timeout 1800
+	$(BIN)/pytest -n 2 -m slow --timeout 1800
+
+bench: .venv/bench
+	$(BIN)/python benchmarks/compare.py --chart docs/speed.png $(BENCH)
 
 lint: .venv/lint
 	$(BIN)/ruff check .
@@ -36,6 +42,10 @@ check-proto: .venv-proto/ready
 
 .venv/test: .venv/base
 	$(BIN)/pip install --quiet --editable '.[test]'
+	touch $@
+
+.venv/bench: .venv/base
+	$(BIN)/pip install --quiet matplotlib psutil
 	touch $@
 
 .venv/lint: .venv/test

@@ -22,10 +22,15 @@ FEATURES = {
 }
 
 
+def features_of(workload, batch):
+    """The batch cut into 26 features, each with ids for a table a 26th as tall."""
+    return [ids % (WORKLOADS[workload][0] // 26) for ids in np.array_split(batch, 26)]
+
+
 def many_tables(client, workload, batches, grad):
-    """The batch as 26 features. Each has a table of its own, which is given the ids that fall in its range."""
-    height = -(-WORKLOADS[workload][0] // 26)
-    tables = [make_table(client, workload, f"feature{k}", height=height) for k in range(26)]
+    tables = [
+        make_table(client, workload, f"feature{k}", height=WORKLOADS[workload][0] // 26) for k in range(26)
+    ]
     grads = np.array_split(grad, 26)
 
     def step(batch):
@@ -33,9 +38,14 @@ def many_tables(client, workload, batches, grad):
         client.push(dict(zip(tables, zip(batch, grads, strict=True), strict=True)))
         return rows[tables[0]]
 
-    cut = [[ids % height for ids in np.array_split(batch, 26)] for batch in batches]
+    cut = [features_of(workload, batch) for batch in batches]
     check_updates(lambda _: step(cut[0]), cut[0][0], grads[0])
     return step, cut
+
+
+def stacked(workload, batch):
+    """The rows that the 26 features touch, as ids of one table: both sides then move the same bytes."""
+    return np.concatenate([26 * ids + k for k, ids in enumerate(features_of(workload, batch))])
 
 
 def start(stack, feature, args, batches, grad):
@@ -72,7 +82,13 @@ def main():
         if feature not in FEATURES:
             parser.error(f"unknown feature {feature!r}")
         with contextlib.ExitStack() as stack:
-            plain, other = (start(stack, name, args, batches, grad) for name in ("plain", feature))
+            baseline = (
+                [stacked(args.workload, batch) for batch in batches] if feature == "26-tables" else batches
+            )
+            plain, other = (
+                start(stack, "plain", args, baseline, grad),
+                start(stack, feature, args, batches, grad),
+            )
             before = bytes_written(other.pids)
             take_turns([plain, other], args.seconds, turn=2 if feature in ("log", "fsync") else 0.5)
             written = (bytes_written(other.pids) - before) / (other.steps + len(batches)) / 1e6

@@ -14,6 +14,7 @@ DType: TypeAlias = np.dtype[Any]
 TABLE_DTYPES = tuple(np.dtype(name) for name in ("float32", "float64", "complex64", "complex128"))
 MAX_HEIGHT = 2**63 - 1
 CACHE_LINE = 64
+_WORTH_ALIGNING = 1 << 16
 _INT64 = np.dtype(np.int64)
 
 
@@ -36,7 +37,9 @@ def as_real(values: Array) -> Array:
 
 
 def aligned_bytes(size: int) -> HostArray:
-    """Uninitialised bytes that start on a cache line, so that no row straddles more lines than it must."""
+    """Uninitialised bytes. Unless few, they start on a cache line, so that no row straddles more than it must."""
+    if size < _WORTH_ALIGNING:
+        return np.empty(size, np.uint8)
     raw = np.empty(size + CACHE_LINE, np.uint8)
     start = -address_of(raw) % CACHE_LINE
     return raw[start : start + size]

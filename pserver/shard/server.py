@@ -57,7 +57,7 @@ def serve(settings: Settings) -> None:
     with contextlib.suppress(
         ValueError, OSError
     ):  # Each client takes a socket, and a lane two more descriptors.
-        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)  # type: ignore[arg-type]
+        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     asyncio.run(_run(settings, access, settings.kernel_threads(loopback=loopback)))
 
 
@@ -121,7 +121,7 @@ class _StandardServices:
         except ImportError as error:
             logger.warning("this shard has no health service and no reflection: %s", error)
             return
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 

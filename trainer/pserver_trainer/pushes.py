@@ -100,7 +100,7 @@ def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
 
 
 def _to_host(array: Array) -> HostArray:
-    return backend_of(array).to_host(array) if is_cupy(array) else array  # type: ignore[no-any-return]
+    return backend_of(array).to_host(array) if is_cupy(array) else array
 
 
 class _Target(NamedTuple):

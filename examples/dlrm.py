@@ -90,10 +90,11 @@ def train(client: pserver.Client, args: argparse.Namespace) -> None:
     else:
         save()  # The shards may outlive the trainers, so even the first steps need a point to rewind to.
 
-    for step in range(client.step, args.steps):
+    batches = torch.arange(held_out, len(labels)).unfold(0, args.batch, args.batch)
+    steps = args.steps or len(batches) // client.world_size
+    for step in range(client.step, steps):
         # A batch depends on nothing but the step, which makes the step the whole position in the data.
-        chosen = np.random.default_rng(step).integers(held_out, len(labels), (client.world_size, args.batch))
-        batch = torch.from_numpy(chosen[client.rank])
+        batch = batches[(step * client.world_size + client.rank) % len(batches)]
         loss = nn.functional.binary_cross_entropy_with_logits(
             parallel(numbers[batch], ids[batch]), labels[batch]
         )
@@ -101,7 +102,7 @@ def train(client: pserver.Client, args: argparse.Namespace) -> None:
         loss.backward()
         dense.step()
         remote.step()
-        if client.step % args.save_every == 0 or client.step == args.steps:
+        if client.step % args.save_every == 0 or client.step == steps:
             save()
             say(client, f"step {client.step}: loss {loss.item():.4f}")
 
@@ -124,7 +125,7 @@ def main() -> None:
     )
     parser.add_argument("--checkpoint", type=Path, required=True, help="a folder that every rank can read")
     parser.add_argument("--data", type=Path, help="a file in Criteo's format (default: made-up clicks)")
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, help="default: one pass over the data")
     parser.add_argument("--batch", type=int, default=128, help="examples a rank")
     parser.add_argument("--save-every", type=int, default=20, metavar="STEPS")
     args = parser.parse_args()

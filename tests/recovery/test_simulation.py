@@ -39,10 +39,14 @@ def folders(tmp_path_factory):
     return Folders(tmp_path_factory.mktemp("simulation"))
 
 
-@pytest.mark.parametrize(
-    "seeds", [range(300), pytest.param(range(300, 3300), marks=pytest.mark.slow)], ids=str
-)
-def test_every_schedule_keeps_the_promises(folders, seeds):
+LONG_RUNS = [
+    pytest.param(range(start, start + 750), marks=pytest.mark.slow) for start in range(300, 3300, 750)
+]
+
+
+@pytest.mark.parametrize("seeds", [range(300), *LONG_RUNS], ids=str)
+def test_every_schedule_keeps_the_promises(folders, seeds, caplog):
+    caplog.set_level("ERROR", "pserver")
     seen = sum((simulate(seed, folders) for seed in seeds), Counter())
     kills = [f"{who} kill at {point}" for who in ("rank", "shard") for point in [*POINTS, "write", "retire"]]
     wanted = [*kills, *EVENTS, "shard kill at commit", "takeover", "load from outside"]

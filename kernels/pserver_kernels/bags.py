@@ -26,7 +26,8 @@ class Bags:
         self.mode = mode
         self.ids: Indices = given.reshape(-1)
         self.bounds = _even_bounds(given) if offsets is None else _ragged_bounds(given, offsets)
-        self.weights: HostArray | None = None
+        self.bounds.flags.writeable = False
+        values = None
         if weights is not None:
             values = np.asarray(as_values(weights, "weights"))
             if values.dtype.kind == "c":
@@ -34,7 +35,13 @@ class Bags:
             if values.shape != given.shape:
                 raise ValueError(f"weights have shape {values.shape}, expected that of ids, {given.shape}")
             check_finite(values, "weights")
-            self.weights = values.reshape(-1)
+        self.weights: HostArray | None = None if values is None else values.reshape(-1)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Kernels trust the bounds to suit the ids and the weights.
+        if hasattr(self, name):
+            raise AttributeError(f"{name} of Bags cannot be changed; make new Bags")
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return len(self.bounds) - 1

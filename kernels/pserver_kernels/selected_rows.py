@@ -59,17 +59,18 @@ class SelectedRows:
         return f"SelectedRows({len(self.rows)} rows, shape={self.shape}, dtype={self.dtype})"
 
 
-def _matrix(values: Array) -> Array:
-    return flat(values).reshape(len(values), math.prod(values.shape[1:]))
+def _matrix(x: SelectedRows) -> Array:
+    return flat(x.values).reshape(len(x.rows), math.prod(x.values.shape[1:]))
 
 
 def merge_rows(x: SelectedRows) -> SelectedRows:
     """Sum repeats in the order given. The result's ids ascend, and a row that sums to zero stays."""
     if not isinstance(x, SelectedRows):
         raise TypeError(f"merge_rows takes SelectedRows, not {type(x).__name__}")
+    x = x.with_values(x.values)  # Kernels trust the arrays, which the caller may have replaced.
     backend = backend_of(x.values)
     if x.dtype in TABLE_DTYPES and x.values.size:
-        rows, sums = backend.merge(x.rows, as_real(_matrix(x.values)))
+        rows, sums = backend.merge(x.rows, as_real(_matrix(x)))
         return SelectedRows(rows, sums.view(x.dtype).reshape(len(rows), *x.values.shape[1:]), x.height)
     rows, inverse = backend.xp.unique(x.rows, return_inverse=True)
     sums = np.zeros((len(rows), *x.values.shape[1:]), x.dtype)
@@ -83,7 +84,7 @@ def split_selected_rows(x: SelectedRows | Array, height_sections: Iterable[int])
     Order and repeats survive, and empty sections are returned too. A dense array splits at the same bounds.
     """
     heights = [as_integer(size, f"height_sections[{i}]") for i, size in enumerate(height_sections)]
-    x = x if isinstance(x, SelectedRows) else as_values(x)
+    x = x.with_values(x.values) if isinstance(x, SelectedRows) else as_values(x)
     height = x.shape[0] if x.shape else None
     if not heights or sum(heights) != height:
         raise ValueError(f"height_sections {heights} sum to {sum(heights)}, expected the height, {height}")
@@ -92,7 +93,7 @@ def split_selected_rows(x: SelectedRows | Array, height_sections: Iterable[int])
         return [x[start : start + size] for start, size in zip(starts.tolist(), heights, strict=True)]
     backend = backend_of(x.values)
     order, counts = backend.split(x.rows, starts)
-    rows, values = x.rows[order], backend.take(_matrix(x.values), order).reshape(x.values.shape)
+    rows, values = x.rows[order], backend.take(_matrix(x), order).reshape(x.values.shape)
     ends = np.cumsum(counts).tolist()
     return [
         SelectedRows(rows[begin:end] - start, values[begin:end], size)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +109,11 @@ class TableSpec:
                 f"{self}: there are {len(self.sections)} sections, expected one a shard: {shards}"
             )
         return self.sections
+
+    def layout_key(self, shards: int) -> int:
+        """Stands for all that decides where a row goes and how its bytes are read. Logs hold it, so it is fixed."""
+        facts = self.height, self.dim, self.dtype.name, self.placement, *self.section_heights(shards)
+        return zlib.crc32(" ".join(map(str, facts)).encode()) | 1
 
     def differences(self, wanted: "TableSpec", shards: int) -> str:
         """How `wanted` differs from this spec, the learning rate aside; empty if it does not."""

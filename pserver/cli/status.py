@@ -5,7 +5,7 @@ import contextlib
 import json
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pserver_proto import shard_pb2 as pb
@@ -99,7 +99,8 @@ def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[
     return entry | {"device": info.device, "durable": info.durable, "bytes": size, "problem": problem}
 
 
-def _table(sections: Sequence[pb.TableInfo]) -> dict[str, Any]:
+def _table(found: Mapping[int, pb.TableInfo], shards: int) -> dict[str, Any]:
+    sections = list(found.values())
     spec, rows = TableSpec.from_message(sections[0].spec), [section.rows for section in sections]
     return {
         "name": spec.name,
@@ -109,7 +110,7 @@ def _table(sections: Sequence[pb.TableInfo]) -> dict[str, Any]:
         "optimizer": type(spec.optimizer).__name__,
         "steps": max(section.steps for section in sections),
         "rows": sum(rows),
-        "rows_by_shard": rows,
+        "rows_by_shard": [found[shard].rows if shard in found else None for shard in range(shards)],
         "skew": round(max(rows) * len(rows) / sum(rows), 3) if sum(rows) else 1.0,
         "bytes": sum(section.bytes for section in sections),
     }
@@ -140,7 +141,7 @@ def summarize(addresses: Sequence[str], answers: Sequence[pb.Reply | str]) -> di
     names = sorted({table.spec.name for info in infos for table in info.tables})
     return {
         "shards": [_shard(index, address, answers) for index, address in enumerate(addresses)],
-        "tables": [_table(list(sections_of(infos, name).values())) for name in names],
+        "tables": [_table(sections_of(infos, name), len(addresses)) for name in names],
         "job": _job(replies, len(addresses)),
     }
 

@@ -15,7 +15,7 @@ from pserver_proto.table_spec import TableSpec
 from .table import Table
 
 UNLIMITED = 2**62
-_SPARE_BYTES = 256 << 20
+_SPARE_BYTES = 64 << 20
 """Filling a table stops when the machine has less than this left."""
 
 

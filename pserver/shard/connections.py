@@ -16,7 +16,8 @@ from pserver_proto.payload import Payload
 
 from .stats import Stats
 
-STALL_SECONDS = 60.0
+STALL_SECONDS = 30.0
+"""Well within a client's default timeout, so that a transfer that a stalled one holds up still goes through."""
 _LANE_SHARE = 4
 """No more lanes are offered once those in use have touched this fraction of the limit on pending bytes."""
 
@@ -31,6 +32,7 @@ class Connection:
         self._lane: Lane | None = None
         self._descriptor, self._held = -1, 0
         self._used = [0, 0]
+        self.greeted = False
         self.moved: float | None = None
         """When a chunk last moved, while a transfer waits for the client."""
 
@@ -53,14 +55,20 @@ class Connection:
             raise ValueError(
                 f"a payload of {size} bytes is said to be in a lane, but this stream has none so large"
             )
+        self._owner.admit(size)
         self._note(0, size)
         payload = aligned_bytes(size)
         payload[:] = self._lane.requests[:size]
         return payload
 
     def allocate(self, size: int) -> Payload:
+        """For a reply, which takes the request's place in the count of pending bytes."""
+        self._owner.admit(size, self._held)
+        return aligned_bytes(size)
+
+    def allocate_in_lane(self, size: int) -> Payload:
         if self._lane is None or size > HALF_BYTES:
-            return self._owner.allocate(size)
+            return self.allocate(size)
         self._note(1, size)
         return self._lane.replies[:size]
 
@@ -98,20 +106,16 @@ class Connections:
             self._open.discard(connection)
             connection.close()
 
-    def admit(self, size: int) -> None:
+    def admit(self, size: int, replaces: int = 0) -> None:
         """Only bytes that have arrived count against others, so announcing a large payload blocks nobody."""
         if size > self.limit:
             raise OutOfSpace(f"an operation of {size_text(size)} is over the limit, {size_text(self.limit)}")
-        if size > CHUNK_BYTES and self.stats.pending_bytes + size > self.limit:
+        if size > CHUNK_BYTES and self.stats.pending_bytes - replaces + size > self.limit:
             raise Overloaded(f"the shard has {size_text(self.stats.pending_bytes)} of transfers under way")
 
     def check_pending(self) -> None:
         if self.stats.pending_bytes > self.limit:
             raise Overloaded(f"the shard has {size_text(self.stats.pending_bytes)} of transfers under way")
-
-    def allocate(self, size: int) -> Payload:
-        self.admit(size)
-        return aligned_bytes(size)
 
     async def drop_stalled(self) -> None:
         """End streams whose client has stopped in the middle of a transfer, until cancelled."""

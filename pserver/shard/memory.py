@@ -1,9 +1,11 @@
 """How much memory this machine or container has."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 _TABLE_SHARE = 0.8
 """The rest is for messages, snapshots and the interpreter."""
 
@@ -15,31 +17,38 @@ def _read(path: Path) -> str:
         return ""
 
 
-def total_memory(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
-    """The machine's memory, or the lowest limit on this process's control group and its parents."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+def _limited_groups(cgroups: Path, membership: Path) -> Iterator[tuple[int, Path]]:
+    """The memory limit and the folder of this process's control group and its parents, where they have one."""
     for line in _read(membership).splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers in ("", "memory"):
             group = Path(name.lstrip("/"))
-            for folder in (group, *group.parents):
-                text = _read(
-                    cgroups
-                    / controllers
-                    / folder
-                    / ("memory.limit_in_bytes" if controllers else "memory.max")
-                )
-                limits += [int(text)] if text.strip().isdecimal() else []
-    return min(limits)
+            for folder in (cgroups / controllers / each for each in (group, *group.parents)):
+                text = _read(folder / ("memory.limit_in_bytes" if controllers else "memory.max"))
+                if text.strip().isdecimal():
+                    yield int(text), folder
+
+
+def total_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([machine, *(limit for limit, _ in _limited_groups(cgroups, membership))])
 
 
 def default_limit() -> int:
     return int(_TABLE_SHARE * total_memory())
 
 
-def available_memory() -> int:
-    """What the machine could hand out now, with other processes counted."""
-    for line in _read(Path("/proc/meminfo")).splitlines():
-        if line.startswith("MemAvailable:"):
-            return int(line.split()[1]) * 1024
-    return total_memory()
+def _sum_of(path: Path, names: tuple[str, ...]) -> int:
+    return sum(int(line.split()[1]) for line in _read(path).splitlines() if line.split()[0] in names)
+
+
+def available_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """What could be handed out now, with the other processes of the machine or container counted."""
+    machine = 1024 * _sum_of(Path("/proc/meminfo"), ("MemAvailable:",)) or total_memory(cgroups, membership)
+    held = ("anon", "shmem", "total_rss")
+    return min(
+        [
+            machine,
+            *(limit - _sum_of(f / "memory.stat", held) for limit, f in _limited_groups(cgroups, membership)),
+        ]
+    )

@@ -65,8 +65,10 @@ class Service:
                 self._access.seal(reply.round)
         except AccessDenied as error:
             reply, result = pb.Reply(failure=to_failure(error)), EMPTY
+        except Overloaded:
+            raise
         except Exception as error:
-            if runner.failure or isinstance(error, Overloaded):
+            if runner.failure:
                 await _try_later(context, str(error))
             logger.exception("an operation failed")
             reply, result = pb.Reply(failure=pb.Failure(message=f"internal error: {error!r}")), EMPTY
@@ -89,6 +91,7 @@ class Service:
                 while await self._serve_one(context, role, assembler, connection):
                     connection.hold(0)
             except Overloaded as error:
+                self._stats.refusals["overloaded"] += 1
                 await _try_later(context, str(error))
             except _BAD_FRAMES as error:
                 # Where the next operation starts is unknown, so the stream ends with this answer.
@@ -109,9 +112,11 @@ class Service:
         if request.in_lane:
             payload = connection.take_from_lane(request.payload_size)
         connection.hold(len(payload))
-        allocate = connection.allocate if request.in_lane else self._connections.allocate
+        allocate = connection.allocate_in_lane if request.in_lane else connection.allocate
         reply, result = await self._answer(request, payload, role, context, allocate)
         reply.in_lane = connection.in_lane(result)
+        if not connection.greeted:
+            reply.limit, connection.greeted = self._connections.limit, True
         if request.want_lane:
             connection.offer_lane(reply)
         for frame in frames(reply, result):

@@ -38,12 +38,12 @@ class Stats:
     def refused(self, failure: pb.Failure) -> None:
         self.refusals[pb.Failure.Code.Name(failure.code).lower()] += 1
 
-    def arrived(self, part: pb.Part, now: float) -> None:
+    def arrived(self, part: pb.Part, state: pb.Round, now: float) -> None:
         key = part.run, part.round
         if key > self._round:
             self._round, self._opened, self._arrived = key, now, set()
         if key == self._round and part.rank not in self._arrived:
             self._arrived.add(part.rank)
             self.waited[part.rank] += now - self._opened
-            if part.veto:
-                self.refusals["veto"] += 1
+            if state.ready.refusal:
+                self.refusals["out_of_space" if state.ready.out_of_space else "veto"] += 1

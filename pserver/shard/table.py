@@ -1,6 +1,5 @@
 """One shard's section of a table."""
 
-import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,10 @@ import numpy as np
 from pserver_kernels.arrays import HostArray, Indices, check_range
 from pserver_kernels.backend import Backend, Contribution, Staged
 from pserver_kernels.cpu.ids import SHARD_SHIFT, distinct, has_repeats
+from pserver_kernels.cpu.index import MAX_SLOTS
+from pserver_kernels.cpu.threads import FairLock
 from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import TableConflict
 from pserver_proto.optimizers import coefficients
 from pserver_proto.parts import PART_BYTES, check_records
 from pserver_proto.payload import Records
@@ -34,11 +36,11 @@ class Table:
 
     def __init__(self, spec: TableSpec, shard: int, shards: int, backend: Backend) -> None:
         self.spec, self.form = spec, spec.row_format
-        self._subject = f"{spec}: ids"
+        self._subject, self._layout = f"{spec}: ids", spec.layout_key(shards)
         self.steps, self.written, self.load = 0, False, 0
         self._shard, self._placement = shard, Placement(spec, shards)
-        self._lock = threading.Lock()
-        """A pull may run beside one write. This keeps it from the directories while they change."""
+        self._lock = FairLock()
+        """A pull may run beside one write. This keeps it from the directories, a piece of the write at a time."""
         self.rows, self.waiting = self._new_directories()
         self.store = backend.store(self.form, self.rows.end if spec.is_dense else None)
         self.rows_per_part = max(1, PART_BYTES // (self.form.row_bytes + 16))
@@ -85,6 +87,10 @@ class Table:
             load=self.load,
         )
 
+    def check_layout(self, key: int) -> None:
+        if key and key != self._layout:
+            raise TableConflict(f"{self.spec} has been made again with another spec; attach to it again")
+
     def check_ids(self, ids: Indices) -> None:
         placement, subject = self._placement, self._subject
         if not placement.all_on(self._shard, ids):
@@ -109,16 +115,22 @@ class Table:
             places = np.split(inverse, np.cumsum([len(gradient.ids) for gradient in gradients[:-1]]))
             parts = [Contribution(g.staged, place) for g, place in zip(gradients, places, strict=True)]
         if len(ids):
-            with self._lock:
-                slots = self._claim(ids, self.steps + 1, admit=self.waiting is not None)
+            pieces = []
+            for start in range(0, len(ids), self.rows_per_part):
+                with self._lock:
+                    some = ids[start : start + self.rows_per_part]
+                    pieces.append(self._claim(some, self.steps + 1, admit=self.waiting is not None))
+            slots = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
             self.store.update(slots, parts, coefficients(self.spec.optimizer, lr, self.steps + 1, scale))
         self.steps, self.written = self.steps + 1, True
         self.sweep(_SWEPT_PER_ID * len(ids) + 64)
 
     def assign(self, ids: Indices, values: HostArray) -> None:
         """Set distinct rows, admitting them at once. Their optimizer state stays."""
-        with self._lock:
-            self.store.write(self._claim(ids, self.steps), values)
+        for start in range(0, len(ids), self.rows_per_part):
+            some = slice(start, start + self.rows_per_part)
+            with self._lock:
+                self.store.write(self._claim(ids[some], self.steps), values[some])
         self.written = True
 
     def _claim(self, ids: Indices, step: Indices | int, *, admit: bool = False, fill: bool = True) -> Indices:
@@ -154,11 +166,11 @@ class Table:
         waiting.set_counts(slots, counts)
 
     def sweep(self, size: int) -> None:
-        if self.spec.expire_after is not None:
-            with self._lock:
-                for directory in (self.rows, self.waiting):
-                    if isinstance(directory, IndexedDirectory):
-                        directory.sweep(size, self.steps)
+        for directory in (self.rows, self.waiting) if self.spec.expire_after else ():
+            if isinstance(directory, IndexedDirectory):
+                for left in range(min(size, directory.end), 0, -self.rows_per_part):
+                    with self._lock:
+                        directory.sweep(min(left, self.rows_per_part), self.steps)
 
     def newcomers(self, ids: Indices, *, counting: bool) -> tuple[int, int]:
         """How many new rows, and new waiting counts, a write to these distinct ids would make."""
@@ -172,6 +184,8 @@ class Table:
         """The host bytes that these newcomers need. If that is within `room`, the store is made ready."""
         assert isinstance(self.rows, IndexedDirectory)
         end = self.rows.end_after(rows)
+        if max(end, self.waiting.end_after(waits) if self.waiting else 0) > MAX_SLOTS:
+            raise MemoryError(f"{self.spec} holds at most {MAX_SLOTS} ids on one shard; add shards")
         need = self.store.growth(end - self.rows.end) + (end - self.rows.end) * self.rows.entry_bytes
         if self.waiting:
             need += (self.waiting.end_after(waits) - self.waiting.end) * self.waiting.entry_bytes

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pserver import SelectedRows, add_n, complex_to_real, merge_rows, split_selected_rows
+from pserver import Bags, SelectedRows, add_n, complex_to_real, merge_rows, split_selected_rows
 from pserver_kernels import check_finite
 from tests.reference import DTYPES, VECTORS, array, merged, random_values, same_bits, summed
 
@@ -88,6 +88,16 @@ def test_add_n_promotes_in_any_order(dtypes):
 def test_add_n_of_one_input_is_a_copy():
     x = np.ones((2, 2))
     assert not np.shares_memory(add_n([x]), x)
+
+
+def test_replaced_arrays_are_checked_again():
+    x, bags = sparse([1, 2, 3], (2,), "float32"), Bags([[1, 2]])
+    x.values = x.values[:2]
+    for call in (merge_rows, lambda x: split_selected_rows(x, [12])):
+        with pytest.raises(ValueError, match="3 rows"):
+            call(x)
+    with pytest.raises(AttributeError, match="cannot be changed"):
+        bags.ids = bags.ids[:1]
 
 
 def test_projection_follows_the_dtype_of_the_value():

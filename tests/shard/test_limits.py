@@ -72,6 +72,25 @@ def test_a_pull_past_the_limit_is_refused(tight):
         assert table.pull([1]).shape == (1, 4096)
 
 
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_a_push_past_one_shards_limit_reaches_no_shard_and_a_pull_just_within_it_works(tight, shared_memory):
+    with pserver.connect(tight, shared_memory=shared_memory, timeout=10) as client:
+        table = plain_table(client, "lopsided", height=10**7, dim=2, expire_after=1)
+        with pytest.raises(pserver.StepRefused, match=r"shard 0 .* over its limit of 8 MiB"):
+            table.push([*range(600_000), 10**7 - 1], np.ones((600_001, 2)))
+        assert table.count() == 0 and not table.pull(np.arange(10**6)).any()
+        table.push([0], [[1, 1]])
+        client.drop_table("lopsided")
+
+
+def test_the_limit_on_rows_is_checked_before_anything_is_logged(monkeypatch):
+    monkeypatch.setattr("pserver.shard.table.MAX_SLOTS", 2)
+    core = core_with(height=None, dim=1)
+    rows, payload = raw_rows(range(3), np.ones((3, 1)))
+    write = pb.Request(write=pb.Write(writer=1, number=1, rows=[rows]))
+    assert "at most 2 ids" in core.handle(write, np.frombuffer(payload, np.uint8), 0)[0].failure.message
+
+
 @pytest.mark.parametrize(
     ("line", "file"),
     [("0::/pods/one", "pods/memory.max"), ("4:memory:/gone", "memory/memory.limit_in_bytes")],
@@ -81,7 +100,9 @@ def test_the_default_follows_the_containers_limit(tmp_path, line, file):
     (tmp_path / "memory.max").write_text("max\n")
     (tmp_path / file).parent.mkdir()
     (tmp_path / file).write_text("123456\n")
+    (tmp_path / file).with_name("memory.stat").write_text("anon 456\nfile 99999\n")
     assert memory.total_memory(tmp_path, tmp_path / "self") == 123456
+    assert memory.available_memory(tmp_path, tmp_path / "self") == 123000
 
 
 def test_shards_on_one_host_share_its_cores(monkeypatch):
@@ -112,6 +133,30 @@ async def test_transfers_are_bounded_together_and_a_stalled_one_is_dropped(monke
     pool.admit(10 << 20)
 
 
+def creation(name="t", *, height, dim):
+    spec = TableSpec(name, height, dim, "float32", pserver.SGD(1), pserver.Zeros())
+    return pb.Request(create_table=pb.CreateTable(spec=spec.to_message()), wait_ms=10)
+
+
+def core_with(**spec):
+    core = ShardCore(Catalog(0, 1, get_backend("cpu")), 1)
+    for request in (creation(**spec), pb.Request(register=pb.Register(writer=1))):
+        core.handle(request, EMPTY, 0)
+    return core
+
+
+async def test_a_shard_that_is_filling_a_table_says_so_rather_than_fall_silent():
+    core = core_with(height=1, dim=1)
+    core.journal, runner = GatedJournal(), Runner(core, None, Stats())
+    for request in (creation("u", height=5, dim=1), pb.Request(wait_ms=10), creation("u", height=5, dim=1)):
+        assert (await runner.execute(request, EMPTY))[0].failure.code == pb.Failure.BUSY
+    core.journal.released.set()
+    while (reply := (await runner.execute(creation("u", height=5, dim=1), EMPTY))[0]).HasField("failure"):
+        assert reply.failure.code == pb.Failure.BUSY
+    assert core.catalog.get("u").rows.stored == 5
+    await runner.close()
+
+
 class GatedJournal:
     """Holds a large write in the middle, for as long as the test likes."""
 
@@ -127,10 +172,8 @@ class GatedJournal:
 
 
 async def test_a_small_pull_is_answered_during_a_large_push():
-    core, count = ShardCore(Catalog(0, 1, get_backend("cpu")), 1), 20_000
-    spec = TableSpec("t", count, 256, "float32", pserver.SGD(1), pserver.Zeros())
-    core.handle(pb.Request(create_table=pb.CreateTable(spec=spec.to_message())), EMPTY, 0)
-    core.handle(pb.Request(register=pb.Register(writer=1)), EMPTY, 0)
+    count = 20_000
+    core = core_with(height=count, dim=256)
     core.journal, runner = GatedJournal(), Runner(core, None, Stats())
     rows, payload = raw_rows(range(count), np.ones((count, 256), "f4"))
     write = pb.Request(write=pb.Write(writer=1, number=1, rows=[rows]))

@@ -145,6 +145,32 @@ except KeyboardInterrupt:
     assert (done.stdout, done.returncode) == ("-3.0\n", 0), done.stderr
 
 
+def test_interrupts_at_any_moment_neither_hang_nor_tear_a_push(shared_cluster):
+    code = f"""
+import random, signal, pserver
+from tests.support import plain_table
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+client, rng = pserver.connect({shared_cluster(2)}), random.Random(0)
+table = plain_table(client)
+for _ in range(100):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0001, 0.01))
+        while True:
+            table.pull([0, 11])
+            table.push([0, 11], [[1], [1]])
+    except KeyboardInterrupt:
+        pass
+table.push([0, 11], [[1], [1]])
+print(*-table.pull([0, 11])[:, 0])
+client.close()
+"""
+    run = {"capture_output": True, "text": True, "cwd": Path(__file__).parents[2], "timeout": 120}
+    done = subprocess.run([sys.executable, "-c", code], **run)
+    assert done.returncode == 0, done.stderr
+    one, other = map(float, done.stdout.split())
+    assert one == other > 1
+
+
 def test_the_direct_stream_is_used_and_the_public_one_can_stand_in(shared_cluster, monkeypatch):
     addresses = shared_cluster(2)
     for kind in (streams.DirectStream, streams.PublicStream):

@@ -182,6 +182,7 @@ def test_other_bad_writes_are_named(client):
         (lambda: client.push({table: pserver.SelectedRows([0], [[1]], 5)}), "height is 5, expected 12"),
         (lambda: client.push({table: np.ones((5, 1))}), r"an array of shape \(12, 1\)"),
         (lambda: client.push({"t": ([0], [[1]])}), "'t' is not a table of this client"),
+        (lambda: client.push({table: [[0, 1], [[1], [1]]]}), r"table 't'.*an \(ids, values\) tuple"),
         (lambda: pickle.dumps(table), "cannot be pickled"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
@@ -204,9 +205,21 @@ def test_a_second_client_attaches_and_a_different_spec_is_refused(client):
         client.drop_table("t")
         with pytest.raises(pserver.TableNotFound):
             table.pull([1])
-        plain_table(client, dim=5)
+
+
+@pytest.mark.parametrize("change", [{"height": 8}, {"dtype": "float64"}, {"dim": 2}, {"placement": "hash"}])
+def test_a_handle_on_a_table_that_was_made_again_is_refused_by_every_shard(client, change):
+    stale = plain_table(client)
+    client.drop_table("t")
+    table = plain_table(client, **change)
+    for attempt in (
+        lambda: stale.push([0, 11], [[1], [1]]),
+        lambda: stale.pull([0]),
+        lambda: next(stale.scan()),
+    ):
         with pytest.raises(pserver.TableConflict, match="made again"):
-            table.pull([1])
+            attempt()
+    assert not table.to_dense().any()
 
 
 def test_a_table_too_large_for_memory_is_refused(client):
@@ -239,6 +252,20 @@ def test_threads_share_a_client(client):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(6)))
     assert column(table) == [-40] * 6 + [0] * 5 + [-240]
+
+
+def test_a_write_from_inside_a_write_is_refused_rather_than_stuck(client, tmp_path):
+    class SavesWhenRead:
+        """Runs in the middle of a push, as a signal handler would."""
+
+        def __array__(self, *_, **__):
+            client.save(tmp_path)
+
+    table = plain_table(client)
+    with pytest.raises(pserver.PServerError, match="set a flag"):
+        table.push([0], SavesWhenRead())
+    table.push([0], [[1]])
+    assert column(table)[0] == -1
 
 
 def test_a_closed_client_says_so(client):

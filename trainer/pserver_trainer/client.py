@@ -39,7 +39,7 @@ class Client:
     def __init__(self, session: Session, transport: Transport) -> None:
         self._session, self._shards, self._transport = session, session.shards, transport
         self._tables: dict[str, Table] = {}
-        self._writing = threading.Lock()
+        self._writing, self._in_write = threading.RLock(), False
 
     @property
     def mode(self) -> Mode:
@@ -163,7 +163,16 @@ class Client:
     def _alone(self, start: Callable[[Allocator], Op[T]]) -> T:
         self._transport.check_usable()  # A forked child may have inherited the lock while it was held.
         with self._writing:
-            return self._transport.run(start)
+            if self._in_write:
+                raise PServerError(
+                    "this thread is in the middle of a write; in a signal handler, set a flag, "
+                    "and save or close between steps"
+                )
+            try:
+                self._in_write = True
+                return self._transport.run(start)
+            finally:
+                self._in_write = False
 
     def save(self, path: str | os.PathLike[str], *, extra: bytes | None = None) -> None:
         """Write a checkpoint of every table at one step. Call it on one rank; writes wait until it ends."""

@@ -1,5 +1,6 @@
 """One thread's line to one shard: reconnecting, sending again, and giving up when the shard stays silent."""
 
+import math
 import time
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import AccessDenied, PServerError, ShardUnavailable
 from pserver_proto.framing import Assembler, frames
 from pserver_proto.lanes import HALF_BYTES, Lane, find_lane
+from pserver_proto.limits import size_text
 from pserver_proto.payload import Payload
 
 from .credentials import Credentials
@@ -39,10 +41,16 @@ class Link:
         self._chunks = self._most_chunks = 0
         self._waiting = self._cancelled = False
         self._last_error = ""
+        self._limit = math.inf
         self.sending = False
 
     def allocate(self, size: int) -> Payload:
         """A buffer for the next message, which will need no copying if it can be in the lane."""
+        if size > self._limit:
+            raise ValueError(
+                f"{self._name} would be sent {size_text(size)}, over its limit of {size_text(self._limit)}; "
+                "send fewer rows at once, or raise --max-pending"
+            )
         return self._lane.requests[:size] if self._lane and size <= HALF_BYTES else aligned_bytes(size)
 
     def start(self, message: Message, patience: float) -> None:
@@ -86,7 +94,7 @@ class Link:
         return whole and self._finish(*whole)
 
     def _finish(self, reply: pb.Reply, payload: Payload) -> Answer:
-        self._message = None
+        self._message, self._limit = None, reply.limit or self._limit
         if reply.in_lane and self._lane:
             payload = self._lane.replies[: reply.payload_size]
         elif reply.HasField("lane"):

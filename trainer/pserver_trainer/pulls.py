@@ -12,7 +12,7 @@ from pserver_kernels.cpu.ids import SHARD_SHIFT
 from pserver_kernels.cpu.plans import Plan
 from pserver_kernels.cpu.sums import pool
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import TableConflict
+from pserver_proto.errors import PServerError
 from pserver_proto.payload import Payload, is_half, put_ids, values_of
 
 from .protocol.shards import Message, Messages, Op, Shards
@@ -58,7 +58,14 @@ def _request(lookups: Sequence[_Lookup], shard: int, allocate: Callable[[int, in
     request, size, ids = pb.Request(), 0, [lookup.plan.ids[shard] for lookup in lookups]
     add = request.pull.rows.add
     for lookup, each in zip(lookups, ids, strict=True):
-        add(table=lookup.router.spec.name, count=len(each), ids_at=size, number=lookup.router.wire_number)
+        router = lookup.router
+        add(
+            table=router.spec.name,
+            count=len(each),
+            ids_at=size,
+            number=router.wire_number,
+            layout=router.layout,
+        )
         size += each.nbytes
     payload = allocate(shard, size)
     put_ids(payload, ids)
@@ -80,7 +87,7 @@ def _result(
             is_complex,
             router.wire_number,
         ):
-            raise TableConflict(f"{spec} has been made again with another spec; attach to it again")
+            raise PServerError(f"{spec}: shard {shard} has answered with other rows than were asked for")
         if is_half(router.wire_number) or rows.values_at + count * row_bytes > len(payload):
             widened.append(values_of(rows, payload, spec.precision))  # This raises if the rows are not there.
             addresses[shard] = address_of(widened[-1])

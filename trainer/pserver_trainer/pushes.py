@@ -49,6 +49,7 @@ class _Source(NamedTuple):
     """One table's rows as the caller gave them: a matrix in the table's precision, real or complex."""
 
     spec: TableSpec
+    layout: int
     plan: Plan
     values: HostArray
     number: "pb.Number"
@@ -70,6 +71,13 @@ def _matrix(spec: TableSpec, given: Any, shape: tuple[int, ...], subject: str) -
     return values.reshape(count, spec.dim)
 
 
+def _shape_of(value: Any) -> tuple[int | str, ...]:
+    try:
+        return tuple(np.shape(value))
+    except ValueError:
+        return len(value), "ragged"
+
+
 def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
     spec = router.spec
     if isinstance(gradient, SelectedRows):
@@ -78,17 +86,17 @@ def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
         ids, given = gradient.rows, gradient.values
     elif isinstance(gradient, tuple) and len(gradient) == 2:
         ids, given = gradient
-    elif np.shape(gradient) == (spec.height, spec.dim):
+    elif _shape_of(gradient) == (spec.height, spec.dim):
         ids, given = np.arange(spec.height or 0), gradient
     else:
         dense = "" if spec.height is None else f", or an array of shape {(spec.height, spec.dim)}"
         raise ValueError(
-            f"{spec}: the gradient is a {type(gradient).__name__} of shape {np.shape(gradient)}, "
+            f"{spec}: the gradient is a {type(gradient).__name__} of shape {_shape_of(gradient)}, "
             f"expected SelectedRows or an (ids, values) tuple{dense}"
         )
     if isinstance(ids, Bags):
         values = _to_host(_matrix(spec, given, (len(ids),), "gradient's values"))
-        return _Source(spec, router.plan(ids.ids), values, router.wire_number, lr, ids)
+        return _Source(spec, router.layout, router.plan(ids.ids), values, router.wire_number, lr, ids)
     ids = as_ids(ids, router.subject)
     values = _matrix(spec, given, ids.shape, "gradient's values")
     if is_cupy(values):
@@ -96,7 +104,7 @@ def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
 
         router.check(ids)
         ids, values = gpu.merged_gradient(ids.reshape(-1), values)
-    return _Source(spec, router.plan(_to_host(ids)), values, router.wire_number, lr)
+    return _Source(spec, router.layout, router.plan(_to_host(ids)), values, router.wire_number, lr)
 
 
 def _to_host(array: Array) -> HostArray:
@@ -122,9 +130,9 @@ def _lay_out(
         room, listed, growth, ids_at = PayloadPlan(), [], 0, 0
         ids = [source.plan.ids[shard] for source in sources]
         room.place(sum([each.nbytes for each in ids]))
-        for (spec, _, values, number, lr, _), each, size in zip(sources, ids, row_bytes, strict=True):
+        for (spec, key, _, values, number, lr, _), each, size in zip(sources, ids, row_bytes, strict=True):
             count, is_complex = len(each), values.dtype.kind == "c"
-            places = {"ids_at": ids_at, "values_at": room.place(count * size)}
+            places = {"layout": key, "ids_at": ids_at, "values_at": room.place(count * size)}
             listed.append(
                 pb.Rows(
                     table=spec.name,
@@ -238,7 +246,7 @@ def cut_assign(
     router.check(ids)
     check_finite(values, str(spec))
     flat, values = last_of_each(ids.reshape(-1), values)
-    source = _Source(spec, router.plan(flat), values, number_of(spec.precision))
+    source = _Source(spec, router.layout, router.plan(flat), values, number_of(spec.precision))
     parts, (target,) = _lay_out([source], shards, allocate)
     scatter(target.layout, 0, source.plan.slots, values.view(np.uint8))
     return parts._replace(mark=mark_of(spec.name.encode(), flat.view(np.uint8).data))

@@ -1,5 +1,6 @@
 """One gRPC stream to one shard, on a channel of its own."""
 
+import ctypes
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -60,21 +61,30 @@ class DirectStream:
         opening = (cygrpc.SendInitialMetadataOperation(metadata, 0),), "send"
         headers = (cygrpc.ReceiveInitialMetadataOperation(0),), "headers"
         status = (cygrpc.ReceiveStatusOnClientOperation(0),), "status"
+        # Closing or collecting a channel waits until all its events have been taken, and an exception from a
+        # signal handler can lose one. So only a clean `close` lets go of the channel, even at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
         self._call = core.integrated_call(
             0, _METHOD.encode(), None, None, metadata, None, (opening, headers, status)
         )
         self._due = {"send", "headers", "status"}
         self._done: dict[str, Any] = {}
+        self._exact = True
+        """Whether `_due` is known to be right."""
 
     def _start(self, operation: Any, tag: str) -> None:
+        self._exact = False
         if self._call.operate((operation,), tag):
             self._due.add(tag)
+        self._exact = True
 
     def _wait(self, tag: str) -> None:
+        self._exact = False
         while tag in self._due:
             event = self._next_event()
             self._due.remove(event.tag)
             self._done[event.tag] = event.batch_operations[0] if event.tag != "send" else None
+        self._exact = True
 
     def _read_ahead(self) -> None:
         if "receive" not in self._due and "receive" not in self._done:
@@ -101,12 +111,12 @@ class DirectStream:
 
     def close(self) -> None:
         self.cancel()
-        # A channel closes only once its events have been taken, and after Ctrl-C `_due` may be wrong. An empty
-        # batch is accepted only while another is outstanding, and then there are at least two events to take.
-        while self._call.operate((), None):
-            self._next_event()
-            self._next_event()
-        self._channel.close()
+        if self._exact:
+            for tag in list(self._due):
+                self._wait(tag)
+            self._exact = False
+            self._channel.close()
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._channel))
 
 
 class PublicStream:

@@ -88,7 +88,9 @@ class Table:
         for shard in range(shards.count):
             cursor = 0
             while True:
-                messages = shards.each([shard], scan=pb.Scan(table=self.name, cursor=cursor))
+                messages = shards.each(
+                    [shard], scan=pb.Scan(table=self.name, cursor=cursor, layout=self._router.layout)
+                )
                 reply, payload = run(lambda _: shards.ask(messages))[shard]  # noqa: B023
                 records = decode_records(reply.records, payload)
                 if len(records["ids"]):

@@ -17,6 +17,7 @@ from .jit import I64, NONE, helper, kernel, reads, writes
 from .lanes import pointer, prefetch
 
 MAX_SLOTS = 2**32 - 2
+"""The caller of `add` keeps `end` within this."""
 _U = np.uint64
 _SEGMENTS = 64
 _MAX_LOAD = 0.7
@@ -57,8 +58,6 @@ class IdIndex:
     def add(self, ids: Indices) -> Indices:
         """Give slots to distinct ids that are not in the index, freed slots first. Other fields start at 0."""
         reused, end = min(len(ids), self._free_count), self.end_after(len(ids))
-        if end > MAX_SLOTS:
-            raise MemoryError(f"a table holds at most {MAX_SLOTS} rows on one shard; add shards")
         self._records.reserve(end)
         self._make_room(ids)
         self._free_count -= reused

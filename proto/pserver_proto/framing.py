@@ -16,7 +16,7 @@ from .payload import EMPTY, Payload
 
 M = TypeVar("M", pb.Request, pb.Reply)
 
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 2 << 20
 _PAYLOAD_TAG = 0x0A
 
 

@@ -1,5 +1,7 @@
 """The operations of asynchronous writers and of the members of a synchronous job."""
 
+import copy
+
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import Busy, JobConflict, OutOfSpace
 from pserver_proto.jobs import describe_job
@@ -27,7 +29,7 @@ def on_forget(shard: ShardState, forget: pb.Forget, _: Payload) -> None:
 def on_write(shard: ShardState, write: pb.Write, payload: Payload) -> None:
     writer = shard.writers.get(write.writer, shard.now)
     if writer.refusal and writer.last < write.number <= writer.refused:
-        raise writer.refusal.with_traceback(None)
+        raise copy.copy(writer.refusal)
     if write.number <= writer.last:
         return
     try:
@@ -43,7 +45,8 @@ def on_write(shard: ShardState, write: pb.Write, payload: Payload) -> None:
     except REFUSALS as error:
         if not (isinstance(error, Busy) or write.check_only):
             # A late copy of this write must not be applied after its writer has been told no.
-            writer.refused, writer.refusal = write.number, error
+            # It is a copy that is kept, since the error's traceback would keep the payload.
+            writer.refused, writer.refusal = write.number, copy.copy(error)
         raise
     changes.apply(prepared, 1)
     shard.recount(prepared)

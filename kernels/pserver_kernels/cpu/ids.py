@@ -7,6 +7,7 @@ from numba import types
 
 from ..arrays import HostArray, Indices
 from .jit import I64, NONE, helper, kernel, reads, writes
+from .lanes import prefetch
 
 SHARD_SHIFT = 40
 """A routed id's slot is `shard << SHARD_SHIFT | its place in that shard's part`."""
@@ -75,35 +76,43 @@ def distinct(ids: Indices) -> Distinct:
     count = len(ids)
     bits = table_bits(count)
     unique, inverse, first = (
-        np.empty(count + 1, np.int64),
+        np.empty(count, np.int64),
         np.empty(count, np.int64),
         np.empty(count, np.bool_),
     )
     found = distinct_into(ids, np.zeros(1 << bits, np.uint32), 64 - bits, unique, inverse, first)
-    return Distinct(unique[1 : found + 1], inverse, first)
+    return Distinct(unique[:found], inverse, first)
 
 
 @kernel(I64(reads(I64), writes(types.uint32), I64, writes(I64), writes(I64), writes(types.boolean)))
 def distinct_into(
     ids: Indices, table: HostArray, shift: int, unique: Indices, inverse: Indices, first: Any
 ) -> int:
-    # Entries count from 1. An empty one leads to unique[0], which holds the id being sought, so that "new" and
-    # "seen" take the same path: on skewed ids a branch between them cannot be predicted.
-    mask, found = _U(len(table) - 1), 0
-    for i in range(len(ids)):
-        key = ids[i]
-        unique[0] = key
-        place = _home(key, shift)
-        while unique[table[place]] != key:
+    # An entry is 1 plus the index of an id's first appearance. An empty one stands for the id being sought, so
+    # "new" and "seen" take the same path: on skewed ids a branch between them cannot be predicted. The passes are
+    # kept apart so that no address to be written waits for a cache miss.
+    count, mask, start = len(ids), _U(len(table) - 1), np.int64(table.ctypes.data)
+    for i in range(count):
+        inverse[i] = _home(ids[i], shift)
+    for i in range(count):
+        prefetch(start + 4 * inverse[_U(min(i + 16, count - 1))])
+        place = _U(inverse[i])
+        while True:
+            entry = np.int64(table[place])
+            entry += (entry == 0) * (i + 1)
+            if (ids[_U(entry - 1)] == ids[i]) | (entry == i + 1):
+                break
             place = (place + _U(1)) & mask
-        entry = np.int64(table[place])
-        new = np.int64(entry == 0)
-        unique[_U(found + 1) * _U(new)] = key
-        found += new  # type: ignore[assignment]
-        entry += new * found
-        table[place] = entry
-        inverse[i] = entry - 1
-        first[i] = new
+        table[place], inverse[i], first[i] = entry, entry - 1, entry == i + 1
+    found = 0
+    for i in range(count):
+        unique[_U(found)] = i
+        found += first[i]
+    for k in range(found):
+        table[_U(unique[k])] = k
+        unique[k] = ids[_U(unique[k])]
+    for i in range(count):
+        inverse[i] = table[_U(inverse[i])]
     return found
 
 
@@ -150,12 +159,15 @@ def route(positions: Indices, starts: HostArray) -> Routes:
 def route_into(
     positions: Indices, starts: Any, slots: Indices, order: Indices, counts: Any, begins: Any
 ) -> None:
+    slots[:] = 0
+    span = len(starts)
+    while span > 1:
+        half = span >> 1
+        for i in range(len(positions)):
+            slots[i] += half * (starts[_U(slots[i] + half)] <= _U(positions[i]))
+        span -= half
     for i in range(len(positions)):
-        position, section, span = _U(positions[i]), _U(0), _U(len(starts))
-        while span > _U(1):
-            half = span >> _U(1)
-            section += half * _U(starts[section + half] <= position)
-            span -= half
+        section = _U(slots[i])
         slots[i] = np.int64(section) << SHARD_SHIFT | counts[section]
         counts[section] += 1
     total = 0

@@ -29,7 +29,7 @@ def make_plan(ids: Indices, last: Any, hashed: bool, starts: HostArray) -> Plan 
     """None if an id, read as unsigned, is above the uint64 `last`."""
     count, bits = len(ids), table_bits(len(ids))
     kept, first = np.empty((4, count), np.int64), np.empty(count, np.bool_)
-    work, counts = np.empty((2, max(count + 1, len(starts))), np.int64), np.zeros(len(starts), np.int64)
+    work, counts = np.empty((2, max(count, len(starts))), np.int64), np.zeros(len(starts), np.int64)
     shuffle_bits = int(last).bit_length() if hashed else -1
     found = _plan(
         ids, last, shuffle_bits, starts, np.zeros(1 << bits, np.uint32), bits, work, kept, first, counts
@@ -61,10 +61,10 @@ def _plan(
     if highest > last:
         return -1
     found = distinct_into(given, table, 64 - bits, work[0], slots, first)
-    unique, distinct_slots, grouped = work[0][1 : found + 1], kept[2][:found], kept[3][:found]
+    unique, distinct_slots, grouped = work[0][:found], kept[2][:found], kept[3][:found]
     positions = unique
     if shuffle_bits >= 0:
-        positions = distinct_slots
+        positions = grouped
         shuffle_into(unique, last, shuffle_bits, MULTIPLIERS[0], MULTIPLIERS[1], positions)
     route_into(positions, starts, distinct_slots, grouped, counts, work[1])
     for k in range(found):

@@ -1,7 +1,7 @@
 """Asynchronous writes: numbered, one in flight, and sent until every shard has them."""
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import OutcomeUnknown, ShardUnavailable, StepTimeout
+from pserver_proto.errors import OutcomeUnknown, PServerError, ShardUnavailable, StepRefused, StepTimeout
 
 from .shards import Messages, Op, Shards, random_id
 
@@ -100,8 +100,11 @@ class Writer:
                 f"{shards.error(shard, answer)} (shards {sorted(self._applied)} have applied the write; "
                 "the next one finishes it first)"
             )
-        self.pending = {}
-        raise shards.error(shard, answer)
+        self.pending, error = {}, shards.error(shard, answer)
+        if self._applied and isinstance(error, StepRefused):
+            # As when a table is dropped meanwhile. A refusal would say that nothing has changed.
+            raise PServerError(f"{error} (but shards {sorted(self._applied)} have applied the write)")
+        raise error
 
     def leave(self) -> Op[None]:
         """Be forgotten, unless a late Register could then open the way to a late copy of a write."""

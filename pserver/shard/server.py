@@ -53,12 +53,20 @@ def serve(settings: Settings) -> None:
         signal.signal(number, lambda *_: os._exit(0))
     if settings.parent_fd is not None:
         threading.Thread(target=_stop_with_parent, args=(settings.parent_fd,), daemon=True).start()
-    keep_freed_memory()
-    with contextlib.suppress(
-        ValueError, OSError
-    ):  # Each client takes a socket, and a lane two more descriptors.
-        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    _tune_process()
     asyncio.run(_run(settings, access, settings.kernel_threads(loopback=loopback)))
+
+
+def _tune_process() -> None:
+    keep_freed_memory()
+    # Each client takes a socket, and a lane two more descriptors.
+    with contextlib.suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    # A shard that wakes must not take the core from a trainer that has yet to write to the other shards.
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _stop_with_parent(descriptor: int) -> None:

@@ -50,7 +50,7 @@ class DirectStream:
     """
 
     def __init__(self, channel: grpc.Channel, metadata: Metadata) -> None:
-        from grpc._cython import cygrpc  # type: ignore[import-untyped]
+        from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
         self._channel, core = channel, channel._channel  # type: ignore[attr-defined]
         self._send_operation, self._receive_operation = (

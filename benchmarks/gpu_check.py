@@ -6,6 +6,7 @@ a CUDA build of torch beside pserver's own dependencies, but no install of pserv
 """
 
 import argparse
+import importlib
 import itertools
 import os
 import statistics
@@ -141,8 +142,10 @@ def benchmark(gpu, count, torch_device):
     print(f"\n{card}: {count:,} uniform ids of {height:,} rows, dim {DIM}, float32")
     times, ours = time_kernels(gpu, batches, gradient, height)
     report(times)
+    gpu.xp.get_default_memory_pool().free_all_blocks()
     baseline, theirs = time_torch(torch_device, batches, gradient, height)
     report({"torch Embedding and SparseAdam": baseline})
+    importlib.import_module("torch").cuda.empty_cache()
     report(time_steps(gpu, batches[0], gradient, height))
     error = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
     share, speedup = (

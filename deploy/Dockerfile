@@ -32,7 +32,8 @@ ENV PATH=/opt/pserver/bin:$PATH \
     NUMBA_CACHE_DIR=/var/cache/pserver/numba \
     CUPY_CACHE_DIR=/var/cache/pserver/cupy
 EXPOSE 7100
-CMD ["pserver", "serve", "--listen=0.0.0.0:7100", "--data-dir=/data"]
+# These defaults are not ENV, which shards that `pserver launch` starts in this image would all inherit.
+CMD ["sh", "-c", "exec pserver serve --listen=\"${PSERVER_LISTEN:-0.0.0.0:7100}\" --data-dir=\"${PSERVER_DATA_DIR:-/data}\""]
 COPY --from=install /opt/pserver /opt/pserver
 # A short run checks the install and compiles the kernels for this machine's model of CPU.
 RUN pserver launch -- python /opt/pserver/example.py --steps 2

@@ -56,7 +56,8 @@ def launch(
 def rank_environment(env: Mapping[str, str], rank: int, world_size: int) -> dict[str, str]:
     """Return `env` with a rank's place in the job and, unless the user chose, its share of the cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    defaults = dict.fromkeys(_THREAD_VARIABLES, str(max(1, cores // world_size)))
+    # A lone trainer may be a launcher such as torchrun, which shares out the cores only if nobody else has.
+    defaults = dict.fromkeys(_THREAD_VARIABLES if world_size > 1 else (), str(max(1, cores // world_size)))
     defaults |= {"PSERVER_MODE": "sync", "PYTHONUNBUFFERED": "1"}
     return {**defaults, **env, "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
 

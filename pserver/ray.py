@@ -113,8 +113,8 @@ class RayCluster:
         # A client learns of an emptied shard from the others, so it could not tell this from a new cluster.
         if all(report.emptied for report in reports):
             raise ClusterMismatch(
-                "every shard has come back without its tables; start a new RayCluster and load a checkpoint, "
-                "and give it a data_dir that outlasts a node"
+                "every shard has come back without its tables at some time; start a new RayCluster and load a "
+                "checkpoint, and give it a data_dir that outlasts a node"
             )
         addresses = [report.address for report in reports]
         try:

@@ -4,11 +4,13 @@ import pytest
 
 import pserver
 
+TEST_SETTINGS = ("PSERVER_DATA", "PSERVER_TEST_DEVICE")
+
 
 @pytest.fixture(autouse=True)
 def _no_ambient_cluster(monkeypatch):
     for name in list(os.environ):
-        if name in ("RANK", "WORLD_SIZE") or (name.startswith("PSERVER_") and name != "PSERVER_DATA"):
+        if name in ("RANK", "WORLD_SIZE") or (name.startswith("PSERVER_") and name not in TEST_SETTINGS):
             monkeypatch.delenv(name)
 
 

@@ -397,10 +397,12 @@ class Job(_message.Message):
     def __init__(self, run: _Optional[int] = ..., name: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., round: _Optional[int] = ..., step: _Optional[int] = ..., retired: bool = ..., trained: bool = ..., setup: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ..., recent: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ..., loading: _Optional[int] = ..., last: _Optional[_Union[Commit, _Mapping]] = ...) -> None: ...
 
 class Marks(_message.Message):
-    __slots__ = ("marks",)
+    __slots__ = ("marks", "table")
     MARKS_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
     marks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, marks: _Optional[_Iterable[int]] = ...) -> None: ...
+    table: str
+    def __init__(self, marks: _Optional[_Iterable[int]] = ..., table: _Optional[str] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("client", "fence", "left", "holding")

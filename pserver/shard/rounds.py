@@ -206,6 +206,12 @@ class Rounds:
         self.held, self.ready = {}, None
         return applied
 
+    def forget_assigns(self, table: str) -> None:
+        for noted in (self.job.setup, self.job.recent):
+            for position in reversed(range(len(noted))):
+                if noted[position].table == table:
+                    del noted[position]
+
     def _note(self, staying: list[HeldPart], commit: pb.Commit) -> None:
         """Keep track of the assigns and loads that a restarted rank must not repeat."""
         job, kinds = self.job, {held.part.kind for held in staying}
@@ -219,6 +225,7 @@ class Rounds:
         if commit.refusal:
             return
         marks = pb.Marks(marks=sorted({held.part.mark for held in staying}))
+        marks.table = next((rows.table for held in staying for rows in held.part.rows), "")
         if kinds == {pb.Part.LOAD}:
             job.loading = marks.marks[0]
         else:

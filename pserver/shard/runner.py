@@ -189,12 +189,15 @@ class Runner:
                 await asyncio.wait_for(self._snapshot_wanted.wait(), _TICK_SECONDS)
             await self._alone(lambda: self.core.tick(time.monotonic()))
             if self._storage and self._snapshot_wanted.is_set():
+                written = self._storage.log.written
                 try:
                     await self._snapshot(self._storage)
                 except OSError as error:
                     logger.warning("a snapshot failed, so the log goes on growing: %s", error)
                     await asyncio.sleep(_SNAPSHOT_RETRY_SECONDS)
-                self._snapshot_wanted.clear()
+                # What was logged meanwhile may be over the limit already, with no later operation to notice.
+                if self._storage.log.written == written or not self._storage.wants_snapshot():
+                    self._snapshot_wanted.clear()
 
     async def _snapshot(self, storage: "Storage") -> None:
         writer = await self._alone(storage.begin_snapshot, slow=lambda: True)

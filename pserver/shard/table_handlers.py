@@ -47,6 +47,7 @@ def on_drop_table(shard: ShardState, drop: pb.DropTable, _: Payload) -> None:
         shard.log(drop_table=drop, essential=True)
         shard.abandon_image()
         shard.catalog.drop(drop.name)
+        shard.rounds.forget_assigns(drop.name)
 
 
 def on_pin(shard: ShardState, pin: pb.Pin, _: Payload) -> None:

@@ -1,6 +1,7 @@
 """The launch code against the CPU kernels, at the sizes where it cuts work into grids, pieces and blocks."""
 
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +13,7 @@ from pserver_kernels.cuda.sources import KERNELS
 from pserver_kernels.rules import Coefficients, Distribution, FirstValues, RowFormat, Rule
 from tests.reference import random_values, same_bits
 
+NAMED_DEVICE = os.environ.get("PSERVER_TEST_DEVICE")
 pytestmark = pytest.mark.usefixtures("current_device")
 
 NORMAL = FirstValues(Distribution.NORMAL, 77, 0.25, 0.5)
@@ -141,3 +143,8 @@ def test_a_table_that_does_not_fit_is_refused_with_the_remedy(gpu, height):
     with pytest.raises(MemoryError, match=r"device cuda:\d+ has no room for table rows .* use more shards"):
         gpu.store(form, height)
     assert_same(train(gpu, "float32", 4, Rule.SGD, 9), train(CPU, "float32", 4, Rule.SGD, 9))
+
+
+def test_the_conformance_suite_is_given_the_device_that_was_named():
+    """Its `backend` fixture reads this variable after the autouse fixtures, which clear others like it."""
+    assert os.environ.get("PSERVER_TEST_DEVICE") == NAMED_DEVICE

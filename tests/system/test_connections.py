@@ -153,9 +153,10 @@ signal.signal(signal.SIGALRM, signal.default_int_handler)
 client, rng = pserver.connect({shared_cluster(2)}), random.Random(0)
 table = plain_table(client)
 for _ in range(100):
+    table.push([0, 11], [[1], [1]])
     try:
-        signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0001, 0.01))
-        while True:
+        signal.setitimer(signal.ITIMER_REAL, rng.uniform(0.0001, 0.005))
+        for _ in range(1000):
             table.pull([0, 11])
             table.push([0, 11], [[1], [1]])
     except KeyboardInterrupt:
@@ -168,7 +169,7 @@ client.close()
     done = subprocess.run([sys.executable, "-c", code], **run)
     assert done.returncode == 0, done.stderr
     one, other = map(float, done.stdout.split())
-    assert one == other > 1
+    assert one == other > 100
 
 
 def test_the_direct_stream_is_used_and_the_public_one_can_stand_in(shared_cluster, monkeypatch):

@@ -204,6 +204,15 @@ def test_autocast_and_grad_scaler_match_torch_through_overflows(client, dtype, c
     assert scales == [2.0**11] * 2 and client.step == 7
 
 
+def test_a_dense_overflow_does_not_let_the_tables_step_unclipped(client):
+    module, dense = Embedding(table_of(client, torch.zeros(1, 1))), nn.Parameter(torch.zeros(1))
+    optimizer = Optimizer(client, module)
+    (1000 * module(torch.tensor([0])) + math.inf * dense).sum().backward()
+    assert optimizer.clip_grad_norm_(1.0, [dense]) == math.inf
+    optimizer.step()
+    assert not module.table.to_dense().any()
+
+
 def test_grad_scaler_takes_complex_tables_and_steps_without_a_gradient(client):
     module, scaler = (
         Embedding(table_of(client, torch.zeros(1, 1, dtype=torch.complex64))),

@@ -201,3 +201,11 @@ def test_the_ranks_shares_make_up_each_batch(size, world_size, skip, tmp_path, a
     for rank in range(world_size):
         found = [b and (b.ids[:, 0].tolist(), b.whole) for b in data.batches(size, rank, world_size, skip)]
         assert found == [None if i < skip else (b[rank::world_size], len(b)) for i, b in enumerate(batches)]
+
+
+def test_a_split_without_the_header_that_reorders_the_others_is_refused(tmp_path):
+    rows = "a,b,likes\nb,c,likes\nc,a,likes\n"
+    for split, header in (("train", "source,target,relation\n"), ("valid", ""), ("test", "")):
+        (tmp_path / f"{split}.csv").write_text(header + rows)
+    with pytest.raises(ValueError, match=r"valid\.csv has no header, and train\.csv has the columns"):
+        read_graph(tmp_path)

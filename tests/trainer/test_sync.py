@@ -148,6 +148,23 @@ def test_an_exception_does_not_leave_and_a_restart_resumes_without_repeating_its
         other.table("t").push([0], [[1]])
 
 
+@pytest.mark.parametrize("dropped_by", ["the job", "another client"])
+def test_a_resumed_job_sets_up_again_a_table_that_was_dropped(shared_cluster, dropped_by):
+    addresses = shared_cluster(2)
+    for run in range(2):
+        if run and dropped_by != "the job":
+            with pserver.connect(addresses) as other:
+                other.drop_table("t")
+        with pserver.connect(addresses, mode="sync", job="a") as client:
+            if dropped_by == "the job":
+                client.drop_table("t")
+            table = plain_table(client)
+            for key in (0, 11):
+                table.assign([key], [[100]])
+            table.push([0], [[1]])
+            assert (table.pull([0, 11])[:, 0].tolist(), client.step) == ([99, 100], run + 1)
+
+
 def test_a_second_process_with_the_same_rank_fences_out_the_first(shared_cluster):
     addresses = shared_cluster(2)
     with pserver.connect(addresses, mode="sync") as first, pserver.connect(addresses, mode="sync") as second:

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from pserver_kernels.arrays import Array, DType, HostArray, Indices
+from pserver_kernels.arrays import Array, DType, HostArray, Indices, is_cupy
 from pserver_proto.errors import PServerError
 from pserver_proto.initializers import Initializer
 from pserver_proto.optimizers import Optimizer
@@ -45,10 +45,16 @@ def _disconnect(connected: "Future[BlockingClient]") -> None:
 
 def _snapshot(value: T) -> T:
     """A cancelled call may go on after its caller has reused its arrays, so it works on a copy."""
+    copies: dict[int, Any] = {}
     try:
-        return copy.deepcopy(value)
+        kept = copy.deepcopy(value, copies)
     except (TypeError, RuntimeError):
         return value  # The blocking client says what is wrong with it, and tells the other ranks.
+    for array in filter(is_cupy, copies.values()):
+        from . import gpu
+
+        gpu.wait_for(array)
+    return kept
 
 
 def _report(write: Future[Any]) -> None:

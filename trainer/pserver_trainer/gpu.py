@@ -1,11 +1,23 @@
 """Pulls and pushes of CuPy arrays. Repeats are dealt with on the GPU, so only distinct rows cross the bus."""
 
 from collections.abc import Callable
+from typing import Any
 
 from pserver_kernels.arrays import Array, HostArray, as_real
 from pserver_kernels.backend import backend_of
 from pserver_kernels.cuda.backend import CudaBackend
 from pserver_kernels.dense import flat
+
+
+def device_of(array: Array) -> Any:
+    """A context in which the array's GPU is current, whatever this thread's is."""
+    return _backend(array).device.current()
+
+
+def wait_for(array: Array) -> None:
+    """Finish this thread's work on the array's GPU, so that another thread may read it."""
+    with device_of(array):
+        _backend(array).device.wait()
 
 
 def pull_ids(ids: Array) -> tuple[HostArray, Callable[[HostArray], Array]]:
@@ -16,7 +28,9 @@ def pull_ids(ids: Array) -> tuple[HostArray, Callable[[HostArray], Array]]:
 
     def spread(rows: HostArray) -> Array:
         with backend.device.current():
-            return backend.take(backend.xp.asarray(rows), inverse).reshape(*ids.shape, rows.shape[1])
+            result = backend.take(backend.xp.asarray(rows), inverse).reshape(*ids.shape, rows.shape[1])
+            backend.device.wait()  # With asyncio, the caller's stream is another thread's.
+        return result
 
     return backend.to_host(distinct), spread
 

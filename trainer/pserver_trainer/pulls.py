@@ -30,12 +30,15 @@ class _Lookup(NamedTuple):
 def _lookup(router: Router, wanted: Any) -> _Lookup:
     if isinstance(wanted, Bags):
         return _Lookup(router, router.plan(wanted.ids), (len(wanted),), wanted)
-    ids, finish = as_ids(wanted, router.subject), None
-    if is_cupy(ids):
+    if is_cupy(wanted):
         from . import gpu
 
-        router.check(ids)
-        ids, finish = gpu.pull_ids(ids)
+        with gpu.device_of(wanted):
+            ids = as_ids(wanted, router.subject)
+            router.check(ids)
+            ids, finish = gpu.pull_ids(ids)
+    else:
+        ids, finish = as_ids(wanted, router.subject), None
     return _Lookup(router, router.plan(ids), ids.shape, None, finish)
 
 

@@ -97,13 +97,17 @@ def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
     if isinstance(ids, Bags):
         values = _to_host(_matrix(spec, given, (len(ids),), "gradient's values"))
         return _Source(spec, router.layout, router.plan(ids.ids), values, router.wire_number, lr, ids)
-    ids = as_ids(ids, router.subject)
-    values = _matrix(spec, given, ids.shape, "gradient's values")
-    if is_cupy(values):
+    if is_cupy(given):
         from . import gpu
 
-        router.check(ids)
-        ids, values = gpu.merged_gradient(ids.reshape(-1), values)
+        with gpu.device_of(given):
+            ids = as_ids(ids, router.subject)
+            values = _matrix(spec, given, ids.shape, "gradient's values")
+            router.check(ids)
+            ids, values = gpu.merged_gradient(ids.reshape(-1), values)
+    else:
+        ids = as_ids(ids, router.subject)
+        values = _matrix(spec, given, ids.shape, "gradient's values")
     return _Source(spec, router.layout, router.plan(_to_host(ids)), values, router.wire_number, lr)
 
 

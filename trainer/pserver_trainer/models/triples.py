@@ -44,6 +44,7 @@ class Graph:
 
 def read_graph(folder: Path) -> Graph:
     layouts = [find_layout(_find(folder, split), _is_header, _is_triple, _EXPECTED) for split in _SPLITS]
+    _refuse_unclear_order(layouts)
     splits = [_read(layout) for layout in layouts]
     _refuse_unknown_headers(layouts, splits)
     entities = sorted({name for split in splits for head, _, tail in split for name in (head, tail)})
@@ -52,6 +53,16 @@ def read_graph(folder: Path) -> Graph:
     relation = {name: i for i, name in enumerate(relations)}
     numbered = [np.array([(entity[h], relation[r], entity[t]) for h, r, t in s], np.int64) for s in splits]
     return Graph(entities, relations, *numbered)
+
+
+def _refuse_unclear_order(layouts: list[Layout]) -> None:
+    bare = [layout for layout in layouts if layout.header is None]
+    reordered = [each for each in layouts if each.header is not None and _positions(each.header) != [0, 1, 2]]
+    if bare and reordered:
+        raise ValueError(
+            f"{bare[0].path} has no header, and {reordered[0].path.name} has the columns {reordered[0].header}, "
+            "so their order is unclear; give each file the header"
+        )
 
 
 def _find(folder: Path, split: str) -> Path:

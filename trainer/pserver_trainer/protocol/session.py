@@ -19,6 +19,7 @@ from pserver_proto.payload import Payload
 
 from .member import Member
 from .shards import Message, Op, Shards
+from .tables import sections_of
 from .writer import Writer
 
 Mode: TypeAlias = Literal["async", "sync", "read"]
@@ -61,6 +62,7 @@ class Session:
         self.shards, self.mode, self.seat, self.takeover = shards, mode, seat, takeover
         self.writer = Writer(shards)
         self.member: Member | None = None
+        self._made_anew: set[str] = set()
 
     @property
     def step(self) -> int:
@@ -133,7 +135,7 @@ class Session:
                 s: Message(pb.Request(write=pb.Write(rows=r, assign=assign)), data) for s, (r, data) in cut
             }
             yield from self.writer.write(messages, parts.need)
-        elif assign and self.member.is_repeat(parts.mark):
+        elif assign and (yield from self._is_repeat(self.member, parts)):
             logger.info("skipping an assign that the job made before this rank was restarted")
         else:
             messages = {
@@ -144,6 +146,17 @@ class Session:
             if commit.refusal:
                 refused: type[PServerError] = OutOfSpace if commit.out_of_space else StepRefused
                 raise refused(f"{'an assign' if assign else f'step {step}'} was refused: {commit.refusal}")
+
+    def _is_repeat(self, member: Member, parts: Parts) -> Op[bool]:
+        """An assign is not one that the job has made if its table has been made anew since this rank joined."""
+        name = parts.rows[0][0].table
+        if name in self._made_anew or not member.is_repeat(parts.mark):
+            return False
+        if not any(
+            table.written for table in sections_of((yield from self.shards.describe()), name).values()
+        ):
+            self._made_anew.add(name)
+        return name not in self._made_anew
 
     def leave(self) -> Op[None]:
         """The network's share of a clean close. A rank with a round still open stays in the job."""

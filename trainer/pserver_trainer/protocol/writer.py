@@ -30,8 +30,12 @@ class Writer:
         self._number_anew(messages)
         if shards.count > 1 and min(shards.room) < _ROOM_FACTOR * need:
             yield from self._try_out(messages)
-        self.pending, self._applied = messages, []
-        yield from self.settle()
+        try:
+            self.pending, self._applied = messages, []
+            yield from self.settle()
+        finally:
+            for message in self.pending.values():
+                message.payload = message.payload.copy()  # Its buffer may be lent to the next operation.
 
     def _register(self, shards: list[int]) -> Op[None]:
         messages = self._shards.each(shards, register=pb.Register(writer=self._id))
@@ -65,9 +69,6 @@ class Writer:
             raise OutcomeUnknown(
                 f"{error} (the write may be applied in part; the next one finishes it first)"
             ) from None
-        finally:
-            for message in self.pending.values():
-                message.payload = message.payload.copy()  # Its buffer may be lent to the next operation.
 
     def _deliver(self) -> Op[None]:
         shards, sent = self._shards, self.pending

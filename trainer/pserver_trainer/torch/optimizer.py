@@ -162,11 +162,14 @@ class Optimizer(torch.optim.Optimizer):
             p.grad for p in dict.fromkeys(listed) if p.grad is not None and not isinstance(p, TableParameter)
         ]
         norm = math.sqrt(self._squares(process_group) + sum(map(squares, dense)))
-        # A norm that is not finite leaves the gradients as they are, for the step to name the cause.
         if norm < math.inf and (factor := limit / (norm + 1e-6)) < 1:
             self._multiply(factor)
             for gradient in dense:
                 gradient.mul_(factor)
+        elif limit < math.inf and not norm < math.inf:
+            # Finite rows must not go unclipped because a dense gradient overflowed. Those that are not finite
+            # stay so, for the step to name the cause.
+            self._multiply(0.0)
         return torch.tensor(norm, dtype=torch.float64, device="cpu")
 
     def _squares(self, group: "dist.ProcessGroup | None") -> float:

@@ -58,7 +58,8 @@ class Transport:
     def check_usable(self) -> None:
         if os.getpid() != self._pid:
             raise PServerError(
-                "this client belongs to the process that this one was forked from; connect again here, with mode='read' unless it is a trainer of its own"
+                "this client belongs to the process that this one was forked from; "
+                "connect again here, with mode='read' unless it is a trainer of its own"
             )
         if self._closed.is_set():
             raise PServerError("the client has been closed")

@@ -18,6 +18,8 @@ from pserver_proto.errors import ShardUnavailable
 
 # A first start compiles the kernels, and a later one may replay a long log.
 _START_SECONDS = 600.0
+_ROUTINE = re.compile(r"\S+ \S+ INFO ")
+"""Log lines that are for a shard's operator, and would be noise in its parent's output."""
 _READY = re.compile(r"shard \d+ of \d+ listening on (\S+)")
 
 
@@ -152,6 +154,8 @@ class _ShardProcess:
             self._address.put(ready[1])
 
     def _on_log(self, line: str) -> None:
+        if _ROUTINE.match(line):
+            return
         with self._lock:
             if self._held is None:
                 processes.write_line(sys.stderr, f"[shard {self._index}] {line}")

@@ -12,6 +12,7 @@ from pserver_kernels.arrays import aligned_bytes
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.payload import EMPTY, Allocate, Payload
 
+from . import builds
 from .core import ShardBroken, ShardCore
 from .stats import Stats
 
@@ -28,7 +29,6 @@ _SLOW_OPERATIONS = frozenset(
 )
 _BESIDE_PULLS = frozenset({"write", "part", "scan", "describe", "create_table"})
 """While a thread works on one of these, small pulls are answered rather than queued."""
-_BUILDS = frozenset({"create_table", "begin_load"})
 _MAX_WAIT_MS = 10_000
 _BUSY_POLL_SECONDS = 0.02
 _TICK_SECONDS = 60.0
@@ -42,7 +42,7 @@ class Runner:
         self._lock = asyncio.Lock()
         self._worker = ThreadPoolExecutor(1, "pserver-core")
         self._waiters: set[asyncio.Future[None]] = set()
-        self._builds: dict[bytes, asyncio.Task[pb.Failure | None]] = {}
+        self._builds = builds.Builds(self._build)
         self._snapshot_wanted = asyncio.Event()
         self._round = 0, 0
         self.stopping = asyncio.Event()
@@ -53,42 +53,22 @@ class Runner:
     ) -> tuple[pb.Reply, Payload]:
         """Answer one operation, waiting for up to its `wait_ms` for an answer that lets the client go on."""
         name = request.WhichOneof("operation")
-        if request.wait_ms and (self._builds or name in _BUILDS):
-            if self._admits_pulls and name == "pull" and (answer := self._peek(request, payload, allocate)):
+        if request.wait_ms and (self._builds or name in builds.OPERATIONS):
+            if answer := self._peek(request, payload, allocate):
                 return answer
-            if failure := await self._wait_for_builds(request, name):
+            if failure := await self._builds.wait(request, min(request.wait_ms, _MAX_WAIT_MS) / 1000):
                 return pb.Reply(failure=failure), EMPTY
         return await self._execute(request, name, payload, allocate)
 
-    async def _wait_for_builds(self, request: pb.Request, name: str | None) -> pb.Failure | None:
-        """Filling a large table outlasts a client's timeout, so it runs on its own while clients hear BUSY."""
-        key = getattr(request, str(name)).SerializeToString(deterministic=True) if name in _BUILDS else b""
-        if key and key not in self._builds:
-            self._builds[key] = asyncio.create_task(self._build(key, request, name))
-        mine, running = self._builds.get(key), [build for build in self._builds.values() if not build.done()]
-        if running and (await asyncio.wait(running, timeout=min(request.wait_ms, _MAX_WAIT_MS) / 1000))[1]:
-            return pb.Failure(code=pb.Failure.BUSY, message="a table is being filled")
-        if mine and self._builds.get(key) is mine:
-            del self._builds[key]
-        return mine.result() if mine else None
-
-    async def _build(self, key: bytes, request: pb.Request, name: str | None) -> pb.Failure | None:
-        """A success need not be kept, since the request is safe to repeat. A failure waits for its client."""
-        reply, _ = await self._execute(request, name, EMPTY, aligned_bytes)
-        if not reply.HasField("failure"):
-            del self._builds[key]
-            return None
-        task = self._builds[key]
-        forget = lambda: self._builds.get(key) is task and self._builds.pop(key)  # noqa: E731
-        asyncio.get_running_loop().call_later(_MAX_WAIT_MS / 1000, forget)
-        return reply.failure
+    async def _build(self, request: pb.Request) -> pb.Reply:
+        return (await self._execute(request, request.WhichOneof("operation"), EMPTY, aligned_bytes))[0]
 
     async def _execute(
         self, request: pb.Request, name: str | None, payload: Payload, allocate: Allocate
     ) -> tuple[pb.Reply, Payload]:
         deadline = time.monotonic() + min(request.wait_ms, _MAX_WAIT_MS) / 1000
         while True:
-            if self._admits_pulls and name == "pull" and (answer := self._peek(request, payload, allocate)):
+            if answer := self._peek(request, payload, allocate):
                 return answer
             reply, result = await self._alone(
                 lambda: self.core.handle(request, payload, time.monotonic(), allocate),
@@ -113,11 +93,9 @@ class Runner:
     def _peek(
         self, request: pb.Request, payload: Payload, allocate: Allocate
     ) -> tuple[pb.Reply, Payload] | None:
-        return (
-            self.core.peek(request, payload, allocate)
-            if self._size(request, payload) <= _INLINE_BYTES
-            else None
-        )
+        if self._admits_pulls and self._size(request, payload) <= _INLINE_BYTES:
+            return self.core.peek(request, payload, allocate)
+        return None
 
     def _size(self, request: pb.Request, payload: Payload) -> int:
         """Roughly the bytes that an operation moves."""

@@ -225,6 +225,8 @@ if not (pid := os.fork()):
     except pserver.PServerError as error:
         print(error, flush=True)
     client.close()
+    with pserver.connect(client._shards.addresses, mode="read") as own:
+        print(own.table("t").pull([0]).item(), flush=True)
     os._exit(0)
 os.waitpid(pid, 0)
 table.push([0], [[1]])
@@ -233,7 +235,7 @@ print(table.pull([0]).item())
     done = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, cwd=Path(__file__).parents[2]
     )
-    assert "forked from; connect again" in done.stdout and done.stdout.endswith("-2.0\n"), done.stderr
+    assert "forked from; connect again" in done.stdout and done.stdout.endswith("-1.0\n-2.0\n"), done.stderr
 
 
 @linux

@@ -149,8 +149,9 @@ def test_a_restarted_ray_train_worker_resumes(ray, start, pace, tmp_path):
                 storage_path=str(tmp_path / "runs"), failure_config=train.FailureConfig(max_failures=1)
             ),
         ).fit()
-    for rank in range(2):
-        assert (tmp_path / f"rank-{rank}").read_text() == f"{STEPS // 2} {last_line(STEPS)}"
+    # The old rank 0 had sent its part of the open step. If the new rank 1 gets there first, that part counts.
+    for rank, starts in enumerate([(STEPS // 2, STEPS // 2 + 1), (STEPS // 2,)]):
+        assert (tmp_path / f"rank-{rank}").read_text() in [f"{start} {last_line(STEPS)}" for start in starts]
 
 
 def test_the_deployment_page_runs(ray, tmp_path, monkeypatch):

@@ -1,6 +1,10 @@
 """The part format that checkpoints and snapshots share: safetensors files of records, each with a checksum."""
 
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -10,6 +14,10 @@ from . import files
 from .payload import IDS, Records
 from .table_spec import TableSpec
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+_READERS = 2
 PART_BYTES = 8 << 20
 """About how large a part, or a piece of a scan, is."""
 
@@ -44,6 +52,18 @@ def read_part(path: Path, checksum: str) -> Records:
         return dict(safetensors.numpy.load(read_checked(path, checksum)))
     except (safetensors.SafetensorError, KeyError) as error:
         raise ValueError(f"{str(path)!r} is not a safetensors file: {error}") from None
+
+
+def read_ahead(read: Callable[[T], R], listing: Iterable[T]) -> Iterator[R]:
+    """`read` of each item in turn, with the next few being read in other threads."""
+    with ThreadPoolExecutor(_READERS) as pool:
+        running: deque[Future[R]] = deque()
+        for item in listing:
+            running.append(pool.submit(read, item))
+            if len(running) > _READERS:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
 
 
 def check_records(spec: TableSpec, records: Records) -> None:

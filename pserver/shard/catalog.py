@@ -83,8 +83,8 @@ class Catalog:
                 )
             room -= need
 
-    def build(self, info: pb.TableInfo, *, blank: bool = False) -> Table:
-        """A table that is not yet in the catalog."""
+    def build(self, info: pb.TableInfo, *, blank: bool = False, fill: bool = True) -> Table:
+        """A table that is not yet in the catalog. Without `fill`, the caller writes every row before any is read."""
         spec = TableSpec.from_message(info.spec)
 
         def check_memory() -> None:
@@ -94,7 +94,8 @@ class Catalog:
 
         try:
             table = Table(spec, self.shard, self.shards, self.backend)
-            table.fill(check_memory, blank=blank)
+            if fill:
+                table.fill(check_memory, blank=blank)
         except MemoryError as error:
             raise OutOfSpace(f"{spec} does not fit in this shard's memory: {error}") from None
         table.steps, table.written, table.load = info.steps, info.written, info.load

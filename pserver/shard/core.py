@@ -162,7 +162,7 @@ class ShardCore(ShardState):
         for writer, last in state.writers.items():
             self.writers.register(writer, last, now)
         for table in info.tables:
-            self.catalog.put(self.catalog.build(table, blank=True))
+            self.catalog.put(self.catalog.build(table, fill=False))
 
     def rehold(self, part: pb.Part, payload: Payload) -> None:
         """Take back a part that a snapshot held. Its rank may have been fenced since."""

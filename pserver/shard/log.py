@@ -48,6 +48,11 @@ class Log:
                 # The system may have dropped the pages, and would report success the next time.
                 raise ShardBroken(f"the log cannot be synced: {error.strerror}") from error
 
+    def flush(self) -> None:
+        """Write out what is cached, beside appends, so that the syncs that start a new segment find little to do."""
+        if not self._fsync:
+            os.fsync(self._descriptor)
+
     def close(self) -> None:
         for descriptor in (self._descriptor, self._reserve):
             if descriptor >= 0:

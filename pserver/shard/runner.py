@@ -178,6 +178,7 @@ class Runner:
                     self._snapshot_wanted.clear()
 
     async def _snapshot(self, storage: "Storage") -> None:
+        await asyncio.to_thread(storage.log.flush)
         writer = await self._alone(storage.begin_snapshot, slow=lambda: True)
         try:
             while part := await self._alone(writer.image.take):

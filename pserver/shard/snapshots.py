@@ -1,5 +1,6 @@
 """Writes an image to a snapshot folder, and reads one back."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -7,14 +8,16 @@ import numpy as np
 
 from pserver_proto import files
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.parts import read_part, write_part
+from pserver_proto.parts import read_ahead, read_part, write_part
 from pserver_proto.payload import Records
 
 from . import records
+from .catalog import Catalog
 from .core import ShardCore
 from .image import Image
 from .records import RecordReader, StorageError
 from .state import REFUSALS
+from .table import Table
 
 _STATE = "state"
 
@@ -52,6 +55,16 @@ class SnapshotWriter:
         files.remove(self._temporary)
 
 
+def _read_rows(path: Path, catalog: Catalog, file: pb.Snapshot.File) -> tuple[Table, Records]:
+    """A part's table, and what is still to be restored. Dense rows in host memory can go in from any thread."""
+    table, part = catalog.get(file.table), read_part(path / os.path.basename(file.name), file.checksum)
+    table.check_restorable(part)
+    if table.spec.is_dense and catalog.backend.name == "cpu":
+        table.restore(part)
+        return table, {}
+    return table, part
+
+
 def read_snapshot(path: Path, core: ShardCore, now: float) -> None:
     reader = RecordReader(path / _STATE)
     found = list(reader)
@@ -62,11 +75,9 @@ def read_snapshot(path: Path, core: ShardCore, now: float) -> None:
         raise StorageError(f"{str(path)!r} is a snapshot of another shard than the log beside it")
     try:
         core.thaw(state, now)
-        for file in state.files:
-            table = core.catalog.get(file.table)
-            part = read_part(path / os.path.basename(file.name), file.checksum)
-            table.check_restorable(part)
-            table.restore(part)
+        for table, part in read_ahead(functools.partial(_read_rows, path, core.catalog), state.files):
+            if part:
+                table.restore(part)
         core.catalog.recount(core.catalog)
         for message, payload in found[1:]:
             core.rehold(pb.Request.FromString(message).part, payload)

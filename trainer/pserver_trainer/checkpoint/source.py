@@ -2,12 +2,11 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from pserver_kernels.arrays import check_range
 from pserver_proto.errors import CheckpointError
-from pserver_proto.parts import check_records, read_checked, read_part
+from pserver_proto.parts import check_records, read_ahead, read_checked, read_part
 from pserver_proto.payload import Records
 
 from ..protocol.session import mark_of
@@ -43,7 +42,7 @@ class Source:
             self._verified = True
 
     def records(self, table: SavedTable, listing: Sequence[File]) -> Iterator[Records]:
-        """Each part's records, the next being read while one is used."""
+        """Each part's records, checked."""
 
         def read(file: File) -> Records:
             try:
@@ -59,10 +58,4 @@ class Source:
                 raise CheckpointError(f"{file.file}: {error}") from None
             return records
 
-        with ThreadPoolExecutor(1) as pool:
-            ahead = pool.submit(read, listing[0]) if listing else None
-            for following in (*listing[1:], None) if listing else ():
-                assert ahead is not None
-                records = ahead.result()
-                ahead = pool.submit(read, following) if following else None
-                yield records
+        return read_ahead(read, listing)

@@ -69,8 +69,10 @@ def any_block_size(request, monkeypatch):
 
 def graph_of(folder, content, names=("train.txt", "valid.txt", "test.txt")):
     (folder / names[0]).write_bytes(content)
+    # Where one file's header reorders the columns, the others must say their order too.
+    header = [["head", "relation", "tail"]] if content.startswith(b"tail") else []
     for name in names[1:]:
-        (folder / name).write_bytes(text(TRIPLES).encode())
+        (folder / name).write_bytes(text([*header, *TRIPLES]).encode())
     graph = read_graph(folder)
     return [[graph.entities[h], graph.relations[r], graph.entities[t]] for h, r, t in graph.train]
 

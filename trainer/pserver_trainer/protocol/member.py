@@ -112,6 +112,9 @@ class Member:
             self._shards.owe(commit)
         return commit is not None
 
+    def has_mark(self, mark: int) -> bool:
+        return any(mark in marks.marks for marks in self._repeats)
+
     def is_repeat(self, mark: int) -> bool:
         """Whether the job made this assign or load before this process joined. True only once for each."""
         for position, marks in enumerate(self._repeats):

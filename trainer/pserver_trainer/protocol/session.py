@@ -150,13 +150,14 @@ class Session:
     def _is_repeat(self, member: Member, parts: Parts) -> Op[bool]:
         """An assign is not one that the job has made if its table has been made anew since this rank joined."""
         name = parts.rows[0][0].table
-        if name in self._made_anew or not member.is_repeat(parts.mark):
+        if name in self._made_anew or not member.has_mark(parts.mark):
             return False
         if not any(
             table.written for table in sections_of((yield from self.shards.describe()), name).values()
         ):
             self._made_anew.add(name)
-        return name not in self._made_anew
+        # The mark is used up last, so that it is still there for a retry if a shard has not answered.
+        return name not in self._made_anew and member.is_repeat(parts.mark)
 
     def leave(self) -> Op[None]:
         """The network's share of a clean close. A rank with a round still open stays in the job."""

@@ -228,11 +228,17 @@ def test_a_table_too_large_for_memory_is_refused(client):
     assert plain_table(client).count() == 12
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
-@pytest.mark.parametrize("megabytes", [25, 90, pytest.param(4400, marks=pytest.mark.slow)])
-def test_a_large_transfer_is_one_operation(shared_cluster, megabytes, shared_memory):
+@pytest.mark.parametrize(
+    ("megabytes", "shards", "shared_memory"),
+    [
+        *((size, 2, lane) for size in (25, 90) for lane in (True, False)),
+        # Over 2 GiB to one shard. It takes six times that in memory, so there is only one such case.
+        pytest.param(2200, 1, True, marks=pytest.mark.slow),
+    ],
+)
+def test_a_large_transfer_is_one_operation(shared_cluster, megabytes, shards, shared_memory):
     count, dim = megabytes * 250, 1000
-    with pserver.connect(shared_cluster(2), shared_memory=shared_memory) as client:
+    with pserver.connect(shared_cluster(shards), shared_memory=shared_memory) as client:
         table = plain_table(client, height=count, dim=dim)
         values = np.add.outer(np.arange(count, dtype="f4"), np.arange(dim, dtype="f4"))
         table.push(np.arange(count), values)

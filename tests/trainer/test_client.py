@@ -232,7 +232,7 @@ def test_a_table_too_large_for_memory_is_refused(client):
     ("megabytes", "shards", "shared_memory"),
     [
         *((size, 2, lane) for size in (25, 90) for lane in (True, False)),
-        # Over 2 GiB to one shard. It takes six times that in memory, so there is only one such case.
+        # Over 2 GiB to one shard. It takes over 9 GB of memory, so there is only one such case.
         pytest.param(2200, 1, True, marks=pytest.mark.slow),
     ],
 )

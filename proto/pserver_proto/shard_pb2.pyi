@@ -210,20 +210,22 @@ class Setting(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., numbers: _Optional[_Mapping[str, float]] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load")
+    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load", "generation")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     spec: TableSpec
     steps: int
     written: bool
     rows: int
     bytes: int
     load: int
-    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ...) -> None: ...
+    generation: int
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class Rows(_message.Message):
     __slots__ = ("table", "count", "ids_at", "values_at", "number", "complex", "dim", "lr", "layout")
@@ -271,7 +273,7 @@ class Describe(_message.Message):
     def __init__(self, count: _Optional[str] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load")
+    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +284,7 @@ class ShardInfo(_message.Message):
     JOB_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     NEEDS_LOAD_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     lineage: int
@@ -292,29 +295,36 @@ class ShardInfo(_message.Message):
     job: Job
     load: int
     needs_load: bool
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ...) -> None: ...
+    generation: int
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ...) -> None: ...
 
 class Bind(_message.Message):
-    __slots__ = ("cluster", "reset")
+    __slots__ = ("cluster", "reset", "replaces")
     CLUSTER_FIELD_NUMBER: _ClassVar[int]
     RESET_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
     cluster: _containers.RepeatedScalarFieldContainer[int]
     reset: bool
-    def __init__(self, cluster: _Optional[_Iterable[int]] = ..., reset: bool = ...) -> None: ...
+    replaces: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, cluster: _Optional[_Iterable[int]] = ..., reset: bool = ..., replaces: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class CreateTable(_message.Message):
-    __slots__ = ("spec", "check_only")
+    __slots__ = ("spec", "check_only", "generation")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     spec: TableSpec
     check_only: bool
-    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., check_only: bool = ...) -> None: ...
+    generation: int
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., check_only: bool = ..., generation: _Optional[int] = ...) -> None: ...
 
 class DropTable(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "generation")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    generation: int
+    def __init__(self, name: _Optional[str] = ..., generation: _Optional[int] = ...) -> None: ...
 
 class Pull(_message.Message):
     __slots__ = ("rows",)

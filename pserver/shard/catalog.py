@@ -35,6 +35,8 @@ class Catalog:
         self.nbytes = 0
         self.growing = 0
         """How many of the tables take more memory as they are written."""
+        self.generation = 0
+        """Above that of every table that has gone, so that a late request is not taken for a new one."""
 
     def __iter__(self) -> Iterator[Table]:
         return iter(list(self._tables.values()))
@@ -49,7 +51,7 @@ class Catalog:
 
     def put(self, table: Table) -> None:
         self.drop(table.spec.name)
-        self._tables[table.spec.name] = table
+        self._tables[table.spec.name], table.generation = table, self.generation
         self.growing += not table.spec.is_dense
         self.recount([table])
 
@@ -57,6 +59,14 @@ class Catalog:
         if name in self._tables:
             self.growing -= not self._tables.pop(name).spec.is_dense
             self.nbytes -= self._sizes.pop(name)
+            self.generation += 1
+
+    def thaw(self, info: pb.ShardInfo) -> None:
+        """Take a snapshot's tables, whose rows are still to be restored."""
+        self.generation = info.generation
+        for stored in info.tables:
+            self.put(table := self.build(stored, fill=False))
+            table.generation = stored.generation
 
     def recount(self, tables: Iterable[Table]) -> None:
         """Note the size of tables that may have grown."""

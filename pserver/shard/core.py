@@ -138,7 +138,7 @@ class ShardCore(ShardState):
             self.cluster,
         )
         info.device, info.durable = catalog.backend.name, self.journal is not None
-        info.load, info.needs_load = self.load, self.needs_load
+        info.load, info.needs_load, info.generation = self.load, self.needs_load, catalog.generation
         self.rounds.describe(info.job)
         for table in catalog:
             info.tables.append(table.info())
@@ -161,8 +161,7 @@ class ShardCore(ShardState):
         self.holds.loader_seen(now)
         for writer, last in state.writers.items():
             self.writers.register(writer, last, now)
-        for table in info.tables:
-            self.catalog.put(self.catalog.build(table, fill=False))
+        self.catalog.thaw(info)
 
     def rehold(self, part: pb.Part, payload: Payload) -> None:
         """Take back a part that a snapshot held. Its rank may have been fenced since."""

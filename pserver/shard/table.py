@@ -37,7 +37,7 @@ class Table:
     def __init__(self, spec: TableSpec, shard: int, shards: int, backend: Backend) -> None:
         self.spec, self.form = spec, spec.row_format
         self._subject, self._layout = f"{spec}: ids", spec.layout_key(shards)
-        self.steps, self.written, self.load = 0, False, 0
+        self.steps, self.written, self.load, self.generation = 0, False, 0, 0
         self._shard, self._placement = shard, Placement(spec, shards)
         self._lock = FairLock()
         """A pull may run beside one write. This keeps it from the directories, a piece of the write at a time."""
@@ -85,6 +85,7 @@ class Table:
             rows=self.rows.stored,
             bytes=self.nbytes - self.store.growth(self.rows.end) + self.rows.end * self.form.row_bytes,
             load=self.load,
+            generation=self.generation,
         )
 
     def check_layout(self, key: int) -> None:

@@ -13,7 +13,7 @@ def on_bind(shard: ShardState, bind: pb.Bind, _: Payload) -> None:
         raise ClusterMismatch("the cluster's lineages do not have this shard in its place")
     if list(bind.cluster) == shard.cluster:
         return
-    if shard.cluster and not bind.reset:
+    if shard.cluster and not (bind.reset and list(bind.replaces) == shard.cluster):
         raise ClusterMismatch("the shard belongs to another cluster")
     shard.log(bind=bind)
     shard.cluster = list(bind.cluster)
@@ -25,12 +25,18 @@ def on_bind(shard: ShardState, bind: pb.Bind, _: Payload) -> None:
         shard.needs_load = True
 
 
+def _is_current(request: pb.CreateTable | pb.DropTable, generation: int) -> bool:
+    return not request.HasField("generation") or request.generation >= generation
+
+
 def on_create_table(shard: ShardState, create: pb.CreateTable, _: Payload) -> None:
     spec, info = TableSpec.from_message(create.spec), pb.TableInfo(spec=create.spec)
     if existing := shard.catalog.find(spec.name):
         if difference := existing.spec.differences(spec, shard.catalog.shards):
             raise TableConflict(f"{spec} exists with another spec: {difference}")
         return
+    if not _is_current(create, shard.catalog.generation):
+        raise TableConflict(f"{spec} was not created, as tables were dropped meanwhile; try again")
     shard.check_loaded()
     shard.catalog.check_fit([info])
     if not create.check_only:
@@ -40,7 +46,8 @@ def on_create_table(shard: ShardState, create: pb.CreateTable, _: Payload) -> No
 
 
 def on_drop_table(shard: ShardState, drop: pb.DropTable, _: Payload) -> None:
-    if table := shard.catalog.find(drop.name):
+    table = shard.catalog.find(drop.name)
+    if table and _is_current(drop, table.generation):
         shard.check_writable()
         if any(change.table is table for held in shard.rounds.held.values() for change in held.changes):
             raise JobConflict(f"{table.spec} is part of a step that is under way")
@@ -48,6 +55,9 @@ def on_drop_table(shard: ShardState, drop: pb.DropTable, _: Payload) -> None:
         shard.abandon_image()
         shard.catalog.drop(drop.name)
         shard.rounds.forget_assigns(drop.name)
+    elif _is_current(drop, shard.catalog.generation):
+        shard.log(drop_table=drop, essential=True)
+        shard.catalog.generation += 1  # A CreateTable may still be on its way.
 
 
 def on_pin(shard: ShardState, pin: pb.Pin, _: Payload) -> None:

@@ -112,16 +112,15 @@ class Member:
             self._shards.owe(commit)
         return commit is not None
 
-    def has_mark(self, mark: int) -> bool:
-        return any(mark in marks.marks for marks in self._repeats)
+    def earlier(self, mark: int) -> pb.Marks | None:
+        """The round in which the job made this assign or load before this process joined, if it did."""
+        return next((marks for marks in self._repeats if mark in marks.marks), None)
 
     def is_repeat(self, mark: int) -> bool:
-        """Whether the job made this assign or load before this process joined. True only once for each."""
-        for position, marks in enumerate(self._repeats):
-            if mark in marks.marks:
-                del self._repeats[position]
-                return True
-        return False
+        """Whether there is an `earlier` round, which this uses up."""
+        if (marks := self.earlier(mark)) is not None:
+            self._repeats.remove(marks)
+        return marks is not None
 
     def settle(self) -> Op[None]:
         """Finish the round that was interrupted, if there is one."""

@@ -94,7 +94,9 @@ class Session:
         shards, mismatch = self.shards, self.shards.mismatch
         shards.mismatch = ""
         try:
-            yield from shards.ask(shards.each(bind=pb.Bind(cluster=shards.lineages, reset=True)))
+            infos = yield from shards.describe()
+            binds = [pb.Bind(cluster=shards.lineages, reset=True, replaces=info.cluster) for info in infos]
+            yield from shards.ask({shard: Message(pb.Request(bind=bind)) for shard, bind in enumerate(binds)})
             yield from self._start_over()
         except BaseException:
             shards.mismatch = mismatch
@@ -150,7 +152,7 @@ class Session:
     def _is_repeat(self, member: Member, parts: Parts) -> Op[bool]:
         """An assign is not one that the job has made if its table has been made anew since this rank joined."""
         name = parts.rows[0][0].table
-        if name in self._made_anew or not member.has_mark(parts.mark):
+        if name in self._made_anew or member.earlier(parts.mark) is None:
             return False
         if not any(
             table.written for table in sections_of((yield from self.shards.describe()), name).values()

@@ -1,12 +1,13 @@
 """Creating, finding and dropping tables, so that a table is on every shard or on none."""
 
+import functools
 from collections.abc import Sequence
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import ClusterMismatch, OutOfSpace, TableConflict, TableNotFound
 from pserver_proto.table_spec import TableSpec
 
-from .shards import Op, Shards
+from .shards import Message, Messages, Op, Shards
 
 
 def sections_of(infos: Sequence[pb.ShardInfo], name: str) -> dict[int, pb.TableInfo]:
@@ -15,7 +16,23 @@ def sections_of(infos: Sequence[pb.ShardInfo], name: str) -> dict[int, pb.TableI
 
 def open_table(shards: Shards, name: str, wanted: TableSpec | None, *, may_create: bool) -> Op[TableSpec]:
     """The table's spec. With `wanted`, that spec, once the table is known to match it or has been made."""
-    infos = yield from shards.describe()
+    started, infos = shards.clock(), (yield from shards.describe())
+    while True:
+        try:
+            return (yield from _open(shards, infos, name, wanted, may_create))
+        except TableConflict:
+            # The drop of any table makes a shard refuse the creates that were under way.
+            generations, infos = [info.generation for info in infos], (yield from shards.describe())
+            if (
+                generations == [info.generation for info in infos]
+                or shards.clock() - started > shards.step_timeout
+            ):
+                raise
+
+
+def _open(
+    shards: Shards, infos: Sequence[pb.ShardInfo], name: str, wanted: TableSpec | None, may_create: bool
+) -> Op[TableSpec]:
     found = sections_of(infos, name)
     if found and len(found) < shards.count and any(table.written for table in found.values()):
         # The shards answered at different moments, so look again before calling the table damaged.
@@ -33,18 +50,21 @@ def open_table(shards: Shards, name: str, wanted: TableSpec | None, *, may_creat
         names = sorted({table.spec.name for table in infos[0].tables})
         raise TableNotFound(f"there is no table {name!r}; the shards have {names[:20] or 'none'}")
     if len(found) < shards.count:
-        yield from _create(shards, stored or spec)
+        yield from _create(shards, infos, stored or spec)
     return spec
 
 
-def _create(shards: Shards, spec: TableSpec) -> Op[None]:
+def _create(shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec) -> Op[None]:
+    def creates(some: Sequence[pb.ShardInfo], *, check_only: bool = False) -> Messages:
+        create = functools.partial(pb.CreateTable, spec=spec.to_message(), check_only=check_only)
+        return {i.index: Message(pb.Request(create_table=create(generation=i.generation))) for i in some}
+
     spec.section_heights(shards.count)
-    message = spec.to_message()
-    yield from shards.ask(shards.each(create_table=pb.CreateTable(spec=message, check_only=True)))
+    yield from shards.ask(creates(infos, check_only=True))
     # Of two specs that are sent at once, shard 0 picks one.
-    yield from shards.ask(shards.each([0], create_table=pb.CreateTable(spec=message)))
+    yield from shards.ask(creates(infos[:1]))
     try:
-        yield from shards.ask(shards.each(range(1, shards.count), create_table=pb.CreateTable(spec=message)))
+        yield from shards.ask(creates(infos[1:]))
     except OutOfSpace:
         if len(sections_of((yield from shards.describe()), spec.name)) < shards.count:
             yield from drop_table(shards, spec.name)
@@ -53,7 +73,8 @@ def _create(shards: Shards, spec: TableSpec) -> Op[None]:
 
 def drop_table(shards: Shards, name: str) -> Op[None]:
     yield from shards.settle()
-    yield from shards.ask(shards.each(drop_table=pb.DropTable(name=name)))
+    drops = [pb.DropTable(name=name, generation=info.generation) for info in (yield from shards.describe())]
+    yield from shards.ask({shard: Message(pb.Request(drop_table=drop)) for shard, drop in enumerate(drops)})
 
 
 def count_rows(shards: Shards, name: str) -> Op[int]:

@@ -25,6 +25,7 @@ bench: .venv/bench
 lint: .venv/lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 proto: .venv-proto/ready

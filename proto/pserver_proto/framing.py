@@ -7,21 +7,23 @@ copies that the protobuf library would make.
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
-from pserver_kernels.arrays import aligned_bytes
+from pserver_kernels.arrays import address_of, aligned_bytes
 
 from . import shard_pb2 as pb
+from .parcels import OPENING, PAYLOAD_TAG, seal
 from .payload import EMPTY, Payload
 
 M = TypeVar("M", pb.Request, pb.Reply)
 
 CHUNK_BYTES = 2 << 20
-_PAYLOAD_TAG = 0x0A
+_NOTHING = memoryview(b"")
 
 
 def _payload_prefix(size: int) -> bytearray:
-    prefix = bytearray([_PAYLOAD_TAG])
+    prefix = bytearray([PAYLOAD_TAG])
     while size > 0x7F:
         prefix.append(size & 0x7F | 0x80)
         size >>= 7
@@ -29,14 +31,17 @@ def _payload_prefix(size: int) -> bytearray:
     return prefix
 
 
-def frames(message: M, payload: Payload, chunk: int = CHUNK_BYTES) -> Iterator[bytes]:
-    """The serialized messages of one operation. `message` is read now, and `payload` as they are taken."""
+def frames(message: M, payload: Payload, chunk: int = CHUNK_BYTES) -> tuple[int, Iterator[bytes]]:
+    """How many messages an operation takes, and those. `message` is read now, and `payload` as they are taken."""
     message.payload_size = len(payload)
     header = message.SerializeToString()
     if message.in_lane or not len(payload):
-        return iter((header,))
-    pieces = (payload.data[start : start + chunk] for start in range(0, len(payload), chunk))
-    return (
+        return 1, iter((header,))
+    if whole := seal(payload, header):
+        return 1, iter((whole,))
+    starts = range(0, len(payload), chunk)
+    pieces = (payload.data[start : start + chunk] for start in starts)
+    return len(starts), (
         b"".join((_payload_prefix(len(piece)), piece, b"" if index else header))
         for index, piece in enumerate(pieces)
     )
@@ -44,27 +49,31 @@ def frames(message: M, payload: Payload, chunk: int = CHUNK_BYTES) -> Iterator[b
 
 def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
     """A message without its payload field, and that field."""
-    rest, chunk = memoryview(data), memoryview(b"")
-    if len(data) > 1 and data[0] == _PAYLOAD_TAG:
+    rest, chunk, at = data, _NOTHING, len(OPENING) if data.startswith(OPENING) else 0
+    if len(data) > at and data[at] == PAYLOAD_TAG:
         size = 0
-        for start, byte in enumerate(data[1:6], start=2):
-            size |= (byte & 0x7F) << 7 * (start - 2)
+        for place, byte in enumerate(data[at + 1 : at + 6]):
+            size |= (byte & 0x7F) << 7 * place
             if byte < 0x80:
-                if start + size <= len(data):
-                    chunk, rest = rest[start : start + size], rest[start + size :]
+                if (end := at + place + 2 + size) <= len(data):
+                    chunk, rest = memoryview(data)[end - size : end], data[end:]
                 break
     try:
-        message = kind.FromString(bytes(rest))
+        message = kind.FromString(rest)
     except DecodeError as error:
         raise ValueError(f"the message is not a valid {kind.__name__}: {error}") from None
     if message.payload:
         chunk = memoryview(message.payload)
         message.ClearField("payload")
+    message.ClearField("padding")
     return message, chunk
 
 
 class Assembler(Generic[M]):
-    """Takes a stream's messages and gives back whole operations. After an error the stream is of no use."""
+    """Takes a stream's messages and gives back whole operations, whose payloads may be read-only.
+
+    After an error the stream is of no use.
+    """
 
     def __init__(self, kind: type[M], admit: Callable[[int], object] = lambda _: None) -> None:
         """`admit` sees each payload's size before it is allocated, and may raise."""
@@ -85,6 +94,10 @@ class Assembler(Generic[M]):
             if not size or message.in_lane:
                 return message, EMPTY
             self._admit(size)
+            if size == len(chunk) and data.startswith(OPENING):
+                arrived = np.frombuffer(chunk, np.uint8)
+                if not address_of(arrived) % 8:
+                    return message, arrived
             self._head, self._payload, self._filled = message, aligned_bytes(size), 0
         elif message.ByteSize():
             raise ValueError(

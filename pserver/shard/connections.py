@@ -12,6 +12,7 @@ from pserver_proto.errors import OutOfSpace
 from pserver_proto.framing import CHUNK_BYTES
 from pserver_proto.lanes import HALF_BYTES, Lane, create_lane
 from pserver_proto.limits import size_text
+from pserver_proto.parcels import outgoing
 from pserver_proto.payload import Payload
 
 from .stats import Stats
@@ -64,7 +65,7 @@ class Connection:
     def allocate(self, size: int) -> Payload:
         """For a reply, which takes the request's place in the count of pending bytes."""
         self._owner.admit(size, self._held)
-        return aligned_bytes(size)
+        return outgoing(size)
 
     def allocate_in_lane(self, size: int) -> Payload:
         if self._lane is None or size > HALF_BYTES:

@@ -39,8 +39,15 @@ class ShardCore(ShardState):
         self.operation_limit = UNLIMITED
 
     def handle(
-        self, request: pb.Request, payload: Payload, now: float, allocate: Allocate = aligned_bytes
+        self,
+        request: pb.Request,
+        payload: Payload,
+        now: float,
+        allocate: Allocate = aligned_bytes,
+        *,
+        defer: bool = False,
     ) -> tuple[pb.Reply, Payload]:
+        """With `defer`, a write is checked and logged, and the caller must `catch_up` before it calls again."""
         self.now, reply = now, pb.Reply()
         try:
             result = self._run(request, payload, reply, allocate)
@@ -50,6 +57,8 @@ class ShardCore(ShardState):
             if not isinstance(error, REFUSALS):
                 raise
             reply, result = pb.Reply(failure=to_failure(error)), EMPTY
+        if self.unapplied and not defer:
+            self.catch_up()
         self.report(reply)
         return reply, result
 
@@ -81,6 +90,7 @@ class ShardCore(ShardState):
         self.now, self.replaying = now, True
         try:
             self._run(change, payload, pb.Reply(), aligned_bytes)
+            self.catch_up()
         finally:
             self.catalog.limit, self.replaying = limit, False
 

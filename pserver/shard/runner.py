@@ -70,11 +70,16 @@ class Runner:
         while True:
             if answer := self._peek(request, payload, allocate):
                 return answer
-            reply, result = await self._alone(
-                lambda: self.core.handle(request, payload, time.monotonic(), allocate),
-                slow=lambda: name in _SLOW_OPERATIONS or self._size(request, payload) > _INLINE_BYTES,
-                admits_pulls=self._on_cpu and name in _BESIDE_PULLS and not request.HasField("commit"),
-            )
+            if self._lock.locked() or self._is_slow(request, name, payload):
+                reply, result = await self._alone(
+                    lambda: self.core.handle(request, payload, time.monotonic(), allocate),
+                    slow=lambda: self._is_slow(request, name, payload),
+                    admits_pulls=self._on_cpu and name in _BESIDE_PULLS and not request.HasField("commit"),
+                )
+            else:
+                reply, result = self._inline(
+                    lambda: self.core.handle(request, payload, time.monotonic(), allocate, defer=True)
+                )
             if name == "part" and not reply.HasField("failure"):
                 self.stats.arrived(request.part, reply.round, time.monotonic())
             self._after(reply)
@@ -97,6 +102,15 @@ class Runner:
             return self.core.peek(request, payload, allocate)
         return None
 
+    def catch_up(self) -> None:
+        """Apply the write that was last answered. Every operation does so first, so this only saves it the wait."""
+        if self.core.unapplied and not self._lock.locked():
+            with contextlib.suppress(ShardBroken):  # The shard is stopping, and answers nothing more.
+                self._inline(lambda: None)
+
+    def _is_slow(self, request: pb.Request, name: str | None, payload: Payload) -> bool:
+        return name in _SLOW_OPERATIONS or self._size(request, payload) > _INLINE_BYTES
+
     def _size(self, request: pb.Request, payload: Payload) -> int:
         """Roughly the bytes that an operation moves."""
         size = len(payload)
@@ -114,16 +128,28 @@ class Runner:
         self, work: Callable[[], T], slow: Callable[[], bool] = lambda: False, *, admits_pulls: bool = False
     ) -> T:
         await self._lock.acquire()
-        if slow():
+        running = None
+        try:
+            if not self._inline(slow):
+                return self._inline(work)
             self._admits_pulls = admits_pulls
             running = asyncio.get_running_loop().run_in_executor(self._worker, self._guarded, work)
-            # The lock is held until the thread is done, even if the caller is cancelled.
-            running.add_done_callback(lambda _: self._release())
-            return await asyncio.shield(running)
+        finally:
+            if running is None:
+                self._release()
+        # The lock is held until the thread is done, even if the caller is cancelled.
+        running.add_done_callback(lambda _: self._release())
+        return await asyncio.shield(running)
+
+    def _inline(self, work: Callable[[], T]) -> T:
+        """Work on the loop itself, while no thread has the core."""
         try:
+            if self.core.unapplied:
+                self._guarded(self.core.catch_up)
             return self._guarded(work)
         finally:
-            self._release()
+            if self.failure:
+                self.stopping.set()
 
     def _guarded(self, work: Callable[[], T]) -> T:
         if self.failure:

@@ -54,7 +54,17 @@ def serve(settings: Settings) -> None:
     if settings.parent_fd is not None:
         threading.Thread(target=_stop_with_parent, args=(settings.parent_fd,), daemon=True).start()
     _tune_process()
-    asyncio.run(_run(settings, access, settings.kernel_threads(loopback=loopback)))
+    with asyncio.Runner(loop_factory=_new_loop) as runner:
+        runner.run(_run(settings, access, settings.kernel_threads(loopback=loopback)))
+
+
+def _new_loop() -> asyncio.AbstractEventLoop:
+    """uvloop takes less CPU for each message. A source tree without it still serves."""
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
 
 
 def _tune_process() -> None:

@@ -119,9 +119,11 @@ class Service:
             reply.limit, connection.greeted = self._connections.limit, True
         if request.want_lane:
             connection.offer_lane(reply)
-        for frame in frames(reply, result):
+        for frame in frames(reply, result)[1]:
             connection.hold(len(result), waiting=True)
             await context.write(frame)
+        if self.runner:
+            self.runner.catch_up()
         return True
 
     async def _call(self, data: bytes, context: Any) -> bytes:
@@ -135,7 +137,7 @@ class Service:
             return self._refusal(error)
         role = self._access.role(context.invocation_metadata())
         reply, payload = await self._answer(*operation, role, context, _within(_MAX_CALL_PAYLOAD, "Call"))
-        return next(frames(reply, payload, MAX_MESSAGE_BYTES))
+        return next(frames(reply, payload, MAX_MESSAGE_BYTES)[1])
 
     async def _lookup(self, lookup: pb.LookupRequest, context: Any) -> pb.LookupReply:
         ids = np.array(lookup.ids, np.int64)

@@ -43,6 +43,16 @@ class ShardState:
         self.now, self.replaying = 0.0, False
         self.acting = False
         """Whether a change is in the log but not yet in the tables."""
+        self.unapplied: tuple[Change, ...] = ()
+        """An accepted write. Nothing may look at the tables until `catch_up` has applied it."""
+
+    def catch_up(self) -> None:
+        accepted, self.unapplied = self.unapplied, ()
+        try:
+            changes.apply(accepted, 1)
+            self.recount(accepted)
+        except Exception as error:
+            raise ShardBroken(f"a logged change could not be applied: {error!r}") from error
 
     def log(self, data: Payload = EMPTY, *, essential: bool = False, **change: Any) -> None:
         """The point of no return: once acknowledged, the client will not send this change again."""

@@ -7,7 +7,6 @@ from pserver_proto.errors import Busy, JobConflict, OutOfSpace
 from pserver_proto.jobs import describe_job
 from pserver_proto.payload import Payload
 
-from . import changes
 from .rounds import HeldPart
 from .state import REFUSALS, ShardState
 
@@ -48,9 +47,7 @@ def on_write(shard: ShardState, write: pb.Write, payload: Payload) -> None:
             # It is a copy that is kept, since the error's traceback would keep the payload.
             writer.refused, writer.refusal = write.number, copy.copy(error)
         raise
-    changes.apply(prepared, 1)
-    shard.recount(prepared)
-    writer.last, writer.refusal = write.number, None
+    shard.unapplied, writer.last, writer.refusal = prepared, write.number, None
 
 
 def on_retire(shard: ShardState, retire: pb.Retire, _: Payload) -> None:

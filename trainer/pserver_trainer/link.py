@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import grpc
 
-from pserver_kernels.arrays import aligned_bytes
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import AccessDenied, PServerError, ShardUnavailable
 from pserver_proto.framing import Assembler, frames
 from pserver_proto.lanes import HALF_BYTES, Lane, find_lane
 from pserver_proto.limits import size_text
+from pserver_proto.parcels import outgoing
 from pserver_proto.payload import Payload
 
 from .credentials import Credentials
@@ -42,7 +42,10 @@ class Link:
         self._waiting = self._cancelled = False
         self._last_error = ""
         self._limit = math.inf
-        self.sending = False
+        self._unwanted = 0
+        """How many answers to posted requests come before the one that is awaited."""
+        self.unsent = 0
+        """How many of the frames have yet to be sent."""
 
     def allocate(self, size: int) -> Payload:
         """A buffer for the next message, which will need no copying if it can be in the lane."""
@@ -51,12 +54,22 @@ class Link:
                 f"{self._name} would be sent {size_text(size)}, over its limit of {size_text(self._limit)}; "
                 "send fewer rows at once, or raise --max-pending"
             )
-        return self._lane.requests[:size] if self._lane and size <= HALF_BYTES else aligned_bytes(size)
+        return self._lane.requests[:size] if self._lane and size <= HALF_BYTES else outgoing(size)
 
     def start(self, message: Message, patience: float) -> None:
         self._patience, self._silence, self._most_chunks = patience, 0.0, 0
         self._pause, self._last_error = _FIRST_RETRY_SECONDS, ""
         self._begin(message)
+
+    def post(self, request: pb.Request) -> None:
+        """Send a request with no payload, if a stream is open, and pass over its answer later."""
+        if self._stream and not self._unwanted:
+            try:
+                self._unwanted = 1
+                self._stream.send(request.SerializeToString())
+            except BaseException:
+                self.close()  # Whether an answer will come is unknown.
+                raise
 
     def _begin(self, message: Message) -> None:
         if self._cancelled:
@@ -68,7 +81,7 @@ class Link:
         self._stream = self._stream or open_stream(
             self._credentials.channel(self._address), self._credentials.metadata
         )
-        self._frames, self.sending = frames(request, message.payload), True
+        self.unsent, self._frames = frames(request, message.payload)
         self.advance()
 
     def advance(self) -> Answer | None:
@@ -76,10 +89,12 @@ class Link:
         stream, whole, self._waiting = self._stream, None, True
         assert stream is not None
         try:
-            if self.sending and (frame := next(self._frames, None)) is not None:
-                stream.send(frame)
-            elif self.sending:
-                self.sending = False
+            if self.unsent:
+                self.unsent -= 1
+                stream.send(next(self._frames), last=not self.unsent)
+            elif self._unwanted:
+                stream.receive()
+                self._unwanted -= 1
             else:
                 whole = self._assembler.feed(stream.receive())
         except StreamBroken as error:
@@ -125,7 +140,7 @@ class Link:
             self.close()
 
     def close(self) -> None:
-        stream, self._stream, self._lane = self._stream, None, None
+        stream, self._stream, self._lane, self._unwanted = self._stream, None, None, 0
         if stream:
             stream.close()
 

@@ -23,8 +23,11 @@ class StreamBroken(Exception):
 
 
 class Stream(Protocol):
-    def send(self, frame: bytes) -> None:
-        """Wait for the frame before this one to be taken. If the stream is broken, `receive` says why."""
+    def send(self, frame: bytes, *, last: bool = False) -> None:
+        """Wait for the frame before this one to be taken. If the stream is broken, `receive` says why.
+
+        After the `last` frame, the caller must receive before it sends again.
+        """
 
     def receive(self) -> bytes: ...
 
@@ -72,9 +75,9 @@ class DirectStream:
         self._exact = True
         """Whether `_due` is known to be right."""
 
-    def _start(self, operation: Any, tag: str) -> None:
+    def _start(self, tag: str, *operations: Any) -> None:
         self._exact = False
-        if self._call.operate((operation,), tag):
+        if self._call.operate(operations, tag):
             self._due.add(tag)
         self._exact = True
 
@@ -88,12 +91,17 @@ class DirectStream:
 
     def _read_ahead(self) -> None:
         if "receive" not in self._due and "receive" not in self._done:
-            self._start(self._receive_operation(0), "receive")
+            self._start("receive", self._receive_operation(0))
 
-    def send(self, frame: bytes) -> None:
-        self._wait("send")
-        self._start(self._send_operation(frame, 0), "send")
-        self._read_ahead()
+    def send(self, frame: bytes, *, last: bool = False) -> None:
+        if "send" in self._due:
+            self._wait("send")
+        if last and "receive" not in self._due and "receive" not in self._done:
+            # As one batch, the two end in one event, and wake this thread once.
+            self._start("receive", self._receive_operation(0), self._send_operation(frame, 0))
+        else:
+            self._start("send", self._send_operation(frame, 0))
+            self._read_ahead()
 
     def receive(self) -> bytes:
         self._read_ahead()
@@ -135,7 +143,7 @@ class PublicStream:
             yield frame
             self._free.release()
 
-    def send(self, frame: bytes) -> None:
+    def send(self, frame: bytes, *, last: bool = False) -> None:
         if not self._call.done():
             self._free.acquire()
             self._outbox.put(frame)

@@ -93,14 +93,19 @@ class Transport:
     def _exchange(self, links: list[Link], messages: Messages, timeout: float) -> Answers:
         self.check_usable()
         try:
+            waiting, answers = [], {}
             for shard, message in messages.items():
-                links[shard].start(message, timeout)
+                if message.awaited:
+                    links[shard].start(message, timeout)
+                    waiting.append(shard)
+                else:
+                    links[shard].post(message.request)
             # Shards take turns a chunk at a time, and no answer is awaited while there is more to send.
-            answers: Answers = {}
-            while waiting := [shard for shard in messages if shard not in answers]:
-                for shard in [shard for shard in waiting if links[shard].sending] or waiting:
+            while waiting:
+                for shard in [shard for shard in waiting if links[shard].unsent] or tuple(waiting):
                     if answer := links[shard].advance():
                         answers[shard] = answer
+                        waiting.remove(shard)
             return answers
         except BaseException:
             for shard, message in messages.items():

@@ -25,6 +25,9 @@ from .writer import Writer
 Mode: TypeAlias = Literal["async", "sync", "read"]
 logger = logging.getLogger("pserver")
 
+_WORTH_A_MESSAGE = 256 << 10
+"""The bytes for each shard from which applying a step takes longer than a message does."""
+
 
 class Parts(NamedTuple):
     """A write, cut by shard."""
@@ -148,6 +151,9 @@ class Session:
             if commit.refusal:
                 refused: type[PServerError] = OutOfSpace if commit.out_of_space else StepRefused
                 raise refused(f"{'an assign' if assign else f'step {step}'} was refused: {commit.refusal}")
+            # Every rank knows of the commit at about the same time, so one is enough to send it.
+            if not self.member.rank and sum(map(len, parts.payloads)) >= _WORTH_A_MESSAGE * self.shards.count:
+                yield from self.shards.hasten_commit()
 
     def _is_repeat(self, member: Member, parts: Parts) -> Op[bool]:
         """An assign is not one that the job has made if its table has been made anew since this rank joined."""

@@ -32,6 +32,8 @@ class Message:
     payload: Payload = field(default_factory=lambda: EMPTY)
     in_doubt: bool = False
     """The driver sets this when a copy may have reached the shard and got no answer."""
+    awaited: bool = True
+    """If not, the driver may drop the message, and gives neither an answer nor an error."""
 
 
 class Answer(NamedTuple):
@@ -103,6 +105,13 @@ class Shards:
         """Have a decided round ride on the next message to each shard."""
         if self._commit is None or (commit.run, commit.round) > (self._commit.run, self._commit.round):
             self._commit = commit
+
+    def hasten_commit(self) -> Op[None]:
+        """Let the shards apply the owed round while the trainer goes on. It still rides on the next message."""
+        yield {
+            shard: Message(pb.Request(commit=self._commit, lineage=lineage), awaited=False)
+            for shard, lineage in enumerate(self.lineages)
+        }
 
     def forget_commit(self) -> None:
         self._commit = None

@@ -32,6 +32,7 @@ CONTESTANTS = {
     "nn.Embedding, in process": ("torch", "torch_local", None),
     "bare socket, no arithmetic": (None, "bare_socket", None),
 }
+REPEATED = ("pserver", "torch RPC")
 FIGURES = ("mean_ms", "median_ms", "p99_ms", "cpu_ms_per_step", "memory_mib")
 
 
@@ -60,17 +61,22 @@ def run(name, workload, args):
     return result | {"memory_mib": sum(result["server_rss_mib"]) + result["trainer_rss_mib"]}
 
 
-def print_table(workload, results):
+def ratio_text(name, results, runs):
+    """Of the mean step times, and if there were several rounds, the least and the greatest of one round."""
+    ours = "pserver, one host" if "one host" in name or "in process" in name else "pserver, TCP"
+    if ours not in results or name.startswith("pserver"):
+        return ""
+    text = f"{results[name]['mean_ms'] / results[ours]['mean_ms']:.2f}"
+    each = [peer["mean_ms"] / own["mean_ms"] for peer, own in zip(runs[name], runs[ours], strict=False)]
+    return f"{text} ({min(each):.1f} to {max(each):.1f})" if len(each) > 1 else text
+
+
+def print_table(workload, results, runs):
     print(
         f"\n| `{workload}` | mean ms | median | p99 | CPU ms | MiB | mean over pserver's |\n|---|{'--:|' * 6}"
     )
     for name, result in results.items():
-        ours = results.get(
-            "pserver, one host" if "one host" in name or "in process" in name else "pserver, TCP"
-        )
-        ratio = (
-            f"{result['mean_ms'] / ours['mean_ms']:.2f}" if ours and not name.startswith("pserver") else ""
-        )
+        ratio = ratio_text(name, results, runs)
         times = " | ".join(f"{result[figure]:.3g}" for figure in FIGURES[:-1])
         print(f"| {name} | {times} | {result['memory_mib']:.0f} | {ratio} |", flush=True)
 
@@ -109,18 +115,22 @@ def main():
         "--only", nargs="+", default=[""], metavar="TEXT", help="contestants whose name has this"
     )
     parser.add_argument("--seconds", type=float, default=5)
-    parser.add_argument("--rounds", type=int, default=1, help="run all this often, and report medians")
+    parser.add_argument(
+        "--rounds", type=int, default=1, help="run pserver and torch RPC this often, and report medians"
+    )
     parser.add_argument("--environments", type=Path, default=HERE.parent / ".venv-peers")
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
     names, results = [name for name in CONTESTANTS if any(text in name for text in args.only)], {}
     for workload in args.workloads:
-        rounds = [{name: run(name, workload, args) for name in names} for _ in range(args.rounds)]
+        runs = {name: [] for name in names}
+        for name in names + [name for name in names if name.startswith(REPEATED)] * (args.rounds - 1):
+            runs[name].append(run(name, workload, args))
         results[workload] = {
-            name: {figure: statistics.median(each[name][figure] for each in rounds) for figure in FIGURES}
+            name: {figure: statistics.median(each[figure] for each in runs[name]) for figure in FIGURES}
             for name in names
         }
-        print_table(workload, results[workload])
+        print_table(workload, results[workload], runs)
     if args.chart:
         draw(results, args.chart)
 

@@ -1,6 +1,7 @@
 """How a step's cost grows with shards, trainers, ids and height, and how long starting takes."""
 
 import argparse
+import contextlib
 import statistics
 import subprocess
 import sys
@@ -32,6 +33,23 @@ def one_trainer(label, args, shards=2, height=HEIGHT, count=COUNT):
         f"| {label} | {timed.ms:.3g} | {timed.cpu_ms:.3g} | {timed.cpu_ms - trainer:.3g} | {grown} |",
         flush=True,
     )
+
+
+def with_threads(args):
+    """One shard, so that a second core is free for it."""
+    batches, grad = make_batches("wide", batches=8)
+    with contextlib.ExitStack() as stack:
+        timings = {}
+        for threads in (1, 2):
+            client, pids = stack.enter_context(connected(1, {"serve_args": [f"--threads={threads}"]}))
+            timings[threads] = Timed(
+                checked_step(client, make_table(client, "wide"), batches[0], grad), batches, pids
+            )
+        take_turns(timings.values(), 2 * args.seconds)
+    for threads, timed in timings.items():
+        print(
+            f"`wide` on one shard with --threads {threads}: {timed.ms:.3g} ms a step, {timed.cpu_ms:.3g} of CPU"
+        )
 
 
 def many_trainers(trainers, cluster, batches, grad):
@@ -91,6 +109,7 @@ def main():
             many_trainers(trainers, cluster, batches, grad)
 
     print()
+    with_threads(args)
     for module in ("numpy", "pserver"):
         seconds = median_seconds(
             lambda m=module: subprocess.run([sys.executable, "-c", f"import {m}"]).check_returncode

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import pserver_kernels
+from pserver_kernels.backend import get_backend
 from pserver_kernels.cpu import halves, threads
 from pserver_kernels.cpu.ids import distinct, shuffle
 from pserver_kernels.cpu.index import IdIndex
@@ -22,6 +23,17 @@ def test_distinct_lists_ids_in_order_of_first_appearance(count):
     found = distinct(ids)
     assert found.ids.tolist() == list(dict.fromkeys(ids.tolist())) == ids[found.first].tolist()
     assert np.array_equal(found.ids[found.inverse], ids)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("width", [1, 4, 7, 8, 9, 16, 17, 32, 33, 300])
+def test_rows_of_every_size_are_taken_and_summed_as_numpy_does(width, dtype):
+    rng, backend = np.random.default_rng(width), get_backend("cpu")
+    ids, values = rng.permutation(np.arange(100) % 30), rng.standard_normal((100, width)).astype(dtype)
+    expected = np.zeros((30, width), dtype)
+    np.add.at(expected, ids, values)
+    assert np.array_equal(backend.take(values, ids), values[ids])
+    assert np.array_equal(backend.merge(ids, values)[1], expected)
 
 
 @pytest.mark.parametrize("height", [1, 2, 3, 64, 65, 1000])

@@ -6,7 +6,8 @@ batch has one block a shard, so the same kernels serve both. A layout is `[shift
 
 import contextlib
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numba import types
@@ -14,6 +15,8 @@ from numba import types
 from ..arrays import CACHE_LINE, HostArray, Indices, address_of, aligned_bytes
 from .jit import I64, NONE, helper, kernel, reads, writes
 from .lanes import pointer, prefetch, row_loop
+
+T = TypeVar("T")
 
 ONE_BLOCK = 62
 BLOCK_BYTES = 64 << 20
@@ -82,17 +85,16 @@ def locate(layout: Indices, slot: int) -> int:
 
 
 @helper
-def look_ahead(layout: Indices, slots: Indices, i: int, size: int) -> None:
-    """Prefetch the first `size` bytes of the row that the loop will reach soon."""
+def look_ahead(layout: Indices, slots: Indices, i: int, size: int, offset: int = 0) -> None:
+    """Prefetch `size` bytes of the row that the loop will reach soon."""
     ahead = i + (AHEAD if size <= _SHORT_ROW_BYTES else AHEAD // 3)
     if ahead < len(slots):
         slot = slots[np.uint64(ahead)]
         if slot >= 0:
-            start = locate(layout, slot)
-            line, end = start & -CACHE_LINE, start + min(size, _PREFETCH_BYTES)
-            while line < end:
-                prefetch(line)
-                line += CACHE_LINE
+            start, wanted = locate(layout, slot) + offset, min(size, _PREFETCH_BYTES)
+            for line in range(0, wanted, CACHE_LINE):
+                prefetch(start + line)
+            prefetch(start + wanted - 1)
 
 
 _copy_words = row_loop(lambda _, target, source: [source])
@@ -111,12 +113,31 @@ def start_of(array: HostArray) -> int:
     return np.int64(array.ctypes.data)  # type: ignore[return-value]
 
 
-@kernel(I64(reads(I64), I64, reads(I64), writes(types.uint8, 2)))
-def gather(layout: Indices, offset: int, slots: Indices, out: HostArray) -> int:
-    """Returns how many slots were negative, and so skipped."""
-    size, target, skipped = out.shape[1], start_of(out), 0
+def for_short_rows(loop: Callable[..., T]) -> Callable[..., T]:
+    """Make a helper of `loop(size, *rest)`, with a copy of its own for each of the usual short row sizes.
+
+    A row of a size that is known when compiling needs no inner loops, which would take longer than the row.
+    """
+    body = helper(loop)
+
+    @helper
+    def choose(size: int, rest: tuple[Any, ...]) -> T:
+        if size == 32:
+            return body(32, *rest)
+        if size == 64:
+            return body(64, *rest)
+        if size == 128:
+            return body(128, *rest)
+        return body(size, *rest)
+
+    return choose
+
+
+@for_short_rows
+def _gather(size: int, layout: Indices, offset: int, slots: Indices, target: int) -> int:
+    skipped = 0
     for i in range(len(slots)):
-        look_ahead(layout, slots, i, offset + size)
+        look_ahead(layout, slots, i, size, offset)
         if slots[i] >= 0:
             copy_row(target + i * size, locate(layout, slots[i]) + offset, size)
         else:
@@ -124,9 +145,15 @@ def gather(layout: Indices, offset: int, slots: Indices, out: HostArray) -> int:
     return skipped
 
 
+@kernel(I64(reads(I64), I64, reads(I64), writes(types.uint8, 2)))
+def gather(layout: Indices, offset: int, slots: Indices, out: HostArray) -> int:
+    """Returns how many slots were negative, and so skipped."""
+    return _gather(out.shape[1], (layout, offset, slots, start_of(out)))
+
+
 @kernel(NONE(reads(I64), I64, reads(I64), reads(types.uint8, 2)))
 def scatter(layout: Indices, offset: int, slots: Indices, values: HostArray) -> None:
     size, source = values.shape[1], start_of(values)
     for i in range(len(slots)):
-        look_ahead(layout, slots, i, offset + size)
+        look_ahead(layout, slots, i, size, offset)
         copy_row(locate(layout, slots[i]) + offset, source + i * size, size)

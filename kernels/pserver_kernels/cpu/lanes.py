@@ -141,6 +141,12 @@ def _pointer(_: Any, address: Any, dtype: Any) -> Any:
     return result(types.int64, dtype), generate
 
 
+def _itemsize_of(_: Any, array: Any) -> Any:
+    return types.int64(array), lambda *_: ir.IntType(64)(array.dtype.bitwidth // 8)
+
+
+itemsize_of = intrinsic(_itemsize_of)
+"""`array.itemsize`, but as a constant."""
 prefetch = intrinsic(_prefetch)
 """`prefetch(address)` asks for a cache line. Any address is harmless."""
 pointer = intrinsic(_pointer)

@@ -6,9 +6,12 @@ import numpy as np
 from numba import types
 
 from ..arrays import HostArray, Indices
-from .blocks import locate, look_ahead, start_of
+from .blocks import for_short_rows, locate, look_ahead, start_of
 from .jit import FLOATS, I64, NONE, kernel, reads, writes
-from .lanes import Lanes, pointer, row_loop
+from .lanes import Lanes, itemsize_of, pointer, prefetch, row_loop
+
+_STREAM_AHEAD = 4096
+"""The processor's own prefetching stops at the end of each page."""
 
 
 def _add(numbers: list[Lanes], total: Lanes, row: Lanes) -> list[Lanes]:
@@ -21,14 +24,19 @@ def _add(numbers: list[Lanes], total: Lanes, row: Lanes) -> list[Lanes]:
 _add_row = row_loop(_add)
 
 
+@for_short_rows
+def _accumulate(size: int, layout: Indices, slots: Indices, first: HostArray, values: HostArray) -> None:
+    real, width, source = values.dtype.type, size // itemsize_of(values), start_of(values)
+    for i in range(len(slots)):
+        look_ahead(layout, slots, i, size)
+        prefetch(source + i * size + _STREAM_AHEAD)
+        _add_row((real(1), real(first[i])), width, (locate(layout, slots[i]), source + i * size))
+
+
 @kernel(*(NONE(reads(I64), reads(I64), reads(types.boolean), reads(T, 2)) for T in FLOATS))
 def accumulate(layout: Indices, slots: Indices, first: HostArray, values: HostArray) -> None:
     """Add each row of `values` to its slot, in order. A row that is marked `first` replaces what was there."""
-    real, width, source = values.dtype.type, values.shape[1], start_of(values)
-    size = width * values.itemsize
-    for i in range(len(slots)):
-        look_ahead(layout, slots, i, size)
-        _add_row((real(1), real(first[i])), width, (locate(layout, slots[i]), source + i * size))
+    _accumulate(values.shape[1] * values.itemsize, (layout, slots, first, values))
 
 
 @kernel(*(NONE(reads(I64), reads(I64), reads(I64), reads(T), writes(T, 2)) for T in FLOATS))

@@ -46,7 +46,8 @@ def _value(action):
     # A default that is filled in after parsing is known from the help alone.
     stated = re.search(r"\(default: ([^ %]+)\)", action.help or "")
     default = stated[1] if stated and action.default is None else action.default
-    return shape + (", required" if action.required else "" if default is None else f" = {default}")
+    required = action.required and action.nargs != argparse.REMAINDER  # Pythons disagree about that.
+    return shape + (", required" if required else "" if default is None else f" = {default}")
 
 
 def variables(serve_flags):

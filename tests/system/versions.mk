@@ -1,0 +1,32 @@
+# The oldest and the newest Python and dependencies that pyproject.toml allows. `TESTS=tests` runs the whole suite.
+# Each Python comes from conda-forge where micromamba is on PATH; otherwise uv finds or downloads it.
+
+PYTHON_oldest := 3.11
+PYTHON_newest := 3.15
+RESOLUTION_oldest := lowest-direct
+RESOLUTION_newest := highest
+UV := .venv-uv/bin/uv
+
+# Between them, these use every dependency, and each kind of kernel.
+TESTS ?= tests/api
+
+.PHONY: test-oldest test-newest
+
+# The test tools have no lower bounds, so they come second, and leave the rest as it is.
+test-oldest test-newest: test-%: $(UV) | .venv-%/bin/python
+	$(UV) pip install --python .venv-$* --quiet --upgrade --resolution $(RESOLUTION_$*) --editable '.[ctr]'
+	$(UV) pip install --python .venv-$* --quiet --editable '.[test]'
+	$(UV) pip freeze --python .venv-$* --quiet | grep -E '^(grpcio|numba|numpy|protobuf)=='
+	.venv-$*/bin/pytest $(TESTS)
+
+.venv-oldest/bin/python .venv-newest/bin/python: .venv-%/bin/python: | $(UV)
+	if command -v micromamba > /dev/null; then \
+		micromamba create --yes --quiet --prefix $(CURDIR)/.venv-$* --override-channels --channel conda-forge \
+			python=$(PYTHON_$*); \
+	else \
+		$(UV) venv --python $(PYTHON_$*) .venv-$*; \
+	fi
+
+$(UV):
+	$(PYTHON) -m venv .venv-uv
+	.venv-uv/bin/pip install --quiet uv

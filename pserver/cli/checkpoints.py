@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pserver.cli import cluster_flags
 from pserver_trainer.connecting import connect
 
 if TYPE_CHECKING:
@@ -11,33 +12,48 @@ if TYPE_CHECKING:
 
 
 def register(commands: Any) -> None:
-    save = commands.add_parser("save", help="write a checkpoint of every table at one step")
-    save.add_argument("folder", type=Path, help="a checkpoint that is there already is replaced")
+    save = commands.add_parser(
+        "save",
+        help="write a checkpoint of every table at one step",
+        description="Write a checkpoint of every table at one step. Writes to the shards wait until it ends.",
+    )
+    save.add_argument(
+        "folder", type=Path, metavar="DIR", help="a checkpoint that is there already is replaced"
+    )
     save.set_defaults(run=run_save)
 
-    load = commands.add_parser("load", help="restore a checkpoint, on any number of shards")
-    load.add_argument("folder", type=Path)
+    load = commands.add_parser(
+        "load",
+        help="restore a checkpoint, on any number of shards",
+        # argparse would show DIR last, where --tables would take it for a name.
+        usage="%(prog)s DIR [options]",
+        description="Restore a checkpoint, on any number of shards. It replaces the rows of its tables, "
+        "and leaves other tables as they are.",
+    )
+    load.add_argument("folder", type=Path, metavar="DIR", help="the checkpoint")
     load.add_argument("--tables", nargs="+", metavar="NAME", help="restore only these (default: all)")
     load.add_argument("--no-optimizer-state", action="store_true", help="restore the weights alone")
     load.add_argument("--takeover", action="store_true", help="end a synchronous job that has not finished")
     load.set_defaults(run=run_load)
 
-    export = commands.add_parser("export", help="write one table's weights as .npy or .safetensors")
-    export.add_argument("table")
-    export.add_argument("output", type=Path, help="its suffix chooses the format")
+    export = commands.add_parser(
+        "export",
+        help="write one table's weights as .npy or .safetensors",
+        description="Write one table's weights to one file, from the shards or from a checkpoint.",
+    )
+    export.add_argument("table", metavar="TABLE", help="its name")
+    export.add_argument("output", type=Path, metavar="FILE", help="ends in .npy or .safetensors")
     source = export.add_mutually_exclusive_group()
-    source.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="read this, not the shards")
+    source.add_argument("--checkpoint", type=Path, metavar="DIR", help="read this, not the shards")
     export.set_defaults(run=run_export)
 
     for parser, group in ((save, save), (load, load), (export, source)):
-        group.add_argument(
-            "--addresses", metavar="LIST", help="HOST:PORT of each shard (default: PSERVER_ADDRESSES)"
-        )
-        parser.add_argument("--timeout", type=float, default=60.0, metavar="SECONDS", help="(default: 60)")
+        cluster_flags.add_addresses(group)
+        cluster_flags.add_timeout(parser, 60.0)
 
 
 def _reader(args: argparse.Namespace) -> "Client":
-    return connect(args.addresses, mode="read", timeout=args.timeout)
+    return connect(cluster_flags.addresses(args), mode="read", timeout=args.timeout)
 
 
 def _summary(folder: Path, names: list[str] | None = None) -> str:
@@ -58,7 +74,9 @@ def run_save(args: argparse.Namespace) -> int:
 
 def run_load(args: argparse.Namespace) -> int:
     summary = _summary(args.folder, args.tables)
-    with connect(args.addresses, mode="async", timeout=args.timeout, takeover=args.takeover) as client:
+    with connect(
+        cluster_flags.addresses(args), mode="async", timeout=args.timeout, takeover=args.takeover
+    ) as client:
         client.load(args.folder, tables=args.tables, optimizer_state=not args.no_optimizer_state)
     print(f"loaded {summary} from {str(args.folder)!r}")
     return 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shlex
 import shutil
 from typing import Any
 
@@ -30,7 +31,8 @@ def run(args: argparse.Namespace) -> int:
     if not command:
         raise ValueError("launch: no command was given; end with one, as in `-- python train.py`")
     if shutil.which(command[0]) is None:
-        raise ValueError(f"launch: {command[0]!r} is not a program on PATH or an executable file")
+        advice = f"; try `-- python {shlex.join(command)}`" if command[0].endswith(".py") else ""
+        raise ValueError(f"launch: {command[0]!r} is not a program on PATH or an executable file{advice}")
     return launch(
         command,
         shards=args.shards or 1,

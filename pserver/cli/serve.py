@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ _FLAGS: dict[str, tuple[Any, str, Any, str]] = {
     "shard": (int, "I", 0, "this shard's index, from 0 (default: 0)"),
     "shards": (int, "N", 1, "how many shards the cluster has (default: 1)"),
     "listen": (str, "HOST:PORT", None, f"port 0 picks a free one (default: 127.0.0.1:{DEFAULT_PORT}+I)"),
-    "data_dir": (Path, "DIR", None, "keep a log and snapshots here, to survive a crash"),
+    "data_dir": (Path, "DIR", None, "keep a log and snapshots here, to survive a crash; one folder a shard"),
     "fsync": (bool, "", False, "sync the log before each reply, to survive a power cut too"),
     "log_limit": (
         size,
@@ -60,7 +61,7 @@ def register(commands: Any) -> None:
     parser = commands.add_parser(
         "serve",
         help="run one shard",
-        description="Run one shard until SIGTERM.",
+        description="Run one shard until SIGTERM or Ctrl-C. It prints one line when it is ready.",
         epilog="Each flag can be set in the environment: --data-dir is PSERVER_DATA_DIR, --fsync is PSERVER_FSYNC=1.",
     )
     for name, (kind, placeholder, _, text) in _FLAGS.items():
@@ -107,6 +108,11 @@ class _JsonLines(logging.Formatter):
 
 def run(args: argparse.Namespace) -> int:
     values = {name: _setting(args, name) for name in _FLAGS} | {"parent_fd": args.parent_fd}
+    if values["shard"] >= values["shards"] > 0:
+        raise ValueError(
+            f"--shard is {values['shard']}, but --shards is {values['shards']}; "
+            "shards count from 0, and each needs --shards, the size of the cluster"
+        )
     values["listen"] = values["listen"] or f"127.0.0.1:{DEFAULT_PORT + values['shard']}"
     if values["log_format"] not in ("text", "json"):
         raise ValueError(f"--log-format is {values['log_format']!r}, expected text or json")
@@ -117,5 +123,8 @@ def run(args: argparse.Namespace) -> int:
     from pserver.shard.server import serve
     from pserver.shard.settings import Settings
 
-    serve(Settings(**{field.name: values[field.name] for field in dataclasses.fields(Settings)}))
+    settings = Settings(**{field.name: values[field.name] for field in dataclasses.fields(Settings)})
+    if sys.stderr.isatty():
+        logging.getLogger("pserver").info("starting; a first start compiles the kernels, and takes longer")
+    serve(settings)
     return 0

@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pserver.cli import cluster_flags
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.channels import SERVICE
 from pserver_proto.jobs import is_running
@@ -22,37 +23,54 @@ _WATCH_SECONDS = 1.0
 
 
 def register(commands: Any) -> None:
-    parser = commands.add_parser("status", help="show shards, tables and the running job")
-    parser.add_argument(
-        "--addresses", metavar="LIST", help="HOST:PORT of each shard (default: PSERVER_ADDRESSES)"
+    parser = commands.add_parser(
+        "status",
+        help="show shards, tables and the running job",
+        description="Show shards, tables and the running job. The exit status is 1 if a shard has a problem.",
     )
+    cluster_flags.add_addresses(parser)
     parser.add_argument("--watch", action="store_true", help="show it again every second")
     parser.add_argument("--json", action="store_true", help="print one line of JSON")
     parser.set_defaults(run=run_status)
-    health = commands.add_parser("health", help="exit with 0 if a shard is serving")
-    health.add_argument("address", metavar="HOST:PORT")
+    health = commands.add_parser(
+        "health",
+        help="exit with 0 if a shard is serving",
+        description="Exit with 0 if a shard is serving, and with 1 if it is starting, recovering or away.",
+    )
+    health.add_argument("address", metavar="HOST:PORT", help="one shard")
     health.set_defaults(run=run_health)
     for each in (parser, health):
-        each.add_argument("--timeout", type=float, default=3.0, metavar="SECONDS", help="(default: 3)")
+        cluster_flags.add_timeout(each, 3.0)
+
+
+def _reason(error: Any, timeout: float) -> str:
+    """Why a call failed, without gRPC's account of its attempts."""
+    if error.code().name == "DEADLINE_EXCEEDED":
+        return f"no answer in {timeout:g} s"
+    details: str = error.details() or "no answer"
+    return "connection refused; is it running?" if "Connection refused" in details else details
 
 
 def run_health(args: argparse.Namespace) -> int:
     import grpc
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    with Credentials.resolve().channel(parse_addresses([args.address])[0]) as channel:
+    listed = parse_addresses(args.address)
+    if len(listed) > 1:
+        raise ValueError(f"health takes one shard, not {len(listed)}; `pserver status` asks several")
+    with Credentials.resolve().channel(listed[0]) as channel:
         stub: Any = health_pb2_grpc.HealthStub(channel)
         try:
             reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=args.timeout)
         except grpc.RpcError as error:
-            raise ValueError(f"{args.address} does not answer: {error.details()}") from None
+            raise ValueError(f"{args.address}: {_reason(error, args.timeout)}") from None
     serving = reply.status == reply.SERVING
     print("serving" if serving else "not serving")
     return 0 if serving else 1
 
 
 def run_status(args: argparse.Namespace) -> int:
-    addresses, credentials = parse_addresses(args.addresses), Credentials.resolve()
+    addresses, credentials = cluster_flags.addresses(args), Credentials.resolve()
     with contextlib.ExitStack() as stack:
         calls = [
             stack.enter_context(credentials.channel(address)).unary_unary(
@@ -67,7 +85,7 @@ def run_status(args: argparse.Namespace) -> int:
             ]
             report = summarize(
                 addresses,
-                [each.details() or "no answer" if each.exception() else each.result() for each in asked],
+                [_reason(each, args.timeout) if each.exception() else each.result() for each in asked],
             )
             clear = "\033[H\033[J" if args.watch and not args.json and sys.stdout.isatty() else ""
             print(clear + (json.dumps(report) if args.json else render(report)), flush=True)
@@ -90,7 +108,7 @@ def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[
     info, problem = answer.info, None
     clusters = [other.info.cluster for other in answers if not isinstance(other, str)]
     if (info.index, info.shards) != (index, len(answers)):
-        problem = f"it is shard {info.index} of {info.shards}"
+        problem = f"it is shard {info.index} of {info.shards}; list every shard, in order"
     elif any(len(cluster) > index and cluster[index] != info.lineage for cluster in clusters):
         problem = "it has come back without its tables"
     elif info.needs_load or any(table.load for table in info.tables):
@@ -158,16 +176,19 @@ def render(report: dict[str, Any]) -> str:
             s["shard"],
             s["address"],
             s["device"],
-            s["durable"],
-            s["bytes"] and size_text(s["bytes"]),
+            {True: "yes", False: "no"}.get(s["durable"]),
+            None if s["bytes"] is None else size_text(s["bytes"]),
             s["problem"] or "ok",
         ]
         for s in report["shards"]
     ]
     keys = ["name", "height", "dim", "dtype", "optimizer", "steps", "rows", "skew"]
     tables = [[*(table[key] for key in keys), size_text(table["bytes"])] for table in report["tables"]]
-    lines = [*_columns([["shard", "address", "device", "durable", "memory", "state"], *shards]), ""]
-    lines += _columns([["table", *keys[1:], "memory"], *tables]) if tables else ["no tables"]
+    lines = [*_columns([["shard", "address", "device", "durable", "memory", "state"], *shards])]
+    if tables:
+        lines += ["", *_columns([["table", *keys[1:], "memory"], *tables])]
+    elif not any(shard["problem"] for shard in report["shards"]):
+        lines += ["", "no tables"]
     if job := report["job"]:
         waiting = (
             f", waiting for rank {', '.join(map(str, job['waiting_for']))}" if job["waiting_for"] else ""

@@ -1,11 +1,14 @@
-"""Runs the manual's examples, a page at a time, and follows its links."""
+"""Runs the manual's examples, a page at a time, parses its commands, and follows its links."""
 
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from pserver.cli import build_parser
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
@@ -13,8 +16,12 @@ PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 ELSEWHERE = {"torch.md", "migrating.md", "deployment.md"}
 
 
-def examples(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+def examples(page, language="python"):
+    return "\n".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+
+
+def commands(page):
+    return re.findall(r"^pserver ([^&|>\n]*)", examples(page, "sh").replace("\\\n", " "), re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -24,6 +31,12 @@ def test_the_examples_run(page, tmp_path):
     (tmp_path / "example.py").write_text(examples(page))
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if commands(p)], ids=lambda page: page.name)
+def test_the_commands_parse(page):
+    for command in commands(page):
+        assert build_parser().parse_args(shlex.split(command, comments=True)).run
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

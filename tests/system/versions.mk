@@ -8,7 +8,11 @@ RESOLUTION_newest := highest
 UV := .venv-uv/bin/uv
 
 # Between them, these use every dependency, and each kind of kernel.
-TESTS ?= tests/api
+TESTS ?= tests/api tests/proto tests/shard/test_contract.py \
+	$(addprefix tests/kernels/test_,conformance.py hashing.py selected_rows.py) \
+	$(addprefix tests/recovery/test_,checkpoints.py format_1.py) \
+	$(addprefix tests/system/test_,commands.py security.py) \
+	$(addprefix tests/trainer/test_,aio.py autograd.py readers.py sync.py)
 
 .PHONY: test-oldest test-newest
 
@@ -17,7 +21,7 @@ test-oldest test-newest: test-%: $(UV) | .venv-%/bin/python
 	$(UV) pip install --python .venv-$* --quiet --upgrade --resolution $(RESOLUTION_$*) --editable '.[ctr]'
 	$(UV) pip install --python .venv-$* --quiet --editable '.[test]'
 	$(UV) pip freeze --python .venv-$* --quiet | grep -E '^(grpcio|numba|numpy|protobuf)=='
-	.venv-$*/bin/pytest $(TESTS)
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-$*/numba .venv-$*/bin/pytest -q $(TESTS)
 
 .venv-oldest/bin/python .venv-newest/bin/python: .venv-%/bin/python: | $(UV)
 	if command -v micromamba > /dev/null; then \

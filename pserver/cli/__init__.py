@@ -9,7 +9,7 @@ from pserver import __version__
 from pserver_kernels.backend import DeviceError
 from pserver_proto.errors import PServerError
 
-from . import checkpoints, demo, launch, serve, status, train
+from . import checkpoints, demo, launch, predict, serve, status, train
 
 _INTERRUPTED = 130
 
@@ -18,7 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="pserver", description="A parameter server for sparse gradients.")
     parser.add_argument("--version", action="version", version=f"pserver {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, serve, launch, train, status, checkpoints):
+    for module in (demo, serve, launch, train, predict, status, checkpoints):
         module.register(commands)
     return parser
 

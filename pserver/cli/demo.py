@@ -1,4 +1,4 @@
-"""`demo_run`: the command. The demonstration itself is in `pserver.demo`."""
+"""`pserver demo`. The demonstration is in `demo_run`, so that other commands need not import it."""
 
 from __future__ import annotations
 

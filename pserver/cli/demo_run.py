@@ -15,7 +15,7 @@ from pserver.cli.train_tasks import describe_ranking
 from pserver.cluster import LocalCluster
 from pserver.launch import Rank, rank_environment
 from pserver.processes import PSERVER, pserver_environment, wait_for_all
-from pserver_trainer.models.kge import ComplEx, KgeSettings, steps_per_epoch
+from pserver_trainer.models.kge import ComplEx, KgeSettings
 from pserver_trainer.models.toy_graph import write_toy_graph
 from pserver_trainer.models.training import train
 from pserver_trainer.models.triples import Graph, read_graph
@@ -48,7 +48,6 @@ def demonstrate() -> int:
 
 def _run(data: Path, graph: Graph, data_dir: Path, *, kill: bool) -> str:
     """Train with this process as rank 0, and return a digest of the tables."""
-    total = _EPOCHS * steps_per_epoch(graph, _SETTINGS)
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(LocalCluster(2, data_dir=data_dir))
         partner = _start_partner(data, cluster)
@@ -58,8 +57,9 @@ def _run(data: Path, graph: Graph, data_dir: Path, *, kill: bool) -> str:
             cluster.addresses, mode="sync", job="demo", rank=0, world_size=2, step_timeout=_PATIENCE_SECONDS
         ) as client:
             model = ComplEx(client, graph, _SETTINGS)
+            total = _EPOCHS * model.steps_per_epoch
             _say(f"   before    {describe_ranking(model.evaluate(graph.test))}")
-            for _ in train(client, model.steps(_EPOCHS)):
+            for _ in train(client, (step for epoch in range(_EPOCHS) for step in model.epoch(epoch))):
                 if kill and client.step == total // 2:
                     _crash(cluster, f"step {client.step} of {total}")
             _say(f"   after     {describe_ranking(model.evaluate(graph.test))}")

@@ -1,10 +1,10 @@
-"""The flags that `pserver launch` and `pserver train` share, and checked number types for flags."""
+"""The flags that `pserver launch` and `pserver train` share, and checks of flags."""
 
 from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 
@@ -21,6 +21,17 @@ def at_least(minimum: float, kind: Callable[[str], float] = int) -> Callable[[st
         raise argparse.ArgumentTypeError(f"found {text!r}, expected {noun}, {minimum} or more")
 
     return parse
+
+
+def given_flags(args: argparse.Namespace, names: Iterable[str]) -> dict[str, object]:
+    """The value of each of these flags that has one."""
+    values = {"--" + name.replace("_", "-"): getattr(args, name, None) for name in names}
+    return {flag: value for flag, value in values.items() if value is not None}
+
+
+def refuse_flags(args: argparse.Namespace, names: Iterable[str], reason: str) -> None:
+    if given := given_flags(args, names):
+        raise ValueError(f"{reason}; leave out {' and '.join(given)}")
 
 
 def add_job_flags(parser: argparse.ArgumentParser) -> None:

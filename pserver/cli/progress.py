@@ -3,25 +3,47 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import os
 import sys
 import time
-from collections.abc import Iterable
-from typing import TextIO
+from collections.abc import Iterator
+from typing import Any, TextIO
 
 from tqdm import tqdm
-
-from pserver_trainer.models.training import Step
 
 # Without a bar, a long epoch still shows signs of life.
 _REPORT_SECONDS = 60.0
 
 
-def show_progress(
-    steps: Iterable[Step], epochs: int, done: int, total: int | None, terminal: str | None
-) -> None:
-    """Run `steps`. The loss is the epoch's mean so far on this rank; the rate counts all ranks."""
+class Progress:
+    """The loss is the epoch's mean so far on this rank; the rate counts all ranks."""
+
+    def __init__(self, bar: tqdm[Any], epochs: int) -> None:
+        self._bar, self._epochs = bar, epochs
+        self.start_epoch(0)
+
+    def start_epoch(self, epoch: int) -> None:
+        self._title, self._state, self._seen = f"epoch {epoch}/{self._epochs}", "", 0
+        self._started = self._reported = time.monotonic()
+
+    def add_step(self, examples: int, loss: float) -> None:
+        self._seen += examples
+        now = time.monotonic()
+        self._state = f"loss {loss:.4f}  {self._seen / (now - self._started):,.0f} examples/s"
+        self._bar.set_postfix_str(self._state, refresh=False)
+        self._bar.update()
+        if self._bar.disable and now - self._reported > _REPORT_SECONDS:
+            self.report(f"({self._seen:,} so far)")
+            self._reported = now
+
+    def report(self, remark: str) -> None:
+        self._bar.clear()
+        print("  ".join(filter(None, [self._title, self._state, remark])), flush=True)
+
+
+@contextlib.contextmanager
+def showing_progress(epochs: int, done: int, total: int | None, terminal: str | None) -> Iterator[Progress]:
+    """`done` and `total` count steps. The bar goes to `terminal`, or else to stderr if that is one."""
     with contextlib.ExitStack() as stack:
         screen: TextIO = sys.stderr
         if terminal:
@@ -36,24 +58,4 @@ def show_progress(
             leave=False,
             dynamic_ncols=True,
         )
-        stack.enter_context(bar)
-
-        def report(line: str) -> None:
-            bar.clear()
-            print(line, flush=True)
-
-        started = reported = time.monotonic()
-        for epoch, group in itertools.groupby(steps, lambda step: step.epoch):
-            loss, own, seen, now, line = 0.0, 0, 0, started, ""
-            for step in group:
-                loss, own, seen = loss + float(step.loss.value), own + step.examples, seen + step.whole
-                now = time.monotonic()
-                state = f"loss {loss / own:.4f}  {seen / (now - started):,.0f} examples/s"
-                line = f"epoch {epoch + 1}/{epochs}  {state}"
-                bar.set_postfix_str(state, refresh=False)
-                bar.update()
-                if bar.disable and now - reported > _REPORT_SECONDS:
-                    report(f"{line}  ({seen:,} so far)")
-                    reported = now
-            report(line)
-            started = reported = now
+        yield Progress(stack.enter_context(bar), epochs)

@@ -9,13 +9,14 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pserver.cli.job_flags import add_job_flags, at_least
+from pserver.cli.job_flags import add_job_flags, at_least, given_flags, refuse_flags
 
+_SAVE_SECONDS = 30
 _LOCAL_SHARD_FLAGS = ("shards", "data_dir", "device")
 _JOB_FLAGS = (*_LOCAL_SHARD_FLAGS, "trainers", "max_restarts")
 # What a rank is told; every other flag is about the processes.
 _RANK_FLAGS = (
-    *("data", "train", "test", "label", "numeric"),
+    *("data", "train", "test", "label", "numeric", "out", "save_every"),
     *("model", "rank", "epochs", "batch_size", "regularization", "lr", "seed"),
 )
 
@@ -68,6 +69,18 @@ def _add_shared_flags(
             flag, type=kind, default=default, metavar=letter, help=f"{text} (default: {default})"
         )
     parser.add_argument(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="keep the model, its metrics and its learning curve here; the same command resumes from it",
+    )
+    parser.add_argument(
+        "--save-every",
+        type=at_least(0, float),
+        metavar="SECONDS",
+        help=f"how often to save to --out, besides after each epoch (default: {_SAVE_SECONDS})",
+    )
+    parser.add_argument(
         "--json", action="store_true", help="end with one line of JSON that holds the metrics"
     )
     parser.add_argument("--addresses", metavar="LIST", help="use running shards: HOST:PORT,HOST:PORT,...")
@@ -77,37 +90,32 @@ def _add_shared_flags(
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.task == "ctr" and importlib.util.find_spec("pyarrow") is None:
-        raise ValueError(
-            "train ctr reads its files with pyarrow; install it with `pip install 'pserver[ctr]'`"
-        )
-    from pserver.cli import train_tasks
+    if args.task == "ctr":
+        require_pyarrow()
+    if args.out is None:
+        refuse_flags(args, ["save_every"], "train: nothing is saved without --out")
+    from pserver.cli import train_rank
 
     if "RANK" in os.environ and (args.addresses or os.environ.get("PSERVER_ADDRESSES")):
-        _refuse(args, _JOB_FLAGS, "RANK is set, so this process is one trainer of a job that is running")
-        train_tasks.run_rank(args)
+        refuse_flags(args, _JOB_FLAGS, "train: RANK is set, so this process is one trainer of a running job")
+        train_rank.run_rank(args, _SAVE_SECONDS if args.save_every is None else args.save_every)
         return 0
     if args.addresses:
-        _refuse(args, _LOCAL_SHARD_FLAGS, "--addresses names shards that are already running")
-    train_tasks.check_files(args)
+        refuse_flags(args, _LOCAL_SHARD_FLAGS, "train: --addresses names shards that are already running")
+    train_rank.check_before_starting(args)
     return _start_job(args)
 
 
-def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, object]:
-    values = {"--" + name.replace("_", "-"): getattr(args, name, None) for name in names}
-    return {flag: value for flag, value in values.items() if value is not None}
-
-
-def _refuse(args: argparse.Namespace, names: tuple[str, ...], reason: str) -> None:
-    if given := _given(args, names):
-        raise ValueError(f"train: {reason}; leave out {' and '.join(given)}")
+def require_pyarrow() -> None:
+    if importlib.util.find_spec("pyarrow") is None:
+        raise ValueError("click logs are read with pyarrow; install it with `pip install 'pserver[ctr]'`")
 
 
 def _start_job(args: argparse.Namespace) -> int:
     from pserver.launch import launch
     from pserver.processes import PSERVER, pserver_environment
 
-    command = [*PSERVER, "train", args.task, *(f"{k}={v}" for k, v in _given(args, _RANK_FLAGS).items())]
+    command = [*PSERVER, "train", args.task, *(f"{k}={v}" for k, v in given_flags(args, _RANK_FLAGS).items())]
     if args.json:
         command.append("--json")
     if sys.stderr.isatty():
@@ -115,7 +123,7 @@ def _start_job(args: argparse.Namespace) -> int:
     env = pserver_environment()
     if args.addresses:
         env["PSERVER_ADDRESSES"] = args.addresses
-    remote = env.get("PSERVER_ADDRESSES") and not _given(args, _LOCAL_SHARD_FLAGS)
+    remote = env.get("PSERVER_ADDRESSES") and not given_flags(args, _LOCAL_SHARD_FLAGS)
     return launch(
         command,
         shards=0 if remote else args.shards or 1,

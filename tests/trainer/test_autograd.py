@@ -94,7 +94,6 @@ OPS = {
     "cubed_norm": (model_ops.cubed_norm, C),
     "phasor": (model_ops.phasor, R),
     "softplus": (model_ops.softplus, R),
-    "cross_entropy": (lambda a: model_ops.cross_entropy(a, np.array([1, 0, 1])), R),
     "distances": (model_ops.distances, C, ((5, 2), "complex128")),
 }
 
@@ -125,9 +124,29 @@ def test_model_operations_compute_their_definitions():
     a, b = random_values(rng, (37, 5), "complex64"), random_values(rng, (41, 5), "complex64")
     found = model_ops.distances(Tensor(a), Tensor(b)).value
     np.testing.assert_allclose(found, np.abs(a[:, None] - b).sum(axis=2), rtol=1e-5)
-    logits = Tensor([[1000.0, 1000.0], [0.0, np.log(3)]])
-    assert model_ops.cross_entropy(logits, np.array([0, 0])).value == pytest.approx(np.log(8))
     np.testing.assert_allclose(model_ops.softplus(Tensor([-1000, 0, 1000])).value, [0, np.log(2), 1000])
+
+
+@pytest.mark.parametrize(("count", "height", "spread"), [(0, 5, 1), (1, 1, 1), (131, 2500, 1), (9, 1025, 30)])
+def test_cross_entropy_matches_its_definition_across_tiles(count, height, spread):
+    rng = np.random.default_rng(0)
+    q, e = (spread * rng.standard_normal((n, 6), np.float32) for n in (count, height))
+    targets = rng.integers(min(height, 50), size=count)
+    queries, rows = Tensor(q, requires_grad=True), Tensor(e, requires_grad=True)
+    loss = model_ops.cross_entropy(queries, rows, targets)
+    loss.backward(2.0)
+
+    scores = q.astype(float) @ e.T
+    logs = scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
+    errors = np.exp(logs) - np.eye(height)[targets]
+    assert loss.value == pytest.approx(-logs[np.arange(count), targets].sum(), rel=1e-6, abs=1e-6)
+    np.testing.assert_allclose(queries.grad, 2 * errors @ e, rtol=1e-5, atol=1e-5 * spread**2)
+    np.testing.assert_allclose(rows.grad, 2 * errors.T @ q, rtol=1e-5, atol=1e-5 * spread**2)
+
+
+def test_cross_entropy_hides_no_nan():
+    rows = np.array([[1], [np.nan], [2]], np.float32)
+    assert np.isnan(model_ops.cross_entropy(Tensor(rows[:1]), Tensor(rows), np.array([0])).value)
 
 
 @pytest.mark.parametrize("operation", [model_ops.modulus, lambda z: model_ops.distances(z, z)])

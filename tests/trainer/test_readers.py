@@ -12,7 +12,8 @@ import pytest
 
 from pserver_kernels.hashing import hash_ids
 from pserver_trainer.models import delimited
-from pserver_trainer.models.click_features import open_clicks
+from pserver_trainer.models.click_features import ClickData, open_clicks
+from pserver_trainer.models.click_files import ClickFile
 from pserver_trainer.models.triples import read_graph
 
 TRIPLES = [
@@ -95,6 +96,45 @@ def test_clicks_are_read_as_written(form, tmp_path, any_block_size):
     assert labels == [True, False, False, True, False]
     for j in (1, 2, 3):
         assert ids[:, j - 1].tolist() == hash_ids([row[j] for row in CLICKS], salt=f"c{j}").tolist()
+
+
+def unlabelled(folder, content, features):
+    (folder / "new.csv").write_bytes(content)
+    pieces = list(ClickData(ClickFile(folder / "new.csv", "label", features), []).unlabelled())
+    return [np.concatenate(column).tolist() for column in zip(*pieces, strict=True)]
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["label", "no label"])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_file_to_predict_is_read_as_in_training(form, first, tmp_path, any_block_size):
+    header = ["label", "c1", "c2", "c3"]
+    content = FORMS[form](header[first:], [row[first:] for row in CLICKS])
+    lines, ids = unlabelled(tmp_path, content, header[1:])
+    assert ids == clicks_of(tmp_path, text(CLICKS).encode())[1].tolist()
+    assert lines == sorted(set(lines))
+
+
+@pytest.mark.parametrize("content", [b"a\n\nb\n", b"1,a\n,\n0,b\n", b"c1,y\na,\nb,?\n"])
+def test_a_lone_feature_is_found_beside_any_label(content, tmp_path):
+    _, ids = unlabelled(tmp_path, content, ["c1"])
+    assert [row[0] for row in ids] == hash_ids(["a", "b"], salt="c1").tolist()
+
+
+@pytest.mark.parametrize(
+    ("content", "features", "message"),
+    [
+        (b"a,b\n", ["site", "user"], "line 1: found 'a,b', expected a header with the columns"),
+        (b"site,usr\na,b\n", ["site", "user"], "line 1: found no column 'user'"),
+        (b"id,site,user\n1,a,b\n", ["site", "user"], "line 1: the model was not trained on the column 'id'"),
+        (b"site,user\n", ["site", "user"], "found a header and no rows"),
+        (b"1,a,b\n2,a,b\n", ["c1", "c2"], "line 2: the label is '2'"),
+        (b"a,b\n1,a,b\n", ["c1", "c2"], "line 2: found 3 field(s)"),
+        (b"Title,\nc1,c2\na,b\n", ["c1", "c2"], "line 2: found a header below"),
+    ],
+)
+def test_a_file_to_predict_with_other_columns_is_refused(content, features, message, tmp_path):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        unlabelled(tmp_path, content, features)
 
 
 def test_other_file_names_are_found_and_two_candidates_are_refused(tmp_path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from pserver_kernels.cpu import distances as kernels
+from pserver_kernels.cpu import softmax
 from pserver_trainer.autograd.einsum import einsum
 from pserver_trainer.autograd.tensor import Array, Tensor, record
 
@@ -44,20 +45,11 @@ def softplus(x: Tensor) -> Tensor:
     return record("softplus", value, (x, lambda g: g * np.exp(x.value - value)))
 
 
-def cross_entropy(logits: Tensor, targets: Array) -> Tensor:
-    """The sum over rows of -ln(softmax(row)[target])."""
-    answers = (np.arange(len(targets)), targets)
-    exponentials = logits.value - logits.value.max(axis=1, keepdims=True)
-    chosen = exponentials[answers]
-    np.exp(exponentials, out=exponentials)
-    totals = exponentials.sum(axis=1, keepdims=True)
-
-    def gradient(upstream: Array) -> Array:
-        result: Array = exponentials * (upstream / totals)
-        result[answers] -= upstream
-        return result
-
-    return record("cross_entropy", (np.log(totals[:, 0]) - chosen).sum(), (logits, gradient))
+def cross_entropy(queries: Tensor, rows: Tensor, targets: Array) -> Tensor:
+    """Σᵢ -ln(softmax(rows @ queries[i])[targets[i]]), in float32."""
+    loss, for_queries, for_rows = softmax.cross_entropy(queries.value, rows.value, targets)
+    edges = (queries, lambda g: g * for_queries), (rows, lambda g: g * for_rows)
+    return record("cross_entropy", np.float32(loss), *edges)
 
 
 def distances(a: Tensor, b: Tensor) -> Tensor:

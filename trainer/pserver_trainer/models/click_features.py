@@ -17,7 +17,7 @@ from pserver_trainer.models.cells import parse_label, parse_number
 from pserver_trainer.models.click_files import Block, ClickFile
 from pserver_trainer.models.delimited import clean
 
-_FINGERPRINT_ROWS = 100
+_UNLABELLED_ROWS = 4096
 _BIAS = hash_ids("", salt="")
 
 
@@ -35,12 +35,6 @@ class ClickData:
         self.features = sorted(file.features)
         self.numeric = sorted(numeric)
         self._negative: float | None = None
-
-    def fingerprint(self) -> bytes:
-        """Bytes that tell this data from other data, short of reading it all: its size and first rows."""
-        first = next(self.batches(_FINGERPRINT_ROWS))
-        assert first is not None
-        return repr((self.file.path.stat().st_size, self.numeric)).encode() + first.ids.tobytes()
 
     def batches(self, size: int, rank: int = 0, world_size: int = 1, skip: int = 0) -> Iterator[Batch | None]:
         """Yield a rank's share of each run of `size` rows, in file order; None for the first `skip` runs.
@@ -66,8 +60,15 @@ class ClickData:
                 yield Batch(labels[:share], ids[:share], min(size, rows - number * size))
                 labels, ids = labels[share:], ids[share:]
             done = complete
-        if not rows:
-            raise ValueError(f"{self.file.path}: found a header and no rows")
+
+    def unlabelled(self) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+        """Yield the lines of some rows and their ids, in file order, with or without labels in the file."""
+        for block in self.file.blocks():
+            if not self.file.has_header and self.file.label in self.file.names:
+                self._labels(block)  # Only their values show that the first column holds labels.
+            for start in range(0, len(block.origins), _UNLABELLED_ROWS):
+                some = block.take(np.arange(start, min(start + _UNLABELLED_ROWS, len(block.origins))))
+                yield some.origins, self._ids(some)
 
     def _labels(self, block: Block) -> NDArray[np.bool_]:
         texts, index = _distinct(block.columns[self.file.label])

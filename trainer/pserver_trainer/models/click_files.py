@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,13 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
+import xxhash
 from numpy.typing import NDArray
 
-from pserver_trainer.models.cells import parse_label
-from pserver_trainer.models.delimited import Layout, Row, clean, find_layout, problem, trimmed
+from pserver_trainer.models.click_headers import find_features, find_labelled
+from pserver_trainer.models.delimited import Layout, Row, clean, problem
 
 _LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y")
-_CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
 _NUMERIC_NAME = re.compile(r"(i|int|integer|dense|num)[ _]?(feature[ _]?)?\d+")
 _PARQUET_BLOCK_ROWS = 8192
 
@@ -37,24 +38,35 @@ class Block:
 
 
 class ClickFile:
-    """A file's columns, named in lower case. `numeric` are those that are numbers by name or by type."""
+    """A file's columns, named in lower case. `numeric` are those that are numbers by name or by type.
 
-    def __init__(self, path: Path, label: str | None = None) -> None:
+    Given the `features` of a trained model, the file must have just those, and may lack the label.
+    """
+
+    def __init__(self, path: Path, label: str | None = None, features: Sequence[str] | None = None) -> None:
         self.path = path
         labels = _LABEL_NAMES if label is None else (clean(label).casefold(),)
         floats: list[str] = []
-        self._layout = None if _is_parquet(path) else _find_layout(path, labels, named=label is not None)
-        if self._layout is None:
+        if _is_parquet(path):
+            self._layout = None
             with self._open_parquet() as file:
                 schema = file.schema_arrow
             self.names = [clean(name).casefold() for name in schema.names]
             floats = [n for n, t in zip(self.names, schema.types, strict=True) if pa.types.is_floating(t)]
+        elif features is None:
+            self._layout, self.names = find_labelled(path, labels, named=label is not None)
         else:
-            self.names = self._layout.header or _default_names(self._layout)
+            self._layout, self.names = find_features(path, features)
         self.separator = self._layout.separator if self._layout else None
-        self.label = self._check_names(labels)
+        self.has_header = self._layout is None or self._layout.header is not None
+        self._check_names()
+        self.label = self._only_label(labels) if features is None else self._optional_label(labels, features)
         self.features = [name for name in self.names if name != self.label]
         self.numeric = [name for name in self.features if name in floats or _NUMERIC_NAME.fullmatch(name)]
+
+    def digest(self) -> str:
+        with open(self.path, "rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
     def problem(self, origin: int, cause: str) -> ValueError:
         if self._layout is None:
@@ -62,26 +74,48 @@ class ClickFile:
         return problem(self.path, origin, cause)
 
     def blocks(self) -> Iterator[Block]:
-        if self._layout is None:
-            yield from self._parquet_blocks()
-            return
-        for line, lines, rest in self._layout.blocks():
-            block = self._plain_block(self._layout, line, lines)
-            yield block or self._block_of(self._layout, list(self._layout.parse(line, lines, rest)))
+        """Yield every row that is not empty. A file with none is refused."""
+        rows = 0
+        for block in self._parquet_blocks() if self._layout is None else self._text_blocks(self._layout):
+            if len(block.origins):
+                rows += len(block.origins)
+                yield block
+        if not rows:
+            raise ValueError(f"{self.path}: found a header and no rows")
 
-    def _check_names(self, labels: Sequence[str]) -> str:
-        where = f"{self.path}" if self._layout is None else f"{self.path}, line {self._layout.first.line}"
-        found = [name for name in self.names if name in labels]
-        name, count = Counter(self.names).most_common(1)[0]
+    def _bad_columns(self, cause: str) -> ValueError:
+        if self._layout is None:
+            return ValueError(f"{self.path}: {cause}")
+        return self.problem(self._layout.first.line, cause)
+
+    def _check_names(self) -> None:
         if "" in self.names:
-            raise ValueError(f"{where}: column {self.names.index('') + 1} has no name; name or remove it")
-        if count > 1:
-            raise ValueError(f"{where}: {count} columns are called {name!r}; give each its own name")
+            raise self._bad_columns(f"column {self.names.index('') + 1} has no name; name or remove it")
+        for name, count in Counter(self.names).items():
+            if count > 1:
+                raise self._bad_columns(f"{count} columns are called {name!r}; give each its own name")
+
+    def _only_label(self, labels: Sequence[str]) -> str:
+        found = [name for name in self.names if name in labels]
         if len(found) != 1:
-            raise ValueError(f"{where}: found the columns {found or self.names}; name the label with --label")
+            raise self._bad_columns(f"found the columns {found or self.names}; name the label with --label")
         if len(self.names) < 2:
-            raise ValueError(f"{where}: found only the label, expected features beside it")
+            raise self._bad_columns("found only the label, expected features beside it")
         return found[0]
+
+    def _optional_label(self, labels: Sequence[str], features: Sequence[str]) -> str:
+        if missing := [name for name in features if name not in self.names]:
+            raise self._bad_columns(f"found no column {missing[0]!r}, which the model was trained on")
+        others = [name for name in self.names if name not in features]
+        label = next((name for name in (*labels, *_LABEL_NAMES) if name in others), labels[0])
+        if unknown := [name for name in others if name != label]:
+            raise self._bad_columns(f"the model was not trained on the column {unknown[0]!r}; remove it")
+        return label
+
+    def _text_blocks(self, layout: Layout) -> Iterator[Block]:
+        for line, lines, rest in layout.blocks():
+            block = self._plain_block(layout, line, lines)
+            yield block or self._block_of(layout, list(layout.parse(line, lines, rest)))
 
     def _plain_block(self, layout: Layout, line: int, lines: list[str]) -> Block | None:
         """Parse at Arrow's speed, if each line is a full row and has no quotes."""
@@ -97,8 +131,7 @@ class ClickFile:
             )
         except (pa.ArrowInvalid, UnicodeEncodeError):
             return None
-        unlabelled = pc.any(pc.equal(pc.utf8_trim_whitespace(table[self.label]), "")).as_py()
-        if unlabelled or len(table) != len(lines):
+        if len(table) != len(lines) or _has_empty_row(table):
             return None
         return Block(table, np.arange(line, line + len(lines)))
 
@@ -147,26 +180,9 @@ def _is_parquet(path: Path) -> bool:
         return file.read(4) == b"PAR1"
 
 
-def _find_layout(path: Path, labels: Sequence[str], *, named: bool) -> Layout:
-    def is_data(cells: list[str]) -> bool:
-        return not named and len(cells) > 1 and parse_label(cells[0]) is not None
-
-    def is_header(names: list[str]) -> bool:
-        # A row of data may hold "click" or "y" as a value, but it holds its label too.
-        is_row = not named and any(parse_label(name) is not None for name in names)
-        return len(names) > 1 and not is_row and any(name in labels for name in names)
-
-    expected = f"a header with a column {labels[0]!r} (--label names another)"
-    return find_layout(
-        path, is_header, is_data, expected if named else f"a label and features, or {expected}"
-    )
-
-
-def _default_names(layout: Layout) -> list[str]:
-    line, cells = layout.first
-    if len(cells) > 2 and cells == [str(n) for n in range(len(cells))]:
-        cause = "found 0, 1, 2, ..., which may number the columns; remove it, or add a header above it"
-        raise problem(layout.path, line, cause)
-    if len(trimmed(cells)) <= len(_CRITEO) <= len(cells):
-        return _CRITEO
-    return ["label", *(f"c{n}" for n in range(1, len(cells)))]
+def _has_empty_row(table: Any) -> bool:
+    for name in table.column_names:
+        table = table.filter(pc.equal(pc.utf8_trim_whitespace(table[name]), ""))
+        if not len(table):
+            return False
+    return True

@@ -25,6 +25,8 @@ _TEST_BATCH = 4096
 # Each factor takes part in a product with every other field, so it must move more slowly than a weight.
 _FACTOR_RATE = 0.2
 
+TABLE_NAMES = {"lr": ("weights",), "fm": ("weights", "factors")}
+
 
 @dataclass(frozen=True)
 class CtrSettings:
@@ -36,31 +38,40 @@ class CtrSettings:
 
 
 class Ctr:
-    """logit = Σ wᵢ, and for `fm` also Σᵢ<ⱼ vᵢ·vⱼ, over an example's ids."""
+    """The tables and batches of both models. Gradients of the ranks are summed."""
 
-    def __init__(self, client: Client, settings: CtrSettings) -> None:
-        self.client, self.settings = client, settings
-        specs: list[tuple[str, int, float, Zeros | Normal]] = [("weights", 1, settings.lr, Zeros())]
-        if settings.model == "fm":
-            specs.append(("factors", settings.rank, settings.lr * _FACTOR_RATE, Normal(1e-3, settings.seed)))
+    def __init__(self, client: Client, data: ClickData, settings: CtrSettings) -> None:
+        self.client, self.data, self.settings = client, data, settings
+        self.steps_per_epoch = 0
+        specs: list[tuple[int, float, Zeros | Normal]] = [
+            (1, settings.lr, Zeros()),
+            (settings.rank, settings.lr * _FACTOR_RATE, Normal(1e-3, settings.seed)),
+        ]
         self.tables = [
             client.table(name, height=None, dim=dim, optimizer=Adagrad(lr=lr), init=init, reduce="sum")
-            for name, dim, lr, init in specs
+            for name, (dim, lr, init) in zip(TABLE_NAMES[settings.model], specs, strict=False)
         ]
 
-    def steps(self, data: ClickData, epochs: int) -> Iterator[Step]:
-        """Yield a rank's share of each step from `client.step` on."""
-        size, done = self.settings.batch_size, self.client.step
-        for epoch in range(epochs):
-            for batch in data.batches(size, self.client.rank, self.client.world_size, skip=done):
-                if batch is None:
-                    done -= 1
-                    continue
+    def epoch(self, number: int) -> Iterator[Step]:
+        """Call this for each epoch in turn: the first counts the file's batches."""
+        done = self.client.step - number * self.steps_per_epoch
+        if number and done >= self.steps_per_epoch:
+            return
+        count = 0
+        for batch in self.data.batches(
+            self.settings.batch_size, self.client.rank, self.client.world_size, done
+        ):
+            count += 1
+            if batch is not None:
                 signs = np.where(batch.labels, -1, 1).astype(np.float32)
                 losses = softplus(einsum("b,b->b", self._logits(batch.ids), signs))
-                yield Step(einsum("b->", losses), len(signs), batch.whole, epoch)
-        if done:
-            raise ValueError(f"the shards hold step {self.client.step}, past --epochs {epochs}; raise it")
+                yield Step(einsum("b->", losses), len(signs), batch.whole)
+        if number and count != self.steps_per_epoch:
+            raise ValueError(f"{self.data.file.path} has changed its length since the first epoch")
+        self.steps_per_epoch = count
+
+    def validate(self) -> None:
+        """Each loss is measured before its example is learnt, so a first pass is its own validation."""
 
     def evaluate(self, data: ClickData) -> ClickMetrics:
         metrics = ClickMetrics()
@@ -69,9 +80,13 @@ class Ctr:
         return metrics
 
     def _logits(self, ids: Array) -> Tensor:
-        weights, *factors = pull_tensors(self.client, dict.fromkeys(self.tables, ids))
-        terms = [einsum("bfk->b", weights)]
-        for v in factors:
-            total = einsum("bfk->bk", v)
-            terms += [scale(einsum("bk,bk->b", total, total), 0.5), scale(einsum("bfk,bfk->b", v, v), -0.5)]
-        return add_n(terms)
+        return logits(*pull_tensors(self.client, dict.fromkeys(self.tables, ids)))
+
+
+def logits(weights: Tensor, *factors: Tensor) -> Tensor:
+    """Σ wᵢ, and with factors also Σᵢ<ⱼ vᵢ·vⱼ, over the rows of each example's ids."""
+    terms = [einsum("bfk->b", weights)]
+    for v in factors:
+        total = einsum("bfk->bk", v)
+        terms += [scale(einsum("bk,bk->b", total, total), 0.5), scale(einsum("bfk,bfk->b", v, v), -0.5)]
+    return add_n(terms)

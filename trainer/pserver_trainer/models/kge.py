@@ -5,7 +5,6 @@ Both learn to answer queries (entity, relation, ?), of which each triple gives t
 
 from __future__ import annotations
 
-import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -52,37 +51,38 @@ class KgeSettings:
     seed: int
 
 
-def steps_per_epoch(graph: Graph, settings: KgeSettings) -> int:
-    return math.ceil(2 * len(graph.train) / settings.batch_size)
-
-
 class Kge(ABC):
     """The tables and batches that the two models share. Gradients of the ranks are summed."""
 
     regularization = 0.0  # the default weight of the penalty
+    table_names: tuple[str, str]
 
     def __init__(self, client: Client, graph: Graph, settings: KgeSettings) -> None:
         self.client, self.graph, self.settings = client, graph, settings
         self.entities, self.relations = self._tables()
+        self._examples = queries(graph, graph.train)
+        self.steps_per_epoch = math.ceil(len(self._examples) / settings.batch_size)
 
-    def steps(self, epochs: int) -> Iterator[Step]:
-        """Yield a rank's share of each step from `client.step` on: a pure function of seed and step."""
-        examples, size = queries(self.graph, self.graph.train), self.settings.batch_size
-        per_epoch = steps_per_epoch(self.graph, self.settings)
-        remaining = range(self.client.step, epochs * per_epoch)
-        for epoch, steps in itertools.groupby(remaining, lambda step: step // per_epoch):
-            order = np.random.default_rng([self.settings.seed, 0, epoch]).permutation(len(examples))
-            for step in steps:
-                batch = order[step % per_epoch * size :][:size]
-                share = examples[batch[self.client.rank :: self.client.world_size]]
-                yield Step(self._loss(share, step), len(share), len(batch), epoch)
+    def epoch(self, number: int) -> Iterator[Step]:
+        """Batches are a pure function of the seed and the step."""
+        first, size = number * self.steps_per_epoch, self.settings.batch_size
+        if remaining := range(max(first, self.client.step), first + self.steps_per_epoch):
+            order = np.random.default_rng([self.settings.seed, 0, number]).permutation(len(self._examples))
+            for step in remaining:
+                batch = order[(step - first) * size :][:size]
+                share = self._examples[batch[self.client.rank :: self.client.world_size]]
+                yield Step(self._loss(share, step), len(share), len(batch))
+
+    def validate(self) -> dict[str, float]:
+        return self.evaluate(self.graph.valid)
 
     def evaluate(self, triples: Triples) -> dict[str, float]:
         score = partial(self.scores, self.entities.to_dense(), self.relations.to_dense())
         return evaluate(self.graph, triples, score)
 
+    @staticmethod
     @abstractmethod
-    def scores(self, entities: Array, relations: Array, asked: Triples) -> Array:
+    def scores(entities: Array, relations: Array, asked: Triples) -> Array:
         """Score every entity as the answer to each query; higher is better."""
 
     @abstractmethod
@@ -115,28 +115,28 @@ class ComplEx(Kge):
     """Re(Σ h·r·conj(t)), with a softmax over all entities (Lacroix, Usunier and Obozinski, 2018)."""
 
     regularization = 0.005
+    table_names = ("entities", "relations")
 
     def _tables(self) -> tuple[Table, Table]:
-        init, lr = Normal(std=1e-3, seed=self.settings.seed), self.settings.lr
+        (entities, relations), lr = self.table_names, self.settings.lr
+        init = Normal(std=1e-3, seed=self.settings.seed)
         return (
-            self._table("entities", len(self.graph.entities), "complex64", init, lr),
-            self._table("relations", 2 * len(self.graph.relations), "complex64", init, lr),
+            self._table(entities, len(self.graph.entities), "complex64", init, lr),
+            self._table(relations, 2 * len(self.graph.relations), "complex64", init, lr),
         )
 
-    def scores(self, entities: Array, relations: Array, asked: Triples) -> Array:
-        return self._scores(
-            Tensor(entities[asked[:, 0]]), Tensor(relations[asked[:, 1]]), Tensor(entities)
-        ).value
-
-    def _scores(self, heads: Tensor, relations: Tensor, entities: Tensor) -> Tensor:
-        # As real rows, the product needs half the arithmetic of a complex one.
-        return einsum("bk,nk->bn", as_real(einsum("bk,bk->bk", heads, relations)), as_real(entities))
+    @staticmethod
+    def scores(entities: Array, relations: Array, asked: Triples) -> Array:
+        products = entities[asked[:, 0]] * relations[asked[:, 1]]
+        scores: Array = products.view(np.float32) @ entities.view(np.float32).T
+        return scores
 
     def _loss(self, batch: Triples, step: int) -> Tensor:
         wanted = {self.entities: np.arange(len(self.graph.entities)), self.relations: batch[:, 1]}
         entities, relations = pull_tensors(self.client, wanted)
         heads, tails = lookup(entities, batch[:, 0]), lookup(entities, batch[:, 2])
-        fit = cross_entropy(self._scores(heads, relations, entities), batch[:, 2])
+        # As real rows, the scores need half the arithmetic of complex ones.
+        fit = cross_entropy(as_real(einsum("bk,bk->bk", heads, relations)), as_real(entities), batch[:, 2])
         return add_n([fit, *self._penalty(heads, relations, tails)])
 
 
@@ -147,25 +147,26 @@ class RotatE(Kge):
     A reciprocal turns the other way.
     """
 
+    table_names = ("entities", "phases")
+
     def _tables(self) -> tuple[Table, Table]:
+        entities, phases = self.table_names
         seed, lr, reach = self.settings.seed, 3 * self.settings.lr, (_MARGIN + 2) / self.settings.rank
         # Each table's rate is in proportion to the range of its first values.
         return (
             self._table(
-                "entities", len(self.graph.entities), "complex64", Uniform(-reach, reach, seed), lr * reach
+                entities, len(self.graph.entities), "complex64", Uniform(-reach, reach, seed), lr * reach
             ),
             self._table(
-                "phases", len(self.graph.relations), "float32", Uniform(-math.pi, math.pi, seed), lr * math.pi
+                phases, len(self.graph.relations), "float32", Uniform(-math.pi, math.pi, seed), lr * math.pi
             ),
         )
 
-    def scores(self, entities: Array, relations: Array, asked: Triples) -> Array:
+    @staticmethod
+    def scores(entities: Array, relations: Array, asked: Triples) -> Array:
         phases = Tensor(relations[asked[:, 1] % len(relations)])
-        return -distances(self._rotated(Tensor(entities[asked[:, 0]]), phases, asked), Tensor(entities)).value
-
-    def _rotated(self, heads: Tensor, phases: Tensor, batch: Triples) -> Tensor:
-        turn = np.where(batch[:, 1] < len(self.graph.relations), 1, -1).astype(np.float32)
-        return einsum("bk,bk->bk", heads, phasor(einsum("bk,b->bk", phases, turn)))
+        rotated = _rotated(Tensor(entities[asked[:, 0]]), phases, asked[:, 1] < len(relations))
+        return -distances(rotated, Tensor(entities)).value
 
     def _loss(self, batch: Triples, step: int) -> Tensor:
         rng = np.random.default_rng([self.settings.seed, 1, step])
@@ -176,7 +177,7 @@ class RotatE(Kge):
         entities, phases = pull_tensors(self.client, wanted)
         heads, tails, negatives = (lookup(entities, np.searchsorted(ids, group)) for group in groups)
 
-        rotated = self._rotated(heads, phases, batch)
+        rotated = _rotated(heads, phases, batch[:, 1] < len(self.graph.relations))
         near = einsum("bk->b", modulus(add_n([rotated, scale(tails, -1)])))
         far = distances(rotated, negatives)
         weights = np.exp(far.value.min(axis=1, keepdims=True) - far.value)
@@ -191,6 +192,11 @@ class RotatE(Kge):
     @cached_property
     def _known(self) -> Answers:
         return Answers(self.graph, self.graph.train)
+
+
+def _rotated(heads: Tensor, phases: Tensor, forwards: Array) -> Tensor:
+    turn = np.where(forwards, 1, -1).astype(np.float32)
+    return einsum("bk,bk->bk", heads, phasor(einsum("bk,b->bk", phases, turn)))
 
 
 MODELS: dict[str, type[Kge]] = {"complex": ComplEx, "rotate": RotatE}

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
-
-import xxhash
+from dataclasses import asdict
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from pserver_proto.errors import TableConflict
 from pserver_proto.initializers import Normal
 from pserver_proto.optimizers import SGD
 from pserver_trainer.autograd.ops import lookup
 from pserver_trainer.autograd.tensor import Array, Tensor
+from pserver_trainer.models.recipe import Recipe, digest
 
 if TYPE_CHECKING:
     from pserver_trainer.client import Client
@@ -22,15 +22,24 @@ class Step(NamedTuple):
     loss: Tensor  # summed over this rank's examples
     examples: int  # of this rank
     whole: int  # of all ranks
-    epoch: int
 
 
-def claim(client: Client, settings: object, data: bytes) -> None:
+class Model(Protocol):
+    steps_per_epoch: int  # may be 0 until the first epoch has been gone through
+
+    def epoch(self, number: int) -> Iterator[Step]:
+        """Yield a rank's share of the steps of an epoch, counted from 0, that the shards have yet to take."""
+
+    def validate(self) -> dict[str, float] | None:
+        """Measure the model on data that is set aside for choosing settings, if there is any."""
+
+
+def claim(client: Client, recipe: Recipe) -> None:
     """Refuse shards that hold a run with other settings or data: resuming it would mix the two.
 
     The mark is the seed in the spec of a one-row table, which the shards compare for us.
     """
-    mark = xxhash.xxh32_intdigest(repr((settings, client.world_size)).encode() + data)
+    mark = int(digest(asdict(recipe))[:8], 16)
     try:
         client.table("train-settings", height=1, dim=1, optimizer=SGD(), init=Normal(seed=mark))
     except TableConflict:

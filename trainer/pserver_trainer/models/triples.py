@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from pserver_trainer.models.delimited import Layout, find_layout, problem, trimmed
+from pserver_trainer.models.recipe import digest
 
 Triples = NDArray[np.int64]  # (n, 3): head, relation, tail
 Names = tuple[str, ...]
@@ -37,9 +39,16 @@ class Graph:
     valid: Triples
     test: Triples
 
-    def fingerprint(self) -> bytes:
-        """Bytes that differ if training would."""
-        return repr((self.entities, self.relations)).encode() + self.train.tobytes()
+    def names(self) -> dict[str, list[str]]:
+        return {"entities": self.entities, "relations": self.relations}
+
+    def digests(self) -> dict[str, str]:
+        """They depend on the triples and their order, and not on how the files were saved."""
+        splits = {"train": self.train, "valid": self.valid, "test": self.test}
+        return {
+            **{kind: digest(names) for kind, names in self.names().items()},
+            **{name: xxhash.xxh3_64_hexdigest(ids.astype("<i8").tobytes()) for name, ids in splits.items()},
+        }
 
 
 def read_graph(folder: Path) -> Graph:

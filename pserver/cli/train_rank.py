@@ -1,0 +1,111 @@
+"""One rank of `pserver train`. Rank 0 also reports, saves and measures the result."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import time
+
+import pserver
+from pserver.cli.progress import Progress, showing_progress
+from pserver.cli.train_tasks import read_task
+from pserver_trainer.client import Client
+from pserver_trainer.models.history import History
+from pserver_trainer.models.run_folder import RunFolder
+from pserver_trainer.models.training import Model, claim, train
+
+
+def check_before_starting(args: argparse.Namespace) -> None:
+    """Raise now what the ranks would raise once the shards have started."""
+    task = read_task(args)
+    if args.out:
+        with RunFolder(args.out).held(task.recipe(args.trainers or 1), task.names):
+            pass
+
+
+def run_rank(args: argparse.Namespace, save_every: float) -> None:
+    task, folder = read_task(args), args.out and RunFolder(args.out)
+    rank, trainers = _from_environment("RANK"), _from_environment("WORLD_SIZE")
+    recipe = task.recipe(trainers)
+    with contextlib.ExitStack() as stack:
+        if folder and rank == 0:
+            stack.enter_context(folder.held(recipe, task.names))
+        # Read before joining: a checkpoint that is saved later is never ahead of the job, so the ranks agree.
+        saved, history = folder.progress() if folder else (0, History())
+        job = os.environ.get("PSERVER_JOB") or "train"
+        client = stack.enter_context(pserver.connect(args.addresses, mode="sync", job=job))
+        claim(client, recipe)
+        model = task.build(client)
+        if saved > client.step:
+            client.load(folder.checkpoint)
+        if rank:
+            for epoch in range(args.epochs):
+                for _ in train(client, model.epoch(epoch)):
+                    pass
+            return
+
+        print(task.summary, flush=True)
+        if client.step:
+            print(f"resuming after step {client.step:,}", flush=True)
+        leader = _Leader(client, model, history, folder, save_every)
+        leader.train(args.epochs, args.terminal)
+        metrics, text = task.measure()
+        metrics["steps"] = client.step
+        if folder:
+            folder.write_metrics(client.step, history, metrics)
+        print(text)
+        if args.json:
+            print(json.dumps(metrics))
+
+
+class _Leader:
+    """Rank 0's training. No step is taken without it, so each of its saves is of its own last step."""
+
+    def __init__(
+        self, client: Client, model: Model, history: History, folder: RunFolder | None, save_every: float
+    ) -> None:
+        self._client, self._model, self._history, self._folder = client, model, history, folder
+        self._save_every = save_every if folder else math.inf
+        self._saved_at = time.monotonic()
+
+    def train(self, epochs: int, terminal: str | None) -> None:
+        client, model = self._client, self._model
+        with showing_progress(
+            epochs, client.step, epochs * model.steps_per_epoch or None, terminal
+        ) as progress:
+            for epoch in range(1, epochs + 1):
+                self._train_epoch(epoch, progress)
+        if client.step > epochs * model.steps_per_epoch:
+            raise ValueError(f"the run is at step {client.step:,}, past --epochs {epochs}; raise it")
+        if not epochs:
+            self._save()
+
+    def _train_epoch(self, epoch: int, progress: Progress) -> None:
+        client, model, history = self._client, self._model, self._history
+        progress.start_epoch(epoch)
+        for step in train(client, model.epoch(epoch - 1)):
+            history.add_step(epoch, client.step, float(step.loss.value), step.examples)
+            progress.add_step(step.whole, history.loss(epoch) or 0.0)
+            if time.monotonic() - self._saved_at >= self._save_every:
+                self._save()
+        if client.step == epoch * model.steps_per_epoch and not history.has_ended(epoch):
+            valid = model.validate() if self._folder else None
+            history.end_epoch(epoch, client.step, valid)
+            self._save()
+            progress.report(f"valid MRR {valid['mrr']:.4f}" if valid else "")
+
+    def _save(self) -> None:
+        if self._folder:
+            self._client.save(self._folder.checkpoint, extra=self._history.to_bytes())
+            self._folder.write_metrics(self._client.step, self._history, None)
+            self._saved_at = time.monotonic()
+
+
+def _from_environment(name: str) -> int:
+    text = os.environ.get(name, "")
+    if not text.isdecimal():
+        raise ValueError(f"train: {name} is {text!r}, expected a whole number; set both RANK and WORLD_SIZE")
+    return int(text)

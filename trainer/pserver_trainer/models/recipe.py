@@ -1,0 +1,41 @@
+"""What decides a run's result, so that a run is continued only with the same settings and data."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Runs' folders store this, so its keys and digests never change."""
+
+    task: str
+    settings: dict[str, Any]  # by flag, with _ for -
+    data: dict[str, str]  # a digest of each part
+    features: list[str] = field(default_factory=list)  # a click log's columns
+
+    def difference(self, wanted: Recipe) -> str:
+        """Say what this run has that `wanted` does not, or nothing if they are the same."""
+        if self.task != wanted.task:
+            return f"`train {self.task}`, not `train {wanted.task}`"
+        found = [
+            f"--{name.replace('_', '-')} {_as_typed(value)}, not {_as_typed(wanted.settings.get(name))}"
+            for name, value in self.settings.items()
+            if value != wanted.settings.get(name)
+        ]
+        if parts := [name for name, value in self.data.items() if value != wanted.data.get(name)]:
+            found.append(f"other data ({', '.join(parts)})")
+        return ", and ".join(found)
+
+
+def digest(value: object) -> str:
+    """A checksum of anything that JSON can hold."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(value, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _as_typed(value: object) -> str:
+    return repr(",".join(value)) if isinstance(value, list) else str(value)

@@ -33,6 +33,10 @@ def new_lineage() -> int:
     return secrets.randbits(63) + 1
 
 
+def _broken(error: Exception) -> ShardBroken:
+    return ShardBroken(f"a logged change could not be applied: {error!r}")
+
+
 class ShardCore(ShardState):
     def __init__(self, catalog: Catalog, lineage: int) -> None:
         super().__init__(catalog, lineage)
@@ -53,7 +57,7 @@ class ShardCore(ShardState):
             result = self._run(request, payload, reply, allocate)
         except Exception as error:
             if self.acting:
-                raise ShardBroken(f"a logged change could not be applied: {error!r}") from error
+                raise _broken(error) from error
             if not isinstance(error, REFUSALS):
                 raise
             reply, result = pb.Reply(failure=to_failure(error)), EMPTY
@@ -61,6 +65,12 @@ class ShardCore(ShardState):
             self.catch_up()
         self.report(reply)
         return reply, result
+
+    def catch_up(self) -> None:
+        try:
+            self.apply_accepted()
+        except Exception as error:
+            raise _broken(error) from error
 
     def peek(
         self, request: pb.Request, payload: Payload, allocate: Allocate = aligned_bytes
@@ -90,7 +100,7 @@ class ShardCore(ShardState):
         self.now, self.replaying = now, True
         try:
             self._run(change, payload, pb.Reply(), aligned_bytes)
-            self.catch_up()
+            self.apply_accepted()
         finally:
             self.catalog.limit, self.replaying = limit, False
 
@@ -136,7 +146,7 @@ class ShardCore(ShardState):
                 state.ready.CopyFrom(ready)
             if job.round:
                 state.last.CopyFrom(job.last)
-        memory = max(self.catalog.limit - self.catalog.nbytes, 0) if self.catalog.growing else UNLIMITED
+        memory = self.free_memory() if self.catalog.growing else UNLIMITED
         reply.room = min(memory, self.journal.room()) if self.journal else memory
 
     def describe(self, info: pb.ShardInfo, count: str = "") -> None:

@@ -36,6 +36,7 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 def serve(settings: Settings) -> None:
+    _fill_standard_descriptors()
     access = Access(
         settings.shard,
         settings.shards,
@@ -56,6 +57,13 @@ def serve(settings: Settings) -> None:
     _tune_process()
     with asyncio.Runner(loop_factory=_new_loop) as runner:
         runner.run(_run(settings, access, settings.kernel_threads(loopback=loopback)))
+
+
+def _fill_standard_descriptors() -> None:
+    """Where one is closed, a socket or a log would take its number, and libuv aborts on closing such a one."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

@@ -119,12 +119,17 @@ class Service:
             reply.limit, connection.greeted = self._connections.limit, True
         if request.want_lane:
             connection.offer_lane(reply)
-        for frame in frames(reply, result)[1]:
-            connection.hold(len(result), waiting=True)
-            await context.write(frame)
+        try:
+            for frame in frames(reply, result)[1]:
+                connection.hold(len(result), waiting=True)
+                await context.write(frame)
+        finally:
+            self._catch_up()
+        return True
+
+    def _catch_up(self) -> None:
         if self.runner:
             self.runner.catch_up()
-        return True
 
     async def _call(self, data: bytes, context: Any) -> bytes:
         try:
@@ -137,6 +142,7 @@ class Service:
             return self._refusal(error)
         role = self._access.role(context.invocation_metadata())
         reply, payload = await self._answer(*operation, role, context, _within(_MAX_CALL_PAYLOAD, "Call"))
+        self._catch_up()
         return next(frames(reply, payload, MAX_MESSAGE_BYTES)[1])
 
     async def _lookup(self, lookup: pb.LookupRequest, context: Any) -> pb.LookupReply:

@@ -44,15 +44,17 @@ class ShardState:
         self.acting = False
         """Whether a change is in the log but not yet in the tables."""
         self.unapplied: tuple[Change, ...] = ()
-        """An accepted write. Nothing may look at the tables until `catch_up` has applied it."""
+        """An accepted write. Nothing may look at the tables until it has been applied."""
 
-    def catch_up(self) -> None:
+    def apply_accepted(self) -> None:
         accepted, self.unapplied = self.unapplied, ()
-        try:
-            changes.apply(accepted, 1)
-            self.recount(accepted)
-        except Exception as error:
-            raise ShardBroken(f"a logged change could not be applied: {error!r}") from error
+        changes.apply(accepted, 1)
+        self.recount(accepted)
+
+    def free_memory(self) -> int:
+        """What growing tables may still take, if every id of an unapplied write is new."""
+        promised = sum(change.table.most_growth(len(change.ids)) for change in self.unapplied)
+        return max(self.catalog.limit - self.catalog.nbytes - promised, 0)
 
     def log(self, data: Payload = EMPTY, *, essential: bool = False, **change: Any) -> None:
         """The point of no return: once acknowledged, the client will not send this change again."""

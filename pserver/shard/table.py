@@ -77,6 +77,12 @@ class Table:
             self.store.growth(self.rows.end) + self.rows.nbytes + (self.waiting.nbytes if self.waiting else 0)
         )
 
+    def most_growth(self, count: int) -> int:
+        """The host bytes that a write takes if all its `count` ids are new."""
+        if isinstance(self.rows, DenseDirectory):
+            return 0
+        return self.store.growth(count) + count * (self.waiting or self.rows).entry_bytes
+
     def info(self) -> pb.TableInfo:
         return pb.TableInfo(
             spec=self.spec.to_message(),

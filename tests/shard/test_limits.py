@@ -1,10 +1,12 @@
 import asyncio
+import subprocess
 import threading
 
 import numpy as np
 import pytest
 
 import pserver
+from pserver.processes import PSERVER
 from pserver.shard import connections, memory
 from pserver.shard.catalog import Catalog
 from pserver.shard.core import ShardCore
@@ -191,3 +193,11 @@ async def test_a_small_pull_is_answered_during_a_large_push():
         await asyncio.sleep(0)
     assert await pull() == {-1}
     await runner.close()
+
+
+def test_a_shard_started_without_standard_input_stops_cleanly():
+    command = ["sh", "-c", 'exec "$@" <&-', "sh", *PSERVER, "serve", "--listen=127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as shard:
+        assert b"listening" in shard.stdout.readline()
+        shard.terminate()
+    assert shard.returncode == 0

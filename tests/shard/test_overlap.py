@@ -1,5 +1,7 @@
 """A shard applies a step while its trainer goes on, and nobody can tell."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -66,3 +68,28 @@ def test_a_large_synchronous_step_is_applied_before_the_next_message(tmp_path, s
                 cluster.restart(1)
             if step % 2 == 0:
                 assert (table.pull(ids) == -step).all()
+
+
+async def test_the_room_in_an_answer_allows_for_the_write_that_it_answers():
+    runner = Runner(core_with(height=None, dim=1024), None, Stats())
+    catalog = runner.core.catalog
+    catalog.limit = 8 << 20
+    rows, payload = raw_rows(range(1900), np.ones((1900, 1024), "f4"))
+    write = pb.Request(write=pb.Write(writer=1, number=1, rows=[rows]))
+    reply, _ = await runner.execute(write, np.frombuffer(payload, np.uint8))
+    assert runner.core.unapplied
+    runner.catch_up()
+    assert reply.room == pytest.approx(catalog.limit - catalog.nbytes, abs=50_000)
+    await runner.close()
+
+
+def test_a_client_keeps_no_payload_after_a_push(shared_cluster):
+    with pserver.connect(shared_cluster(1), shared_memory=False) as client:
+        table = plain_table(client, height=3000, dim=1000)
+        tracemalloc.start()
+        try:
+            table.push(np.arange(3000), np.ones((3000, 1000), "f4"))
+            kept, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert kept < 1 << 20 < 20 << 20 < peak

@@ -19,6 +19,7 @@ from .protocol.shards import Answer, Message
 from .streams import Stream, StreamBroken, open_stream
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.01, 0.25
+_NO_FRAMES: Iterator[bytes] = iter(())
 _FINAL = {
     grpc.StatusCode.UNIMPLEMENTED: PServerError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: PServerError,
@@ -35,7 +36,7 @@ class Link:
         self._stream: Stream | None = None
         self._lane: Lane | None = None
         self._message: Message | None = None
-        self._frames: Iterator[bytes] = iter(())
+        self._frames = _NO_FRAMES
         self._assembler = Assembler(pb.Reply)
         self._patience = self._silence = self._pause = 0.0
         self._chunks = self._most_chunks = 0
@@ -92,6 +93,8 @@ class Link:
             if self.unsent:
                 self.unsent -= 1
                 stream.send(next(self._frames), last=not self.unsent)
+                if not self.unsent:
+                    self._frames = _NO_FRAMES  # They would keep the payload in memory.
             elif self._unwanted:
                 stream.receive()
                 self._unwanted -= 1
@@ -141,6 +144,7 @@ class Link:
 
     def close(self) -> None:
         stream, self._stream, self._lane, self._unwanted = self._stream, None, None, 0
+        self._frames = _NO_FRAMES
         if stream:
             stream.close()
 

@@ -182,9 +182,11 @@ def test_rows_are_not_copied_and_the_push_reuses_the_routing_of_the_pull(client,
     rows, table = collection({"b": T([1, 2]), "a": T([9, 1])}), collection["a"].table
     assert rows["a"].data_ptr() == pulled[0][table].ctypes.data
     (rows["a"] * rows["b"]).sum().backward()
-    with calls(table._router.placement, "route") as routed:
+    with calls(table._router.placement, "plan") as planned:
         Optimizer(client, collection).step()
-    assert not routed and client.step == 1
+        assert not planned and client.step == 1
+        table.pull([3])
+    assert len(planned) == 1
 
 
 def test_outputs_and_inputs_may_be_changed_in_place(client, weight):
@@ -195,6 +197,21 @@ def test_outputs_and_inputs_may_be_changed_in_place(client, weight):
     squared = rows["b"].square()
     ids.fill_(7), factors.fill_(7)
     agree(client, collection, weight, [rows["a"].mul_(2), squared], expected)
+
+
+@pytest.mark.parametrize("used", ["a", "b", "ab"])
+@pytest.mark.parametrize("shared", [False, True])
+def test_inputs_may_be_refilled_whichever_features_get_a_gradient(client, shared, used):
+    tables = [table_of(client, torch.zeros(4, 1), name) for name in ("t", "t" if shared else "u")]
+    collection = EmbeddingCollection({"a": Embedding(tables[0]), "b": Embedding(tables[1], padding_idx=3)})
+    inputs = {"a": T([[0], [0]]), "b": T([1, 3])}
+    rows = collection(inputs)
+    for ids in inputs.values():
+        ids.fill_(2)
+    sum(rows[feature].sum() for feature in used).backward()
+    Optimizer(client, collection).step()
+    total = sum(table.to_dense() for table in tables[shared:])
+    assert total[:, 0].tolist() == [-2 * ("a" in used), -1 * ("b" in used), 0, 0]
 
 
 def test_a_gradients_memory_may_be_reused_before_the_step(client):

@@ -1,6 +1,5 @@
 """A table's gradient between `backward` and `step`."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +11,7 @@ from pserver_kernels.arrays import HostArray, as_real, real_dtype
 from pserver_kernels.bags import Bags
 
 from ..table import Table
-from .selections import Selection, ids_of, join, shape_of, split
+from .selections import Selection, ids_of, join
 
 
 class Piece(NamedTuple):
@@ -29,13 +28,17 @@ class Piece(NamedTuple):
         return self if keep.all() else Piece(self.selection[keep], self.values[keep])
 
 
+def stack(pieces: Sequence[Piece], table: Table) -> HostArray:
+    """The pieces' values in a new matrix, each copied once whatever its strides."""
+    flat, start = np.empty(sum([piece.values.size for piece in pieces]), table.dtype), 0
+    for _, values in pieces:
+        flat[start : start + values.size].reshape(values.shape)[...] = values
+        start += values.size
+    return flat.reshape(-1, table.dim)
+
+
 def gather(pieces: Sequence[Piece], table: Table) -> Piece:
-    """One piece, whose values are a new matrix."""
-    selections = [piece.selection for piece in pieces]
-    values = np.empty((sum(math.prod(shape_of(each)) for each in selections), table.dim), table.dtype)
-    for share, piece in zip(split(values, selections), pieces, strict=True):
-        share[...] = piece.values.reshape(share.shape)
-    return Piece(join(selections, table.dtype), values)
+    return Piece(join([piece.selection for piece in pieces], table.dtype), stack(pieces, table))
 
 
 class Gradient:

@@ -13,9 +13,9 @@ from pserver_kernels.bags import Bags
 
 from ..table import Table
 from .gradients import Piece
-from .lookups import Lookup, outputs
+from .lookups import Batch, Lookup
 from .prefetching import Prefetcher
-from .selections import Selection, own_ids, to_host, without_id
+from .selections import Selection, host_ids, to_host, without_id
 
 
 class _Puller(nn.Module):
@@ -28,13 +28,14 @@ class _Puller(nn.Module):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _pull(self, *args: Any) -> list[torch.Tensor]:
-        lookups = self._lookups(*args)
-        return outputs(lookups, self._prefetcher.rows(lookups))
+        batch = Batch(self._lookups(*args))
+        return batch.outputs(self._prefetcher.rows(batch)) if batch.lookups else []
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prefetch(self, *args: Any, **kwargs: Any) -> None:
         """Start the pull of a coming call with these arguments. Its rows may lack this client's next step."""
-        self._prefetcher.start(self._lookups(*args, **kwargs))
+        if lookups := self._lookups(*args, **kwargs):
+            self._prefetcher.start(Batch(lookups))
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -60,12 +61,13 @@ class RemoteModule(_Puller):
         self.requires_grad = requires_grad
         return self
 
-    def _lookup(self, selection: Selection, device: torch.device, **options: Any) -> Lookup:
+    def _lookup(self, selection: Selection, device: torch.device) -> Lookup:
         records = self.requires_grad and self.table._client.mode != "read"
-        return Lookup(self.table, selection, device, self._pieces if records else None, **options)
+        return Lookup(self.table, selection, device, self._pieces if records else None)
 
-    def _subject(self, argument: str) -> str:
-        return f"table {self.table.name!r}: {argument}"
+    @property
+    def _subject(self) -> str:
+        return f"table {self.table.name!r}:"
 
     def extra_repr(self) -> str:
         return repr(self.table) + ("" if self.padding_idx is None else f", padding_idx={self.padding_idx}")
@@ -96,10 +98,9 @@ class Embedding(RemoteModule):
         self._zero_padding = True
 
     def _lookups(self, input: torch.Tensor) -> list[Lookup]:
-        ids = own_ids(input, self._subject("input"))
-        return [
-            self._lookup(ids, input.device, padding_idx=self.padding_idx, zero_padding=self._zero_padding)
-        ]
+        lookup = self._lookup(host_ids(input, f"{self._subject} input"), input.device)
+        lookup.padding_idx, lookup.zero_padding = self.padding_idx, self._zero_padding
+        return [lookup]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self._pull(input)[0]  # type: ignore[no-any-return]
@@ -118,7 +119,7 @@ class EmbeddingBag(RemoteModule):
     ) -> None:
         super().__init__(table, padding_idx)
         if mode not in ("sum", "mean"):
-            raise ValueError(f"{self._subject('mode')} is {mode!r}, expected 'sum' or 'mean'")
+            raise ValueError(f"{self._subject} mode is {mode!r}, expected 'sum' or 'mean'")
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def _lookups(
@@ -127,12 +128,13 @@ class EmbeddingBag(RemoteModule):
         offsets: torch.Tensor | None = None,
         per_sample_weights: torch.Tensor | None = None,
     ) -> list[Lookup]:
-        ids, weights = own_ids(input, self._subject("input")), per_sample_weights
-        starts = None if offsets is None else own_ids(offsets, self._subject("offsets"))
+        # A copy, since the caller may refill its tensor before the step.
+        ids, weights = host_ids(input, f"{self._subject} input").copy(), per_sample_weights
+        starts = None if offsets is None else host_ids(offsets, f"{self._subject} offsets")
         if starts is not None and self.include_last_offset:
             if starts.ndim != 1 or starts[-1:].tolist() != [ids.size]:
                 raise ValueError(
-                    f"{self._subject('offsets')} end with {starts.reshape(-1)[-1:].tolist()}, but with "
+                    f"{self._subject} offsets end with {starts.reshape(-1)[-1:].tolist()}, but with "
                     f"include_last_offset they must be a vector that ends with the number of ids, {ids.size}"
                 )
             starts = starts[:-1]
@@ -144,17 +146,19 @@ class EmbeddingBag(RemoteModule):
         try:
             bags = Bags(ids, starts, weights=fixed, mode=self.mode)
         except ValueError as error:
-            raise ValueError(self._subject(str(error))) from None
+            raise ValueError(f"{self._subject} {error}") from None
         kept = bags if self.padding_idx is None else without_id(bags, self.padding_idx)
         if weights is None or not learned:
             return [self._lookup(kept, input.device)]
         weights = weights.reshape(-1)
         if self.padding_idx is not None:
             weights = weights[torch.from_numpy(bags.ids != self.padding_idx)]
-        return [self._lookup(kept.ids, input.device, finish=functools.partial(_pool, kept, weights))]
+        lookup = self._lookup(kept.ids, input.device)
+        lookup.finish = functools.partial(_pool, kept, weights)
+        return [lookup]
 
     def _check_weights(self, weights: object, input: torch.Tensor) -> None:
-        subject = self._subject("per_sample_weights")
+        subject = f"{self._subject} per_sample_weights"
         if self.mode != "sum":
             raise ValueError(f"{subject} need mode='sum', but the mode is {self.mode!r}")
         if not isinstance(weights, torch.Tensor):
@@ -236,12 +240,14 @@ class EmbeddingCollection(_Puller):
         for feature in self._present(inputs):
             given = inputs[feature]
             # A DataLoader's collation turns a tuple into a list.
-            arguments = given if isinstance(given, tuple | list) else (given,)
+            arguments = given if isinstance(given, (tuple, list)) else (given,)
             try:
-                lookups.append(self._features[feature]._lookups(*arguments)[0]._replace(feature=feature))
+                (lookup,) = self._features[feature]._lookups(*arguments)
             except (ValueError, TypeError) as error:
                 kind = ValueError if isinstance(error, ValueError) else TypeError
                 raise kind(f"feature {feature!r} of {error}") from None
+            lookup.feature = feature
+            lookups.append(lookup)
         return lookups
 
     def forward(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:

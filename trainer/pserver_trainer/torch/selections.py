@@ -15,25 +15,28 @@ Selection: TypeAlias = Indices | Bags
 
 def to_host(tensor: torch.Tensor) -> HostArray:
     """No copy is made of a tensor on the CPU, unless it is a conjugate or negative view."""
-    return tensor.numpy(force=True)
+    try:
+        return tensor.numpy()  # Much quicker, where it will do.
+    except (TypeError, RuntimeError):
+        return tensor.to_dense().numpy(force=True)
 
 
-def own_ids(ids: object, subject: str) -> Indices:
-    """A copy, since the caller may refill its tensor before the step."""
+def host_ids(ids: object, subject: str) -> Indices:
+    """They may be the tensor's own memory."""
     if not isinstance(ids, torch.Tensor):
         raise TypeError(f"{subject} is a {type(ids).__name__}, expected a tensor of integers")
     if ids.is_nested or ids.layout != torch.strided:
         raise TypeError(f"{subject} is a nested or sparse tensor, expected a plain one; give bags as offsets")
-    if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
-        raise TypeError(f"{subject} has dtype {ids.dtype}, expected integers")
-    return np.array(as_ids(to_host(ids), subject))
+    if (dtype := ids.dtype).is_floating_point or dtype.is_complex or dtype == torch.bool:
+        raise TypeError(f"{subject} has dtype {dtype}, expected integers")
+    return as_ids(to_host(ids), subject)  # type: ignore[no-any-return]
 
 
 def ids_of(selection: Selection) -> Indices:
     return selection.ids if isinstance(selection, Bags) else selection
 
 
-def shape_of(selection: Selection) -> tuple[int, ...]:
+def _shape_of(selection: Selection) -> tuple[int, ...]:
     """The shape of the rows that it gives, less their last axis."""
     return (len(selection),) if isinstance(selection, Bags) else selection.shape
 
@@ -46,10 +49,10 @@ def without_id(bags: Bags, unwanted: int) -> Bags:
 
 
 def join(selections: Sequence[Selection], dtype: DType) -> Selection:
-    """One selection whose rows are those of each in turn. Among bags, a plain id is a bag of one."""
+    """One selection whose rows are those of each in turn. Plain ids are copied; among bags, each is a bag."""
     if len(selections) == 1:
-        return selections[0]
-    ids: Indices = np.concatenate([ids_of(each).reshape(-1) for each in selections])
+        return selections[0] if isinstance(selections[0], Bags) else selections[0].copy()
+    ids: Indices = np.concatenate([ids_of(each) for each in selections], axis=None)
     if not any(isinstance(each, Bags) for each in selections):
         return ids
     offsets, weights, start = [], np.ones(len(ids), real_dtype(dtype)), 0
@@ -68,7 +71,7 @@ def join(selections: Sequence[Selection], dtype: DType) -> Selection:
 def split(rows: HostArray, selections: Sequence[Selection]) -> list[HostArray]:
     """Each selection's share of the rows of their `join`, as views."""
     matrix, shares, start = rows.reshape(-1, rows.shape[-1]), [], 0
-    for shape in map(shape_of, selections):
+    for shape in map(_shape_of, selections):
         end = start + math.prod(shape)
         shares.append(matrix[start:end].reshape(*shape, matrix.shape[1]))
         start = end

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pserver import processes
-from pserver.cluster import _START_SECONDS, _ShardProcess, _stop
+from pserver.shard_process import START_SECONDS, ShardOptions, ShardProcess, shard_options, stop_shards
 from pserver_proto.errors import ClusterMismatch, ShardUnavailable
 from pserver_trainer.connecting import connect
 
@@ -54,12 +54,9 @@ class RayCluster:
         serve_args: Sequence[str] = (),
         resources: Mapping[str, float] | None = None,
         token: str | None = None,
-        timeout: float = _START_SECONDS,
+        timeout: float = START_SECONDS,
     ) -> None:
-        if shards < 1:
-            raise ValueError(f"RayCluster: shards is {shards}, expected 1 or more")
-        if isinstance(serve_args, str):
-            raise TypeError(f"RayCluster: serve_args is the str {serve_args!r}, expected a list of flags")
+        planned = shard_options("RayCluster", shards, data_dir, device, serve_args)
         if not ray.is_initialized():
             raise ValueError("RayCluster: this process is not connected to Ray; call ray.init first")
         self._token, self._timeout, self._owner = token or secrets.token_hex(), timeout, True
@@ -75,10 +72,8 @@ class RayCluster:
                     f"Ray has not found room for {shards} shards of {bundle} each in {timeout:g} s; "
                     "add nodes, or ask for fewer shards or resources"
                 )
-            for i in range(shards):
-                folder = None if data_dir is None else Path(data_dir).absolute() / f"shard-{i}"
-                flags = [f"--shard={i}", f"--shards={shards}", f"--device={device}", *serve_args]
-                self._actors.append(self._actor_in(i, bundle).remote(i, flags, folder, self._token))
+            for options in planned:
+                self._actors.append(self._actor_in(options.shard, bundle).remote(options, self._token))
             self._locate(timeout)
         except BaseException:
             self._remove()
@@ -183,13 +178,12 @@ class RayCluster:
 class _Shard:
     """The actor. It and its `pserver serve` end together, so that Ray restarts both whichever dies."""
 
-    def __init__(self, index: int, flags: list[str], folder: Path | None, token: str) -> None:
+    def __init__(self, options: ShardOptions, token: str) -> None:
         # Other users of the node can read a command line, but not an environment.
         os.environ["PSERVER_TOKEN"] = token
         os.environ.pop("PSERVER_TOKEN_FILE", None)
-        self._index, self._folder = index, folder
-        self._command = [*processes.PSERVER, "serve", *flags, *([f"--data-dir={folder}"] if folder else [])]
-        self._shard: _ShardProcess | None = None
+        self._options, self._index = options, options.shard
+        self._shard: ShardProcess | None = None
         self._address, self._stopping, self._emptied = "", False, False
         self._failure = self._start()
 
@@ -203,13 +197,13 @@ class _Shard:
     def stop(self) -> None:
         self._stopping = True
         if self._shard:
-            _stop([self._shard])
+            stop_shards([self._shard])
 
     def _start(self) -> str:
         """Return what went wrong. Ray never again restarts an actor whose constructor has raised."""
         host = ray.util.get_node_ip_address()
         host = f"[{host}]" if ":" in host else host
-        note = self._folder.with_suffix(".address") if self._folder else None
+        note = self._options.folder and self._options.folder.with_suffix(".address")
         try:
             if ray.get_runtime_context().was_current_actor_reconstructed:
                 before = note.read_text() if note and note.exists() else None
@@ -231,7 +225,7 @@ class _Shard:
                 self._serve(address, None)
 
     def _serve(self, listen: str, note: Path | None) -> None:
-        shard = _ShardProcess(self._index, self._command, listen)
+        shard = ShardProcess(self._options, listen)
         try:
             address = shard.wait_until_serving()
             if note:
@@ -242,7 +236,7 @@ class _Shard:
         self._shard, self._address = shard, address
         threading.Thread(target=self._end_with, args=(shard,), daemon=True).start()
 
-    def _end_with(self, shard: _ShardProcess) -> None:
+    def _end_with(self, shard: ShardProcess) -> None:
         status = shard.process.wait()
         if not self._stopping:
             processes.write_line(sys.stderr, f"shard {self._index} {processes.describe_exit(status)}")

@@ -36,6 +36,12 @@ def test_a_shard_that_cannot_start_gives_its_own_error(tmp_path):
         pserver.LocalCluster(2, data_dir=tmp_path)
 
 
+@pytest.mark.parametrize("shards", [0, 2.0, "2", True])
+def test_a_bad_number_of_shards_is_named(shards):
+    with pytest.raises((ValueError, TypeError), match=f"LocalCluster: shards is {shards!r}, expected"):
+        pserver.LocalCluster(shards)
+
+
 def test_further_flags_reach_the_shard():
     with pytest.raises(pserver.ShardUnavailable, match="--no-such-flag"):
         pserver.LocalCluster(1, serve_args=["--no-such-flag"])

@@ -72,6 +72,7 @@ def test_a_wrong_shard_list_is_refused(shared_cluster):
         ({"addresses": "localhost"}, "expected HOST:PORT"),
         ({"mode": "both"}, "mode is 'both'"),
         ({"rank": 1}, "need mode='sync'"),
+        ({"job": "mine"}, "need mode='sync'"),
         ({"mode": "sync", "world_size": 2}, "there is no rank"),
         ({"mode": "sync", "rank": 2, "world_size": 2}, "rank is 2"),
         ({"mode": "sync", "job": "a\nb"}, "printable"),

@@ -46,8 +46,8 @@ def connect(
     if chosen not in _MODES:
         raise ValueError(f"mode is {chosen!r}, expected one of {_MODES}")
     seat = _seat(job, rank, world_size) if chosen == "sync" else None
-    if seat is None and (rank, world_size) != (None, None):
-        raise ValueError(f"rank and world_size need mode='sync', but the mode is {chosen!r}")
+    if seat is None and (job, rank, world_size) != (None, None, None):
+        raise ValueError(f"job, rank and world_size need mode='sync', but the mode is {chosen!r}")
     for name, seconds in (("timeout", timeout), ("step_timeout", step_timeout)):
         if not as_number(seconds, name):
             raise ValueError(f"{name} is 0, expected a positive number of seconds")

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from pserver import processes
 from pserver.cluster import LocalCluster, ended_shards
+from pserver_proto import files
 from pserver_proto.errors import ShardUnavailable
 
 _POLL_SECONDS = 0.05
@@ -69,10 +70,7 @@ def _job_name(data_dir: Path | None) -> str:
         return name
     path = data_dir / "job"
     if not path.exists():
-        with open(partial := path.with_suffix(".tmp"), "w") as file:
-            print(name, file=file, flush=True)
-            os.fsync(file.fileno())
-        partial.replace(path)
+        files.write_atomically(path, [f"{name}\n".encode()])
     return path.read_text().strip()
 
 

@@ -4,12 +4,14 @@ import contextlib
 import fcntl
 import os
 import shutil
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
 Buffer: TypeAlias = bytes | memoryview
 TEMPORARY = ".tmp"
+_POLL_SECONDS = 0.05
 
 
 def write_at(descriptor: int, offset: int, pieces: Iterable[Buffer]) -> int:
@@ -72,10 +74,13 @@ def opened(path: Path, flags: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def try_lock(descriptor: int, *, shared: bool = False) -> bool:
-    """Lock a file or folder against other processes until it is closed."""
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+def try_lock(descriptor: int, seconds: float, *, shared: bool = False) -> bool:
+    """Lock a file or folder against other processes until it is closed, waiting for `seconds` at most."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            return True
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_POLL_SECONDS)

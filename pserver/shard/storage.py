@@ -60,13 +60,10 @@ class Storage:
     def _lock(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         descriptor = self._resources.enter_context(files.opened(self._folder, os.O_RDONLY))
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while not files.try_lock(descriptor):
-            if time.monotonic() > deadline:
-                raise StorageError(
-                    f"{str(self._folder)!r} is in use by another shard; give each its own --data-dir"
-                )
-            time.sleep(0.05)
+        if not files.try_lock(descriptor, _LOCK_SECONDS):
+            raise StorageError(
+                f"{str(self._folder)!r} is in use by another shard; give each its own --data-dir"
+            )
 
     def _path(self, kind: str, number: int) -> Path:
         return self._folder / f"{kind}-{number:08d}"

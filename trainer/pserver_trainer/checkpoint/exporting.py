@@ -13,11 +13,12 @@ import numpy as np
 from pserver_kernels.arrays import HostArray
 from pserver_proto import files
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import CheckpointError, LeaseLost, TableNotFound
+from pserver_proto.errors import CheckpointError, LeaseLost
 from pserver_proto.payload import IDS, Records
 from pserver_proto.table_spec import TableSpec
 
 from ..protocol.shards import Lend, Op, Shards
+from ..protocol.tables import no_table
 from .folders import locked, progress
 from .scanning import scan, whole_tables
 from .source import Source
@@ -40,9 +41,9 @@ def export_live(shards: Shards, name: str, path: Path, lend: Lend) -> Op[int]:
     """Export the table as it is at one step. Writes wait until this ends."""
 
     def fetch(lease: int, _: pb.Round) -> Op[int]:
-        tables = whole_tables((yield from shards.describe(count=name)))
-        if name not in tables:
-            raise TableNotFound(f"there is no table {name!r}; the shards have {list(tables)[:20] or 'none'}")
+        infos = yield from shards.describe(count=name)
+        if name not in (tables := whole_tables(infos)):
+            raise no_table(infos, name)
         spec, count = TableSpec.from_message(tables[name][0].spec), sum(part.rows for part in tables[name])
         with _rows(descriptor, path, spec, count) as take:
             yield from scan(shards, lend, lease, name, pb.Scan.VALUES, take)

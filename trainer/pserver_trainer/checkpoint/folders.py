@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,6 @@ from tqdm import tqdm
 
 from pserver_proto import files
 from pserver_proto.errors import CheckpointError
-
-_POLL_SECONDS = 0.05
 
 
 @contextlib.contextmanager
@@ -23,15 +20,10 @@ def locked(folder: Path, seconds: float, *, shared: bool) -> Iterator[None]:
             descriptor = stack.enter_context(files.opened(folder, os.O_RDONLY))
         except OSError as error:
             raise CheckpointError(f"there is no checkpoint in {str(folder)!r}: {error.strerror}") from None
-        deadline = time.monotonic() + seconds
         # Some network file systems cannot lock a folder. Checksums still catch a load that meets a save.
         with contextlib.suppress(OSError):
-            while not files.try_lock(descriptor, shared=shared):
-                if time.monotonic() > deadline:
-                    raise CheckpointError(
-                        f"{str(folder)!r} has been in use by another process for {seconds:g} s"
-                    )
-                time.sleep(_POLL_SECONDS)
+            if not files.try_lock(descriptor, seconds, shared=shared):
+                raise CheckpointError(f"{str(folder)!r} has been in use by another process for {seconds:g} s")
         yield
 
 

@@ -46,9 +46,8 @@ def save(session: Session, folder: Path, extra: bytes | None, lend: Lend = unsha
 
 
 def _fetch(session: Session, folder: Path, lend: Lend, lease: int, state: pb.Round) -> Op[Manifest]:
-    _remove_unused(
-        folder
-    )  # A save that was killed, or cut short by a restart, must not take this one's space.
+    # A save that was killed, or cut short by a restart, must not take this one's space.
+    _remove_unused(folder)
     infos = yield from session.shards.describe()
     tables = whole_tables(infos).values()
     manifest = Manifest(secrets.token_hex(8), session.writer.step or state.step)

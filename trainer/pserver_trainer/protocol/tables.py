@@ -7,11 +7,17 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import ClusterMismatch, OutOfSpace, TableConflict, TableNotFound
 from pserver_proto.table_spec import TableSpec
 
-from .shards import Message, Messages, Op, Shards
+from .shards import Message, Messages, Op, Shards, infos_of
 
 
 def sections_of(infos: Sequence[pb.ShardInfo], name: str) -> dict[int, pb.TableInfo]:
     return {info.index: table for info in infos for table in info.tables if table.spec.name == name}
+
+
+def no_table(infos: Sequence[pb.ShardInfo], name: str) -> TableNotFound:
+    """The list leaves out `name`, which may be on some shards while it is created or dropped."""
+    names = sorted({table.spec.name for table in infos[0].tables} - {name})
+    return TableNotFound(f"there is no table {name!r}; the shards have {names[:20] or 'none'}")
 
 
 def open_table(shards: Shards, name: str, wanted: TableSpec | None, *, may_create: bool) -> Op[TableSpec]:
@@ -47,8 +53,7 @@ def _open(
         raise TableConflict(f"{stored} exists with another spec: {difference}")
     spec = wanted or stored
     if spec is None or (len(found) < shards.count and not may_create):
-        names = sorted({table.spec.name for table in infos[0].tables})
-        raise TableNotFound(f"there is no table {name!r}; the shards have {names[:20] or 'none'}")
+        raise no_table(infos, name)
     if len(found) < shards.count:
         yield from _create(shards, infos, stored or spec)
     return spec
@@ -78,8 +83,7 @@ def drop_table(shards: Shards, name: str) -> Op[None]:
 
 
 def count_rows(shards: Shards, name: str) -> Op[int]:
-    answers = yield from shards.read(shards.each(describe=pb.Describe(count=name)))
-    found = sections_of([answer.reply.info for answer in answers.values()], name)
-    if len(found) < shards.count:
-        raise TableNotFound(f"there is no table {name!r}")
+    infos = infos_of((yield from shards.read(shards.each(describe=pb.Describe(count=name)))))
+    if len(found := sections_of(infos, name)) < shards.count:
+        raise no_table(infos, name)
     return sum(table.rows for table in found.values())

@@ -5,6 +5,7 @@ processes are. Only the same user can reach it, through /proc. Its size is seale
 other's accesses fault.
 """
 
+import ctypes
 import fcntl
 import mmap
 import os
@@ -20,6 +21,10 @@ from .payload import Payload
 HALF_BYTES = 32 << 20
 """The largest payload that a lane carries. Pages take memory only once they are used."""
 _NAME = re.compile(r"pserver-[0-9a-f]{32}")
+# Linux's own numbers, and libc's function: conda's builds of Python have none of these in `os` and `fcntl`.
+_CLOEXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS, _GET_SEALS = 1033, 1034
+_SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW = 1, 2, 4
 
 
 class Lane:
@@ -37,12 +42,12 @@ def create_lane() -> tuple[Lane, pb.Lane] | None:
         return None
     name, descriptor = f"pserver-{secrets.token_hex(16)}", -1
     try:
-        descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        descriptor = ctypes.CDLL(None).memfd_create(name.encode(), _CLOEXEC | _ALLOW_SEALING)
+        if descriptor < 0:
+            return None
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, 2 * HALF_BYTES)
-        fcntl.fcntl(
-            descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        )
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEAL)
         return Lane(descriptor), pb.Lane(pid=os.getpid(), descriptor=descriptor, name=name)
     except (OSError, AttributeError):
         if descriptor >= 0:
@@ -59,11 +64,11 @@ def find_lane(offer: pb.Lane) -> Lane | None:
             return None
         descriptor = os.open(path, os.O_RDWR)
         try:
-            sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            sealed = fcntl.fcntl(descriptor, _GET_SEALS) & _SEAL_SHRINK
             return (
                 Lane(descriptor) if sealed and os.readlink(f"/proc/self/fd/{descriptor}") == target else None
             )
         finally:
             os.close(descriptor)
-    except (OSError, ValueError, AttributeError):
+    except (OSError, ValueError):
         return None

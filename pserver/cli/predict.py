@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from pserver.cli.job_flags import at_least, refuse_flags
 from pserver.cli.train import require_pyarrow
+from pserver.processes import write_line
 
 if TYPE_CHECKING:
     from pserver_trainer.models.run_folder import RunFolder
@@ -70,8 +71,6 @@ def _complete_triple(args: argparse.Namespace, folder: RunFolder) -> None:
     if args.json:
         print(json.dumps([{wanted: name, "score": score} for name, score in answers]))
     elif not args.out:
-        from pserver.processes import write_line
-
         write_line(sys.stdout, f"{'score':>10}  {wanted}")
         for name, score in answers:
             write_line(sys.stdout, f"{score:10.4f}  {name if name.isprintable() else repr(name)}")
@@ -82,9 +81,15 @@ def _rate_clicks(args: argparse.Namespace, folder: RunFolder) -> None:
         raise ValueError(f"predict: {args.folder} holds a click model; give --input FILE")
     refuse_flags(args, _GRAPH_FLAGS, f"predict: {args.folder} holds a click model")
     require_pyarrow()
-    from pserver_trainer.models.ctr_prediction import click_probabilities
+    from pserver_trainer.models.ctr_prediction import click_probabilities, open_examples
 
-    _write(args.out, ["line", "probability"], click_probabilities(folder, args.input))
+    data = open_examples(folder, args.input)
+    if data.file.unused:
+        print(
+            f"pserver: ignoring the columns {data.file.unused}, which the model was not trained on",
+            file=sys.stderr,
+        )
+    _write(args.out, ["line", "probability"], click_probabilities(folder, data))
 
 
 def _check_output(args: argparse.Namespace, folder: RunFolder) -> None:

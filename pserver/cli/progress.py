@@ -37,8 +37,9 @@ class Progress:
             self._reported = now
 
     def report(self, remark: str) -> None:
-        self._bar.clear()
-        print("  ".join(filter(None, [self._title, self._state, remark])), flush=True)
+        if news := "  ".join(filter(None, [self._state, remark])):
+            self._bar.clear()
+            print(f"{self._title}  {news}", flush=True)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ def check_before_starting(args: argparse.Namespace) -> None:
 
 
 def run_rank(args: argparse.Namespace, save_every: float) -> None:
-    task, folder = read_task(args), args.out and RunFolder(args.out)
+    task, folder = read_task(args), RunFolder(args.out) if args.out else None
     rank, trainers = _from_environment("RANK"), _from_environment("WORLD_SIZE")
     recipe = task.recipe(trainers)
     with contextlib.ExitStack() as stack:
@@ -39,19 +39,17 @@ def run_rank(args: argparse.Namespace, save_every: float) -> None:
         client = stack.enter_context(pserver.connect(args.addresses, mode="sync", job=job))
         claim(client, recipe)
         model = task.build(client)
-        if saved > client.step:
+        if folder and saved > client.step:
             client.load(folder.checkpoint)
+        if rank == 0:
+            print(task.summary, flush=True)
+            _Leader(client, model, history, folder, save_every).train(args.epochs, args.terminal)
+        else:
+            _follow(client, model, args.epochs)
+        if client.step > args.epochs * model.steps_per_epoch:
+            raise ValueError(f"the run is at step {client.step:,}, past --epochs {args.epochs}; raise it")
         if rank:
-            for epoch in range(args.epochs):
-                for _ in train(client, model.epoch(epoch)):
-                    pass
             return
-
-        print(task.summary, flush=True)
-        if client.step:
-            print(f"resuming after step {client.step:,}", flush=True)
-        leader = _Leader(client, model, history, folder, save_every)
-        leader.train(args.epochs, args.terminal)
         metrics, text = task.measure()
         metrics["steps"] = client.step
         if folder:
@@ -59,6 +57,12 @@ def run_rank(args: argparse.Namespace, save_every: float) -> None:
         print(text)
         if args.json:
             print(json.dumps(metrics))
+
+
+def _follow(client: Client, model: Model, epochs: int) -> None:
+    for epoch in range(epochs):
+        for _ in train(client, model.epoch(epoch)):
+            pass
 
 
 class _Leader:
@@ -73,14 +77,14 @@ class _Leader:
 
     def train(self, epochs: int, terminal: str | None) -> None:
         client, model = self._client, self._model
+        if client.step:
+            print(f"resuming after step {client.step:,}", flush=True)
         with showing_progress(
             epochs, client.step, epochs * model.steps_per_epoch or None, terminal
         ) as progress:
             for epoch in range(1, epochs + 1):
                 self._train_epoch(epoch, progress)
-        if client.step > epochs * model.steps_per_epoch:
-            raise ValueError(f"the run is at step {client.step:,}, past --epochs {epochs}; raise it")
-        if not epochs:
+        if not epochs and not client.step:
             self._save()
 
     def _train_epoch(self, epoch: int, progress: Progress) -> None:

@@ -226,6 +226,16 @@ def test_probabilities_follow_the_stored_rows_and_the_lines_of_the_file(command,
     assert float(rows[0][1]) == float(rows[2][1]) == pytest.approx(1 / (1 + np.exp(-logit)))
 
 
+def test_other_columns_are_named_and_change_no_probability(capfd, tmp_path):
+    (tmp_path / "new.csv").write_text("id,price,Clicked,site\n007,high,?,shop\n")
+    assert cli.main(["predict", str(FIXTURE / "ctr"), "--input", str(tmp_path / "new.csv")]) == 0
+    out, err = capfd.readouterr()
+    assert "ignoring the columns ['id']" in err
+    assert float(out.split(",")[-1]) == pytest.approx(
+        json.loads((FIXTURE / "answers.json").read_text())["ctr"][1]
+    )
+
+
 def test_a_bad_row_or_name_replaces_no_file(command, tmp_path):
     (tmp_path / "new.csv").write_text("site,price\na,b\nc\n")
     (tmp_path / "out.csv").write_text("mine")

@@ -150,16 +150,4 @@ def test_logistic_regression_reaches_its_mark_on_criteo():
 
 @pytest.mark.slow
 def test_complex_reaches_its_mark_on_umls():
-    words = [
-        "--rank",
-        "100",
-        "--epochs",
-        "20",
-        "--regularization",
-        "0.005",
-        "--shards",
-        "2",
-        "--trainers",
-        "2",
-    ]
-    assert metrics("kge", "--data", real_data("umls"), *words)["mrr"] >= 0.93
+    assert metrics("kge", "--data", real_data("umls"), "--shards", 2, "--trainers", 2)["mrr"] >= 0.93

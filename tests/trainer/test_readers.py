@@ -125,10 +125,10 @@ def test_a_lone_feature_is_found_beside_any_label(content, tmp_path):
     [
         (b"a,b\n", ["site", "user"], "line 1: found 'a,b', expected a header with the columns"),
         (b"site,usr\na,b\n", ["site", "user"], "line 1: found no column 'user'"),
-        (b"id,site,user\n1,a,b\n", ["site", "user"], "line 1: the model was not trained on the column 'id'"),
         (b"site,user\n", ["site", "user"], "found a header and no rows"),
         (b"1,a,b\n2,a,b\n", ["c1", "c2"], "line 2: the label is '2'"),
         (b"a,b\n1,a,b\n", ["c1", "c2"], "line 2: found 3 field(s)"),
+        (b"Title,\na,b\n", ["c1", "c2"], "line 1: found one value, which may be a title"),
         (b"Title,\nc1,c2\na,b\n", ["c1", "c2"], "line 2: found a header below"),
     ],
 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pserver_kernels.cpu import distances as kernels
+from pserver_kernels.cpu import distances as pairwise
 from pserver_kernels.cpu import softmax
 from pserver_trainer.autograd.einsum import einsum
 from pserver_trainer.autograd.tensor import Array, Tensor, record
@@ -56,7 +56,7 @@ def distances(a: Tensor, b: Tensor) -> Tensor:
     """Σₖ |a[i, k] - b[j, k]| for every pair of complex rows."""
     return record(
         "distances",
-        kernels.distances(a.value, b.value),
-        (a, lambda g: kernels.distances_gradient(a.value, b.value, g)),
-        (b, lambda g: kernels.distances_gradient(b.value, a.value, g.T)),
+        pairwise.distances(a.value, b.value),
+        (a, lambda g: pairwise.distances_gradient(a.value, b.value, g)),
+        (b, lambda g: pairwise.distances_gradient(b.value, a.value, g.T)),
     )

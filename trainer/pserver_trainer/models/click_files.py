@@ -40,7 +40,8 @@ class Block:
 class ClickFile:
     """A file's columns, named in lower case. `numeric` are those that are numbers by name or by type.
 
-    Given the `features` of a trained model, the file must have just those, and may lack the label.
+    Given the `features` of a trained model, the file must have those. It may lack the label, and have
+    other columns, which are `unused`.
     """
 
     def __init__(self, path: Path, label: str | None = None, features: Sequence[str] | None = None) -> None:
@@ -61,7 +62,10 @@ class ClickFile:
         self.has_header = self._layout is None or self._layout.header is not None
         self._check_names()
         self.label = self._only_label(labels) if features is None else self._optional_label(labels, features)
-        self.features = [name for name in self.names if name != self.label]
+        self.features = (
+            [name for name in self.names if name != self.label] if features is None else [*features]
+        )
+        self.unused = [name for name in self.names if name != self.label and name not in self.features]
         self.numeric = [name for name in self.features if name in floats or _NUMERIC_NAME.fullmatch(name)]
 
     def digest(self) -> str:
@@ -106,11 +110,8 @@ class ClickFile:
     def _optional_label(self, labels: Sequence[str], features: Sequence[str]) -> str:
         if missing := [name for name in features if name not in self.names]:
             raise self._bad_columns(f"found no column {missing[0]!r}, which the model was trained on")
-        others = [name for name in self.names if name not in features]
-        label = next((name for name in (*labels, *_LABEL_NAMES) if name in others), labels[0])
-        if unknown := [name for name in others if name != label]:
-            raise self._bad_columns(f"the model was not trained on the column {unknown[0]!r}; remove it")
-        return label
+        others = set(self.names) - set(features)
+        return next((name for name in (*labels, *_LABEL_NAMES) if name in others), labels[0])
 
     def _text_blocks(self, layout: Layout) -> Iterator[Block]:
         for line, lines, rest in layout.blocks():

@@ -54,17 +54,26 @@ def find_features(path: Path, features: Sequence[str]) -> tuple[Layout, list[str
     layout = find_layout(path, is_header, is_data, expected)
     if layout.header is not None:
         return layout, layout.header
-    # With no label to tell them by, a title and a header would pass for rows.
-    for line, cells in itertools.islice(layout.rows(), _OPENING_ROWS if len(features) > 1 else 0):
-        if set(features) <= {cell.casefold() for cell in cells}:
-            raise problem(
-                path, line, "found a header below what may be data; remove it, or the rows above it"
-            )
     cells = _first_cells(layout)
-    has_label = len(trimmed(cells)) > len(features) or (
+    if len(trimmed(cells)) > len(features) or (
         len(cells) > len(features) and parse_label(cells[0]) is not None
-    )
-    return layout, ["label", *unnamed] if has_label else unnamed
+    ):
+        return layout, ["label", *unnamed]
+    if len(features) > 1:
+        _refuse_titles(layout, unnamed)
+    return layout, unnamed
+
+
+def _refuse_titles(layout: Layout, names: list[str]) -> None:
+    """With no label to tell them by, a title and a header would pass for rows."""
+    for line, cells in itertools.islice(layout.rows(), _OPENING_ROWS):
+        if set(names) <= {cell.casefold() for cell in cells}:
+            raise problem(
+                layout.path, line, "found a header below what may be data; remove it, or the rows above it"
+            )
+    if len(trimmed(layout.first.cells)) == 1:
+        cause = f"found one value, which may be a title; remove it, or add the header {','.join(names)} above the data"
+        raise problem(layout.path, layout.first.line, cause)
 
 
 def _unnamed(count: int) -> list[str]:

@@ -15,17 +15,18 @@ from pserver_trainer.models.run_folder import RunFolder
 from pserver_trainer.models.stored_table import StoredTable
 
 
-def click_probabilities(folder: RunFolder, path: Path) -> Iterator[tuple[int, float]]:
-    """Check the file's columns, and return an iterator of (line, probability) for each of its rows."""
+def open_examples(folder: RunFolder, path: Path) -> ClickData:
+    """Open a file to be read as the model's training file was."""
     recipe = folder.recipe()
-    data = ClickData(ClickFile(path, recipe.settings["label"], recipe.features), recipe.settings["numeric"])
+    return ClickData(ClickFile(path, recipe.settings["label"], recipe.features), recipe.settings["numeric"])
+
+
+def click_probabilities(folder: RunFolder, data: ClickData) -> Iterator[tuple[int, float]]:
+    """Yield (line, probability) for each row."""
+    names = ctr.TABLE_NAMES[folder.recipe().settings["model"]]
     with folder.source() as source:
-        tables = [StoredTable(source, name) for name in ctr.TABLE_NAMES[recipe.settings["model"]]]
-
-    def rows() -> Iterator[tuple[int, float]]:
-        for lines, ids in data.unlabelled():
-            logits = ctr.logits(*(Tensor(table.pull(ids)) for table in tables)).value
-            probabilities = np.exp(-np.logaddexp(0, -logits)).astype(str).astype(float)  # float32's digits
-            yield from zip(lines.tolist(), probabilities.tolist(), strict=True)
-
-    return rows()
+        tables = [StoredTable(source, name) for name in names]
+    for lines, ids in data.unlabelled():
+        logits = ctr.logits(*(Tensor(table.pull(ids)) for table in tables)).value
+        probabilities = np.exp(-np.logaddexp(0, -logits)).astype(str).astype(float)  # float32's digits
+        yield from zip(lines.tolist(), probabilities.tolist(), strict=True)

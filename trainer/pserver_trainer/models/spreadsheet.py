@@ -7,6 +7,7 @@ import csv
 import io
 import itertools
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -38,10 +39,14 @@ def csv_pieces(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Iterato
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     """Replace `path` once the file is whole. Without its byte-order mark, Excel would misread other scripts."""
+    temporary = path.with_name(
+        f".pserver-{secrets.token_hex(8)}{files.TEMPORARY}"
+    )  # never a file of the user's
     try:
-        files.write_atomically(path, itertools.chain([codecs.BOM_UTF8], csv_pieces(header, rows)))
+        files.write_synced(temporary, itertools.chain([codecs.BOM_UTF8], csv_pieces(header, rows)))
+        files.publish(temporary, path)
     finally:
-        path.with_name(path.name + files.TEMPORARY).unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _guarded(cell: Cell) -> Cell:

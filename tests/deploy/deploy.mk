@@ -29,7 +29,7 @@ $(DEPLOY_VENV)/installed: pyproject.toml tests/deploy/deploy.mk
 	touch $@
 
 $(DEPLOY_VENV)/ray: $(DEPLOY_VENV)/installed
-	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile 'pserver[ray]' 'ray[train]'
+	$(DEPLOY_VENV)/bin/python -m pip install --quiet --no-compile --editable '.[ray]' 'ray[train]'
 	touch $@
 
 $(CURDIR)/.venv-kustomize/bin/kustomize:

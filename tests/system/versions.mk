@@ -12,6 +12,7 @@ TESTS ?= tests/api tests/proto tests/shard/test_contract.py \
 	$(addprefix tests/kernels/test_,conformance.py hashing.py selected_rows.py) \
 	$(addprefix tests/recovery/test_,checkpoints.py format_1.py) \
 	$(addprefix tests/system/test_,commands.py security.py) \
+	tests/system/test_connections.py::test_the_direct_stream_is_used_and_the_public_one_can_stand_in \
 	$(addprefix tests/trainer/test_,aio.py autograd.py readers.py sync.py)
 
 .PHONY: test-oldest test-newest

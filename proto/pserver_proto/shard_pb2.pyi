@@ -41,7 +41,7 @@ class LookupReply(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[_Union[LookupReply.Row, _Mapping]]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "padding", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load")
+    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "large_messages", "padding", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -50,6 +50,7 @@ class Request(_message.Message):
     LEASE_FIELD_NUMBER: _ClassVar[int]
     WANT_LANE_FIELD_NUMBER: _ClassVar[int]
     IN_LANE_FIELD_NUMBER: _ClassVar[int]
+    LARGE_MESSAGES_FIELD_NUMBER: _ClassVar[int]
     PADDING_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     BIND_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +78,7 @@ class Request(_message.Message):
     lease: int
     want_lane: bool
     in_lane: bool
+    large_messages: bool
     padding: bytes
     describe: Describe
     bind: Bind
@@ -96,7 +98,7 @@ class Request(_message.Message):
     begin_load: BeginLoad
     restore: Restore
     end_load: EndLoad
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ...) -> None: ...
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., large_messages: bool = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "limit", "padding", "info", "rows", "records", "cursor")

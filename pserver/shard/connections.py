@@ -33,7 +33,7 @@ class Connection:
         self._lane: Lane | None = None
         self._descriptor, self._held = -1, 0
         self._used = [0, 0]
-        self.greeted = False
+        self.greeted = self.large_messages = False
         self.moved: float | None = None
         """When a chunk last moved, while a transfer waits for the client."""
 
@@ -65,7 +65,7 @@ class Connection:
     def allocate(self, size: int) -> Payload:
         """For a reply, which takes the request's place in the count of pending bytes."""
         self._owner.admit(size, self._held)
-        return outgoing(size)
+        return outgoing(size) if self.large_messages or size <= CHUNK_BYTES else aligned_bytes(size)
 
     def allocate_in_lane(self, size: int) -> Payload:
         if self._lane is None or size > HALF_BYTES:

@@ -109,6 +109,7 @@ class Service:
             connection.hold(assembler.pending, waiting=True)
             self._connections.check_pending()
         request, payload = operation
+        connection.large_messages |= request.large_messages
         if request.in_lane:
             payload = connection.take_from_lane(request.payload_size)
         connection.hold(len(payload))

@@ -95,6 +95,24 @@ def test_a_create_that_meets_a_drop_still_reaches_every_shard(dropped, position)
     assert len(creates) > 4 and np.array_equal(table.pull([0, 1]), [[0], [0]])
 
 
+def test_a_drop_that_meets_a_drop_and_a_create_leaves_no_part_of_a_table():
+    cores, asked = new_cores(2), []
+    client, other = connect(cores), connect(cores)
+    other.table("t", height=2, dim=1)
+
+    def remake_meanwhile(shard, request):
+        if request.HasField("describe") and shard == 1 and not asked:
+            asked.append("describe")
+            other.drop_table("t")
+        elif request.HasField("drop_table") and asked == ["describe"]:
+            asked.append("drop")
+            other.table("t", height=2, dim=1)
+
+    client._transport.before = remake_meanwhile
+    client.drop_table("t")
+    assert asked == ["describe", "drop"] and [core.catalog.find("t") for core in cores] == [None, None]
+
+
 def test_a_late_reset_does_not_empty_a_cluster_that_has_been_mended_again(tmp_path):
     cores, copies = new_cores(2), []
     client = recorded(cores, copies)

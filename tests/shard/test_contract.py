@@ -178,3 +178,14 @@ def test_the_shard_checks_a_spec_itself(shard, client):
     assert "lr is -1" in shard.Call(pb.Request(create_table=pb.CreateTable(spec=spec))).failure.message
     with pytest.raises(pserver.TableNotFound):
         client.table("v")
+
+
+@pytest.mark.parametrize("large_messages", [False, True])
+def test_replies_suit_grpcs_default_limit_unless_the_client_takes_more(client, large_messages):
+    plain_table(client, height=2, dim=1024)
+    ids = np.zeros(1500, "<i8")
+    pull = pb.Pull(rows=[pb.Rows(table="t", count=len(ids))])
+    request = pb.Request(pull=pull, payload=ids.tobytes(), large_messages=large_messages)
+    replies = list(stub(client._shards.addresses[0]).Exchange(iter([request])))
+    assert b"".join(reply.payload for reply in replies) == bytes(1500 * 4096)
+    assert (max(reply.ByteSize() for reply in replies) > 4 << 20) == large_messages

@@ -76,7 +76,8 @@ class Link:
         if self._cancelled:
             raise PServerError("the client has been closed")
         request, self._message, self._chunks = message.request, message, 0
-        request.want_lane = self._want_lane and self._stream is None
+        request.large_messages = is_first = self._stream is None
+        request.want_lane = self._want_lane and is_first
         request.in_lane = self._lane is not None and message.payload.base is self._lane.requests
         # A new channel also looks the name up again, so a shard that has moved is found.
         self._stream = self._stream or open_stream(

@@ -78,8 +78,18 @@ def _create(shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec) -> O
 
 def drop_table(shards: Shards, name: str) -> Op[None]:
     yield from shards.settle()
-    drops = [pb.DropTable(name=name, generation=info.generation) for info in (yield from shards.describe())]
-    yield from shards.ask({shard: Message(pb.Request(drop_table=drop)) for shard, drop in enumerate(drops)})
+    started, infos = shards.clock(), (yield from shards.describe())
+    while True:
+        drops = [pb.DropTable(name=name, generation=info.generation) for info in infos]
+        yield from shards.ask(
+            {shard: Message(pb.Request(drop_table=drop)) for shard, drop in enumerate(drops)}
+        )
+        # A table that another client has dropped and made again meanwhile may be too new for only some of those.
+        infos = yield from shards.describe()
+        if len(sections_of(infos, name)) in (0, shards.count):
+            return
+        if shards.clock() - started > shards.step_timeout:
+            raise TableConflict(f"table {name!r} is being created again as fast as it is dropped")
 
 
 def count_rows(shards: Shards, name: str) -> Op[int]:

@@ -12,7 +12,8 @@ class Bags:
     """Bag `b` holds `ids[offsets[b]:offsets[b + 1]]`, and the last runs to the end, as in `nn.EmbeddingBag`.
 
     Without offsets, `ids` is a matrix with one bag a row. A bag's value is the sum of its rows, each times its
-    weight; `mode="mean"` divides that by the number of ids. An empty bag gives zeros.
+    weight; `mode="mean"` divides that by the number of ids. An empty bag gives zeros. `bounds` holds the offsets,
+    and then the number of ids.
     """
 
     __slots__ = ("bounds", "ids", "mode", "weights")
@@ -46,13 +47,14 @@ class Bags:
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
-    def factors(self, dtype: DType) -> HostArray:
-        """What each id's row is multiplied by; empty where that is 1 throughout."""
-        factors = self.weights
-        if self.mode == "mean":
-            sizes = np.diff(self.bounds)
-            factors = (1 if factors is None else factors) / np.repeat(sizes, sizes)
-        return np.empty(0, dtype) if factors is None else np.ascontiguousarray(factors, dtype)
+
+def factors_of(bags: Bags, dtype: DType) -> HostArray:
+    """What each id's row is multiplied by; empty where that is 1 throughout."""
+    factors = bags.weights
+    if bags.mode == "mean":
+        sizes = np.diff(bags.bounds)
+        factors = (1 if factors is None else factors) / np.repeat(sizes, sizes)
+    return np.empty(0, dtype) if factors is None else np.ascontiguousarray(factors, dtype)
 
 
 def _even_bounds(ids: Indices) -> Indices:

@@ -1,14 +1,10 @@
 """The errors that users catch, and how they cross the wire."""
 
-from typing import ClassVar
-
 from .shard_pb2 import Failure
 
 
 class PServerError(Exception):
     """The base of every error that is not simply a bad argument."""
-
-    code: ClassVar["Failure.Code"] = Failure.INTERNAL
 
 
 class ShardUnavailable(PServerError):
@@ -30,29 +26,21 @@ class StepRefused(PServerError):
 class OutOfSpace(StepRefused):
     """A shard has too little memory or disk."""
 
-    code = Failure.OUT_OF_SPACE
-
 
 class TableNotFound(StepRefused, ValueError):
-    code = Failure.TABLE_NOT_FOUND
+    pass
 
 
 class TableConflict(PServerError, ValueError):
     """A table exists with another spec."""
 
-    code = Failure.TABLE_CONFLICT
-
 
 class ClusterMismatch(PServerError):
     """The shards do not form the cluster that holds the tables."""
 
-    code = Failure.CLUSTER_MISMATCH
-
 
 class JobConflict(PServerError):
     """Another job, or another process with this rank, has the shards."""
-
-    code = Failure.JOB_CONFLICT
 
 
 class CheckpointError(PServerError):
@@ -62,11 +50,9 @@ class CheckpointError(PServerError):
 class AccessDenied(PServerError):
     """The token is missing or wrong, or is read-only and was used for a change."""
 
-    code = Failure.DENIED
-
 
 class InvalidValue(StepRefused, ValueError):
-    code = Failure.INVALID
+    pass
 
 
 class InvalidType(StepRefused, TypeError):
@@ -74,37 +60,35 @@ class InvalidType(StepRefused, TypeError):
 
 
 class Busy(PServerError):
-    code = Failure.BUSY
+    pass
 
 
 class WriterExpired(PServerError):
-    code = Failure.WRITER_EXPIRED
+    pass
 
 
 class LeaseLost(PServerError):
-    code = Failure.LEASE_LOST
+    pass
 
 
-_BY_CODE = {
-    kind.code: kind
-    for kind in (
-        InvalidValue,
-        TableNotFound,
-        TableConflict,
-        OutOfSpace,
-        Busy,
-        ClusterMismatch,
-        JobConflict,
-        WriterExpired,
-        LeaseLost,
-        AccessDenied,
-    )
+_BY_CODE: dict["Failure.Code", type[PServerError]] = {
+    Failure.INVALID: InvalidValue,
+    Failure.TABLE_NOT_FOUND: TableNotFound,
+    Failure.TABLE_CONFLICT: TableConflict,
+    Failure.OUT_OF_SPACE: OutOfSpace,
+    Failure.BUSY: Busy,
+    Failure.CLUSTER_MISMATCH: ClusterMismatch,
+    Failure.JOB_CONFLICT: JobConflict,
+    Failure.WRITER_EXPIRED: WriterExpired,
+    Failure.LEASE_LOST: LeaseLost,
+    Failure.DENIED: AccessDenied,
 }
 
 
 def to_failure(error: Exception) -> Failure:
     if isinstance(error, PServerError):
-        return Failure(code=error.code, message=str(error))
+        codes = (code for code, kind in _BY_CODE.items() if isinstance(error, kind))
+        return Failure(code=next(codes, Failure.INTERNAL), message=str(error))
     code = Failure.OUT_OF_SPACE if isinstance(error, MemoryError) else Failure.INVALID
     return Failure(code=code, message=str(error) or "out of memory")
 

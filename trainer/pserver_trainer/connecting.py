@@ -73,10 +73,10 @@ def connect(
 def parse_addresses(addresses: str | Iterable[str] | None) -> list[str]:
     given = os.environ.get("PSERVER_ADDRESSES", "") if addresses is None else addresses
     listed = given.replace(",", " ").split() if isinstance(given, str) else list(given)
-    if not 0 < len(listed) <= MAX_SHARDS:
-        raise ValueError(
-            f"there are {len(listed)} shard addresses; list 1 to {MAX_SHARDS} as HOST:PORT, or set PSERVER_ADDRESSES"
-        )
+    if not listed:
+        raise ValueError("no shard addresses were given; list them as HOST:PORT, or set PSERVER_ADDRESSES")
+    if len(listed) > MAX_SHARDS:
+        raise ValueError(f"there are {len(listed)} shard addresses, over the limit of {MAX_SHARDS}")
     for position, address in enumerate(listed):
         if not isinstance(address, str):
             raise TypeError(f"address {position} is {address!r}, expected a string such as '127.0.0.1:7100'")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pserver_kernels.arrays import Array, HostArray, address_of, as_ids, as_real, is_cupy
-from pserver_kernels.bags import Bags
+from pserver_kernels.bags import Bags, factors_of
 from pserver_kernels.cpu.blocks import gather
 from pserver_kernels.cpu.ids import SHARD_SHIFT
 from pserver_kernels.cpu.plans import Plan
@@ -103,5 +103,5 @@ def _result(
     if bags is None:
         gather(layout, 0, plan.slots, out.reshape(-1, spec.dim).view(np.uint8))
     else:
-        pool(layout, plan.slots, bags.bounds, bags.factors(spec.precision), as_real(out))
+        pool(layout, plan.slots, bags.bounds, factors_of(bags, spec.precision), as_real(out))
     return finish(out) if finish else out

@@ -19,7 +19,7 @@ from pserver_kernels.arrays import (
     is_cupy,
 )
 from pserver_kernels.backend import backend_of
-from pserver_kernels.bags import Bags
+from pserver_kernels.bags import Bags, factors_of
 from pserver_kernels.cpu.blocks import layout_of, scatter
 from pserver_kernels.cpu.ids import SHARD_SHIFT
 from pserver_kernels.cpu.plans import Plan
@@ -175,7 +175,7 @@ def _merge(source: _Source, layout: Indices) -> None:
     if bags is None:
         accumulate(layout, plan.slots, plan.first, values)
     else:
-        unpool(layout, plan.slots, plan.first, bags.bounds, bags.factors(source.spec.precision), values)
+        unpool(layout, plan.slots, plan.first, bags.bounds, factors_of(bags, source.spec.precision), values)
 
 
 def cut_gradients(

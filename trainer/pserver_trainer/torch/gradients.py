@@ -8,7 +8,7 @@ import torch
 
 from pserver_kernels import SelectedRows, merge_rows
 from pserver_kernels.arrays import HostArray, as_real, real_dtype
-from pserver_kernels.bags import Bags
+from pserver_kernels.bags import Bags, factors_of
 
 from ..table import Table
 from .selections import Selection, ids_of, join
@@ -69,7 +69,7 @@ class Gradient:
             return self._merged
         if isinstance(selection, Bags):
             values = values.repeat(np.diff(selection.bounds), axis=0)
-            if len(factors := selection.factors(real_dtype(values.dtype))):
+            if len(factors := factors_of(selection, real_dtype(values.dtype))):
                 with np.errstate(over="ignore", invalid="ignore"):
                     as_real(values)[:] *= factors[:, None]
         rows = merge_rows(SelectedRows(ids_of(selection).reshape(-1), values, None))

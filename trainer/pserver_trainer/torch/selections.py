@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from pserver_kernels.arrays import DType, HostArray, Indices, as_ids, real_dtype
-from pserver_kernels.bags import Bags
+from pserver_kernels.bags import Bags, factors_of
 
 Selection: TypeAlias = Indices | Bags
 
@@ -60,7 +60,7 @@ def join(selections: Sequence[Selection], dtype: DType) -> Selection:
         end = start + ids_of(each).size
         if isinstance(each, Bags):
             offsets.append(start + each.bounds[:-1])
-            if len(factors := each.factors(weights.dtype)):
+            if len(factors := factors_of(each, weights.dtype)):
                 weights[start:end] = factors
         else:
             offsets.append(np.arange(start, end))

@@ -21,7 +21,7 @@ try:
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 except ImportError as error:
-    raise ImportError("pserver.ray needs Ray; install it with `pip install 'pserver[ray]'`") from error
+    raise ImportError("pserver.ray needs Ray; install it with `pip install ray`") from error
 
 if TYPE_CHECKING:
     from pserver_trainer.client import Client

@@ -8,7 +8,7 @@ except ModuleNotFoundError as error:
     if error.name != "torch":
         raise
     raise ModuleNotFoundError(
-        "pserver.torch needs PyTorch, which is not installed; run: pip install 'pserver[torch]'", name="torch"
+        "pserver.torch needs PyTorch, which is not installed; run: pip install torch", name="torch"
     ) from None
 
 __all__ = ["Embedding", "EmbeddingBag", "EmbeddingCollection", "Optimizer", "offload"]

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from pserver import __version__
 from pserver_kernels.backend import DeviceError
@@ -14,8 +15,15 @@ from . import checkpoints, demo, launch, predict, serve, status, train
 _INTERRUPTED = 130
 
 
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviated flags, which a later flag could make ambiguous. Subcommands inherit the class."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="pserver", description="A parameter server for sparse gradients.")
+    parser = _Parser(prog="pserver", description="A parameter server for sparse gradients.")
     parser.add_argument("--version", action="version", version=f"pserver {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in (demo, serve, launch, train, predict, status, checkpoints):

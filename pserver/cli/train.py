@@ -108,7 +108,7 @@ def run(args: argparse.Namespace) -> int:
 
 def require_pyarrow() -> None:
     if importlib.util.find_spec("pyarrow") is None:
-        raise ValueError("click logs are read with pyarrow; install it with `pip install 'pserver[ctr]'`")
+        raise ValueError("click logs are read with pyarrow; install it with `pip install pyarrow`")
 
 
 def _start_job(args: argparse.Namespace) -> int:

@@ -28,7 +28,7 @@ def refusal(device):
 def test_without_cupy_the_error_names_the_extras(monkeypatch, tmp_path, failure, found):
     (tmp_path / "cupy.py").write_text(f"raise {failure}")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    assert f"cuda:0 needs CuPy, which {found}; run pip install 'pserver[cuda12]'" in refusal("cuda")
+    assert f"cuda:0 needs CuPy, which {found}; run pip install cupy-cuda12x" in refusal("cuda")
 
 
 def test_a_wrong_device_number_is_answered_with_the_right_ones(monkeypatch):

@@ -49,3 +49,13 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], (
                 anchor
             )
+
+
+def test_nothing_installs_pserver_by_name():
+    """The name on PyPI is not ours."""
+    sources = [
+        path for root in ("pserver", "trainer", "kernels", "proto") for path in (ROOT / root).rglob("*.py")
+    ]
+    assert not [
+        path for path in PAGES + sources if re.search(r"pip install ['\"]?pserver\b", path.read_text())
+    ]

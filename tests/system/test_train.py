@@ -137,7 +137,7 @@ def test_mistakes_are_told_before_any_process_starts(towns, tmp_path):
     )
     script = "import sys, pserver.cli; sys.modules['pyarrow'] = None; sys.exit(pserver.cli.main())"
     command = [sys.executable, "-c", script, "train", "ctr", "--train", "a", "--test", "b"]
-    assert "pip install 'pserver[ctr]'" in subprocess.run(command, capture_output=True, text=True).stderr
+    assert "pip install pyarrow" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
 def test_logistic_regression_reaches_its_mark_on_criteo():

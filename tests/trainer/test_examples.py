@@ -19,5 +19,5 @@ def test_a_missing_torch_gives_the_remedy(monkeypatch):
     for name in [name for name in sys.modules if name.startswith(("pserver.torch", "pserver_trainer.torch"))]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ModuleNotFoundError, match=r"pip install 'pserver\[torch\]'"):
+    with pytest.raises(ModuleNotFoundError, match="pip install torch"):
         importlib.import_module("pserver.torch")

@@ -13,7 +13,7 @@ def open_device(number: int) -> Backend:
     except ImportError as error:
         found = "is not installed" if error.name == "cupy" else f"does not load ({one_line(error)})"
         raise DeviceError(
-            f"{subject} needs CuPy, which {found}; run pip install 'pserver[cuda12]' or 'pserver[cuda13]', "
+            f"{subject} needs CuPy, which {found}; run pip install cupy-cuda12x or cupy-cuda13x, "
             "whichever CUDA version nvidia-smi shows, or use the device 'cpu'"
         ) from error
     try:

@@ -81,15 +81,19 @@ def _rate_clicks(args: argparse.Namespace, folder: RunFolder) -> None:
         raise ValueError(f"predict: {args.folder} holds a click model; give --input FILE")
     refuse_flags(args, _GRAPH_FLAGS, f"predict: {args.folder} holds a click model")
     require_pyarrow()
-    from pserver_trainer.models.ctr_prediction import click_probabilities, open_examples
+    from pserver_trainer.models.ctr_prediction import ClickPredictor, open_examples
 
     data = open_examples(folder, args.input)
+    predictor = ClickPredictor(folder, data)
     if data.file.unused:
-        print(
-            f"pserver: ignoring the columns {data.file.unused}, which the model was not trained on",
-            file=sys.stderr,
-        )
-    _write(args.out, ["line", "probability"], click_probabilities(folder, data))
+        _note(f"ignoring the columns {data.file.unused}, which the model was not trained on")
+    _write(args.out, ["line", "probability"], predictor.probabilities())
+    for doubt in predictor.doubts():
+        _note(doubt)
+
+
+def _note(text: str) -> None:
+    write_line(sys.stderr, f"pserver: {text}")
 
 
 def _check_output(args: argparse.Namespace, folder: RunFolder) -> None:

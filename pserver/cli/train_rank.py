@@ -13,9 +13,10 @@ import pserver
 from pserver.cli.progress import Progress, showing_progress
 from pserver.cli.train_tasks import read_task
 from pserver_trainer.client import Client
+from pserver_trainer.models.claims import claim, inspect
 from pserver_trainer.models.history import History
 from pserver_trainer.models.run_folder import RunFolder
-from pserver_trainer.models.training import Model, claim, train
+from pserver_trainer.models.training import Model, train
 
 
 def check_before_starting(args: argparse.Namespace) -> None:
@@ -36,7 +37,15 @@ def run_rank(args: argparse.Namespace, save_every: float) -> None:
         # Read before joining: a checkpoint that is saved later is never ahead of the job, so the ranks agree.
         saved, history = folder.progress() if folder else (0, History())
         job = os.environ.get("PSERVER_JOB") or "train"
+        with pserver.connect(args.addresses, mode="read") as reader:
+            trained = inspect(reader, recipe, task.table_names, saving=folder is not None)
         client = stack.enter_context(pserver.connect(args.addresses, mode="sync", job=job))
+        if trained and not (client.step or saved):
+            client.close()  # Every rank finds the same, so the job ends and blocks no other.
+            raise ValueError(
+                "the shards hold this model's trained tables, but another job has run since, so their step is "
+                "lost; give the --out that has its checkpoint, or use a new --data-dir or fresh shards"
+            )
         claim(client, recipe)
         model = task.build(client)
         if folder and saved > client.step:

@@ -20,7 +20,7 @@ class GraphTask:
         self._graph = graph = read_graph(args.data)
         weight = kge.MODELS[args.model].regularization if args.regularization is None else args.regularization
         self._settings = kge.KgeSettings(args.model, args.rank, args.batch_size, weight, args.lr, args.seed)
-        self.names = graph.names()
+        self.names, self.table_names = graph.names(), kge.MODELS[args.model].table_names
         self.summary = (
             f"{len(graph.entities):,} entities, {len(graph.relations):,} relations; "
             f"{len(graph.train):,} train, {len(graph.valid):,} valid and {len(graph.test):,} test triples"
@@ -45,12 +45,13 @@ class ClickTask:
 
     def __init__(self, args: argparse.Namespace) -> None:
         from pserver_trainer.models.click_features import open_clicks
-        from pserver_trainer.models.ctr import CtrSettings
+        from pserver_trainer.models.ctr import TABLE_NAMES, CtrSettings
 
         chosen = None if args.numeric is None else [name for name in args.numeric.split(",") if name]
         self._train, self._test = open_clicks(args.train, args.test, args.label, chosen)
         self._settings = CtrSettings(args.model, args.rank, args.batch_size, args.lr, args.seed)
         self.names: dict[str, list[str]] = {}
+        self.table_names = TABLE_NAMES[args.model]
         numeric, features = len(self._train.numeric), len(self._train.features)
         self.summary = (
             f"label {self._train.file.label!r}, {numeric} numeric and {features - numeric} text columns"

@@ -193,6 +193,40 @@ def test_a_newer_or_damaged_folder_is_refused(name, old, new, message, ring, com
     assert message in command("predict", folder, "--head=7", "--relation=-> next", fails=True)
 
 
+def test_another_runs_checkpoint_is_refused(ring, command, tmp_path):
+    folder = shutil.copytree(ring[1], tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoint"))
+    shutil.copytree(FIXTURE / "kge/checkpoint", folder / "checkpoint")
+    assert "is not of the run" in command("predict", folder, "--head=7", "--relation=-> next", fails=True)
+
+
+@pytest.mark.slow
+def test_a_run_on_shared_shards_harms_no_other_and_is_harmed_by_none(ring, tmp_path):
+    with pserver.LocalCluster(1) as cluster:
+        words = [*ring[0], "--addresses", cluster.addresses[0]]
+        expected = metrics(*words, "--out", tmp_path / "run")
+        assert "other data or settings" in run("train", *words, "--trainers", 2).stderr
+        assert metrics(*words) == expected
+
+        with pserver.connect(cluster.addresses, mode="sync", job="other") as client:
+            client.table("items", height=1, dim=1)
+        assert "also hold table 'items'" in run("train", *words, "--out", tmp_path / "run").stderr
+        assert "their step is lost" in run("train", *words).stderr
+
+        with pserver.connect(cluster.addresses) as client:
+            client.drop_table("items")
+        (tmp_path / "run/entities.csv").write_text("my notes")
+        assert metrics(*words, "--out", tmp_path / "run") == expected
+        assert (tmp_path / "run/entities.csv").read_text() == "my notes"
+
+
+def test_values_that_the_model_has_never_seen_are_pointed_out(capfd, tmp_path):
+    (tmp_path / "new.csv").write_text("site,price\nnews,1.0\nNEWS,2.0\n")
+    assert cli.main(["predict", str(FIXTURE / "ctr"), "--input", str(tmp_path / "new.csv")]) == 0
+    out, err = capfd.readouterr()
+    assert out.count("\n") == 3
+    assert "columns ['price'] occurred" in err and "1 of 2 rows, the first on line 3" in err
+
+
 def test_a_folder_of_format_1_gives_the_answers_that_it_gave(command):
     expected = json.loads((FIXTURE / "answers.json").read_text())
     found = json.loads(command("predict", FIXTURE / "kge", "--head=b", "--relation=follows", "--json"))

@@ -17,6 +17,7 @@ from pserver_proto.limits import check_name
 from pserver_proto.optimizers import SGD, Optimizer, check_rate
 from pserver_proto.payload import HALVES, number_of
 from pserver_proto.settings import as_number
+from pserver_proto.shard_pb2 import ShardInfo
 from pserver_proto.table_spec import TableSpec
 
 from .protocol.session import Mode, Parts, Session
@@ -113,6 +114,9 @@ class Client:
         self._session.check_writable()
         self._alone(lambda _: drop_table(self._shards, name))
         self._tables.pop(name, None)
+
+    def _describe(self) -> list[ShardInfo]:
+        return self._transport.run(lambda _: self._shards.describe())
 
     def _routers(self, tables: Mapping[Table, Any]) -> list[Router]:
         if not isinstance(tables, Mapping):

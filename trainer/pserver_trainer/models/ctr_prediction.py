@@ -21,12 +21,34 @@ def open_examples(folder: RunFolder, path: Path) -> ClickData:
     return ClickData(ClickFile(path, recipe.settings["label"], recipe.features), recipe.settings["numeric"])
 
 
-def click_probabilities(folder: RunFolder, data: ClickData) -> Iterator[tuple[int, float]]:
-    """Yield (line, probability) for each row."""
-    names = ctr.TABLE_NAMES[folder.recipe().settings["model"]]
-    with folder.source() as source:
-        tables = [StoredTable(source, name) for name in names]
-    for lines, ids in data.unlabelled():
-        logits = ctr.logits(*(Tensor(table.pull(ids)) for table in tables)).value
-        probabilities = np.exp(-np.logaddexp(0, -logits)).astype(str).astype(float)  # float32's digits
-        yield from zip(lines.tolist(), probabilities.tolist(), strict=True)
+class ClickPredictor:
+    def __init__(self, folder: RunFolder, data: ClickData) -> None:
+        names = ctr.TABLE_NAMES[folder.recipe().settings["model"]]
+        with folder.source() as source:
+            self._tables = [StoredTable(source, name) for name in names]
+        self._data = data
+        self._known_columns = np.zeros(len(data.features), np.bool_)
+        self._rows = self._strange_rows = self._first_strange = 0
+
+    def probabilities(self) -> Iterator[tuple[int, float]]:
+        """Yield (line, probability) for each row."""
+        for lines, ids in self._data.unlabelled():
+            known = self._tables[0].holds(ids[:, : len(self._known_columns)])
+            self._known_columns |= known.any(axis=0)
+            if len(strange := lines[~known.any(axis=1)]) and not self._strange_rows:
+                self._first_strange = int(strange[0])
+            self._rows, self._strange_rows = self._rows + len(lines), self._strange_rows + len(strange)
+            logits = ctr.logits(*(Tensor(table.pull(ids)) for table in self._tables)).value
+            probabilities = np.exp(-np.logaddexp(0, -logits)).astype(str).astype(float)  # float32's digits
+            yield from zip(lines.tolist(), probabilities.tolist(), strict=True)
+
+    def doubts(self) -> Iterator[str]:
+        """Signs, in the rows so far, that the file is not written as the training file was."""
+        columns = zip(self._data.features, self._known_columns, strict=True)
+        if self._rows and (unknown := [name for name, known in columns if not known]):
+            yield f"no value of the columns {unknown} occurred in training; are they written the same way?"
+        if self._strange_rows:
+            yield (
+                f"no value occurred in training for {self._strange_rows:,} of {self._rows:,} rows, "
+                f"the first on line {self._first_strange}"
+            )

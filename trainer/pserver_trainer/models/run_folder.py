@@ -14,6 +14,7 @@ from pserver_proto.errors import CheckpointError
 from pserver_trainer.checkpoint import manifest
 from pserver_trainer.checkpoint.folders import locked
 from pserver_trainer.checkpoint.source import Source
+from pserver_trainer.models.claims import MARK_TABLE, mark_of
 from pserver_trainer.models.history import History
 from pserver_trainer.models.plot import Chart, draw
 from pserver_trainer.models.recipe import Recipe, digest
@@ -54,7 +55,8 @@ class RunFolder:
             if names:
                 self._write_json(_NAMES, names)
             for kind, listed in names.items():
-                write_csv(self.path / f"{kind}.csv", ["id", "name"], enumerate(listed))
+                if not (path := self.path / f"{kind}.csv").exists():  # It may have a user's notes in it.
+                    write_csv(path, ["id", "name"], enumerate(listed))
             yield
 
     def recipe(self) -> Recipe:
@@ -85,7 +87,11 @@ class RunFolder:
         if not self._has_checkpoint():
             raise ValueError(f"{self.path} has no checkpoint yet; let its `pserver train` run until it saves")
         with locked(self.checkpoint, _SAVING_SECONDS, shared=True):
-            yield Source(self.checkpoint, None, optimizer_state=False)
+            source = Source(self.checkpoint, None, optimizer_state=False)
+            marks = [table.spec.init for table in source.manifest.tables if table.spec.name == MARK_TABLE]
+            if marks != [mark_of(self.recipe())]:
+                raise ValueError(f"{self.checkpoint} is not of the run that {self.path / _RECIPE} describes")
+            yield source
 
     def progress(self) -> tuple[int, History]:
         """The step of the last checkpoint, and the history up to it."""

@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from pserver_proto.errors import TableConflict
-from pserver_proto.initializers import Normal
-from pserver_proto.optimizers import SGD
 from pserver_trainer.autograd.ops import lookup
 from pserver_trainer.autograd.tensor import Array, Tensor
-from pserver_trainer.models.recipe import Recipe, digest
 
 if TYPE_CHECKING:
     from pserver_trainer.client import Client
@@ -32,21 +27,6 @@ class Model(Protocol):
 
     def validate(self) -> dict[str, float] | None:
         """Measure the model on data that is set aside for choosing settings, if there is any."""
-
-
-def claim(client: Client, recipe: Recipe) -> None:
-    """Refuse shards that hold a run with other settings or data: resuming it would mix the two.
-
-    The mark is the seed in the spec of a one-row table, which the shards compare for us.
-    """
-    mark = int(digest(asdict(recipe))[:8], 16)
-    try:
-        client.table("train-settings", height=1, dim=1, optimizer=SGD(), init=Normal(seed=mark))
-    except TableConflict:
-        raise ValueError(
-            "the shards hold a run with other data or settings; repeat its command "
-            "(--epochs may grow), or use a new --data-dir or fresh shards"
-        ) from None
 
 
 def pull_tensors(client: Client, wanted: dict[Table, Array]) -> list[Tensor]:

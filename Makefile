@@ -5,7 +5,7 @@ STUBS := pserver_proto/shard_pb2.py pserver_proto/shard_pb2.pyi pserver_proto/sh
 PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=$1 --pyi_out=$1 --grpc_python_out=$1 \
 	proto/pserver_proto/shard.proto
 
-# Tests start many processes, and each would otherwise compile the source again.
+# Installs skip byte-compiling, so the many processes of the tests must be free to keep what they compile.
 export PYTHONDONTWRITEBYTECODE :=
 
 .PHONY: demo test test-slow bench lint proto check-proto
@@ -14,10 +14,10 @@ demo: .venv/base
 	$(BIN)/pserver demo
 
 test: .venv/test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: .venv/test
-	$(BIN)/pytest -n 2 -m slow --timeout 1800
+	$(BIN)/pytest -n 2 --dist worksteal -m slow --timeout 1800
 
 bench: .venv/bench
 	$(BIN)/python benchmarks/compare.py --chart docs/speed.png $(BENCH)
@@ -38,25 +38,25 @@ check-proto: .venv-proto/ready
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/test: .venv/base
-	$(BIN)/pip install --quiet --editable '.[test]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[test]'
 	touch $@
 
 .venv/bench: .venv/base
-	$(BIN)/pip install --quiet matplotlib psutil
+	$(BIN)/pip install --quiet --no-compile matplotlib psutil
 	touch $@
 
 .venv/lint: .venv/test
-	$(BIN)/pip install --quiet --editable '.[lint]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[lint]'
 	touch $@
 
 # Stubs from this version load on protobuf 4.21 and every later one; newer tools shut out older runtimes.
 .venv-proto/ready:
 	$(PYTHON) -m venv .venv-proto
-	.venv-proto/bin/pip install --quiet grpcio-tools==1.62.3 setuptools
+	.venv-proto/bin/pip install --quiet --no-compile grpcio-tools==1.62.3 setuptools
 	touch $@
 
 include $(wildcard tests/*/*.mk)

@@ -4,7 +4,7 @@ CUDA_VENV := .venv-cuda
 
 $(CUDA_VENV)/installed: pyproject.toml tests/cuda/cuda.mk
 	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet --editable '.[cuda12,test]' 'cuda-toolkit[cudart,nvrtc]==12.*'
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile --editable '.[cuda12,test]' 'cuda-toolkit[cudart,nvrtc]==12.*'
 	touch $@
 
 # The first run has the real CuPy, and the second its stand-in.

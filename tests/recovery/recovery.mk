@@ -1,7 +1,10 @@
 KILLS ?= 200
 SEED ?= 0
 
-.PHONY: chaos
+.PHONY: chaos soak
 
 chaos: .venv/test
 	CHAOS_KILLS=$(KILLS) CHAOS_SEED=$(SEED) $(BIN)/pytest -s tests/recovery/test_chaos.py
+
+soak: .venv/test
+	$(BIN)/pytest -n 2 -m soak --timeout 1800

@@ -40,7 +40,8 @@ def folders(tmp_path_factory):
 
 
 LONG_RUNS = [
-    pytest.param(range(start, start + 750), marks=pytest.mark.slow) for start in range(300, 3300, 750)
+    pytest.param(range(start, start + 750), marks=pytest.mark.slow if start == 300 else pytest.mark.soak)
+    for start in range(300, 3300, 750)
 ]
 
 

@@ -47,6 +47,6 @@ def test_the_demo_runs_from_a_wheel_made_from_the_sdist(tmp_path):
     assert f"{release}.dist-info/licenses/LICENSE" in names
 
     run(sys.executable, "-m", "venv", "env")
-    run("env/bin/pip", "install", wheel)
+    run("env/bin/pip", "install", "--no-compile", wheel)
     assert "MRR" in run("env/bin/pserver", "demo")
     shutil.rmtree(tmp_path / "env")

@@ -12,7 +12,7 @@ $(TORCH_VENV)/bin/python:
 	fi
 
 $(TORCH_VENV)/installed: pyproject.toml | $(TORCH_VENV)/bin/python
-	$(TORCH_VENV)/bin/python -m pip install --quiet --editable '.[torch,test,lint]'
+	$(TORCH_VENV)/bin/python -m pip install --quiet --no-compile --editable '.[torch,test,lint]'
 	touch $@
 
 .PHONY: test-torch lint-torch

@@ -37,13 +37,12 @@ def shard_options(
     if isinstance(serve_args, str):
         raise TypeError(f"{subject}: serve_args is the str {serve_args!r}, expected a list of flags")
     common = [f"--shards={shards}", f"--device={device}", *serve_args]
-    if data_dir is None:
-        return [ShardOptions(i, [f"--shard={i}", *common], None) for i in range(shards)]
-    folders = [Path(data_dir).absolute() / f"shard-{i}" for i in range(shards)]
-    return [
-        ShardOptions(i, [f"--shard={i}", f"--data-dir={path}", *common], path)
-        for i, path in enumerate(folders)
-    ]
+    options = []
+    for i in range(shards):
+        folder = None if data_dir is None else Path(data_dir).absolute() / f"shard-{i}"
+        storage = [f"--data-dir={folder}"] if folder else []
+        options.append(ShardOptions(i, [f"--shard={i}", *storage, *common], folder))
+    return options
 
 
 class ShardProcess:

@@ -33,7 +33,7 @@ def shared_cluster(_clusters):
         with pserver.connect(
             addresses, mode="sync", job=f"clean-{os.urandom(8).hex()}", takeover=True
         ) as client:
-            for table in client._transport.run(lambda _: client._shards.describe())[0].tables:
+            for table in client._describe()[0].tables:
                 client.drop_table(table.spec.name)
         return addresses
 

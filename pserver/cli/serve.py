@@ -108,11 +108,6 @@ class _JsonLines(logging.Formatter):
 
 def run(args: argparse.Namespace) -> int:
     values = {name: _setting(args, name) for name in _FLAGS} | {"parent_fd": args.parent_fd}
-    if values["shard"] >= values["shards"] > 0:
-        raise ValueError(
-            f"--shard is {values['shard']}, but --shards is {values['shards']}; "
-            "shards count from 0, and each needs --shards, the size of the cluster"
-        )
     values["listen"] = values["listen"] or f"127.0.0.1:{DEFAULT_PORT + values['shard']}"
     if values["log_format"] not in ("text", "json"):
         raise ValueError(f"--log-format is {values['log_format']!r}, expected text or json")

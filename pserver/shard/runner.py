@@ -142,7 +142,7 @@ class Runner:
         return await asyncio.shield(running)
 
     def _inline(self, work: Callable[[], T]) -> T:
-        """Work on the loop itself, while no thread has the core."""
+        """Apply any accepted write and then do `work`, on the loop itself, while no thread has the core."""
         try:
             if self.core.unapplied:
                 self._guarded(self.core.catch_up)

@@ -39,7 +39,11 @@ class Settings:
 
     def __post_init__(self) -> None:
         as_integer(self.shards, "--shards", 1, MAX_SHARDS)
-        as_integer(self.shard, "--shard", 0, self.shards - 1)
+        if as_integer(self.shard, "--shard") >= self.shards:
+            raise ValueError(
+                f"--shard is {self.shard}, but --shards is {self.shards}; "
+                "shards count from 0, and each needs --shards, the size of the cluster"
+            )
         if self.threads is not None:
             as_integer(self.threads, "--threads", 1, 1024)
         if self.metrics:

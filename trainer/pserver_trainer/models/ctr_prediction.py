@@ -33,7 +33,7 @@ class ClickPredictor:
     def probabilities(self) -> Iterator[tuple[int, float]]:
         """Yield (line, probability) for each row."""
         for lines, ids in self._data.unlabelled():
-            known = self._tables[0].holds(ids[:, : len(self._known_columns)])
+            _, known = self._tables[0].find(ids[:, : len(self._known_columns)])
             self._known_columns |= known.any(axis=0)
             if len(strange := lines[~known.any(axis=1)]) and not self._strange_rows:
                 self._first_strange = int(strange[0])

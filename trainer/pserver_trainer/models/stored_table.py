@@ -25,13 +25,15 @@ class StoredTable:
         self._ids = ids[order]
         self.values: Array = values[order].view(table.spec.dtype)
 
-    def holds(self, ids: Array) -> Array:
-        return np.searchsorted(self._ids, ids, side="right") > np.searchsorted(self._ids, ids)
+    def find(self, ids: Array) -> tuple[Array, Array]:
+        """Each id's place in `values`, and whether it is stored there."""
+        places = np.searchsorted(self._ids, ids)
+        return places, np.searchsorted(self._ids, ids, side="right") > places
 
     def pull(self, ids: Array) -> Array:
         """As from the shards: an id that was never trained has its first values."""
         flat = ids.reshape(-1)
-        places, stored = np.searchsorted(self._ids, flat), self.holds(flat)
+        places, stored = self.find(flat)
         first = np.empty((np.count_nonzero(~stored), self._format.width), self._format.dtype)
         fill_first_values(self._format.first, flat[~stored], first)
         rows = np.empty((len(flat), self.values.shape[1]), self.values.dtype)

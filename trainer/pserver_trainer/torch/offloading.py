@@ -123,7 +123,7 @@ def _same_memory(other: torch.Tensor, weight: torch.Tensor) -> bool:
 
 def _upload(client: Client, tables: dict[torch.Tensor, Table]) -> None:
     # No step can pass without this rank, so every rank of a job finds the same tables trained.
-    infos = client._transport.run(lambda _: client._shards.describe())
+    infos = client._describe()
     for weight, table in tables.items():
         if any(section.steps for section in sections_of(infos, table.name).values()):
             logger.warning(

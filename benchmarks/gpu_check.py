@@ -24,7 +24,7 @@ sys.path[:0] = SOURCES
 import pserver  # noqa: E402
 from pserver_kernels.backend import DeviceError, get_backend  # noqa: E402
 from pserver_kernels.rules import FirstValues, RowFormat, Rule  # noqa: E402
-from pserver_proto.optimizers import coefficients  # noqa: E402
+from pserver_proto.tables.optimizers import coefficients  # noqa: E402
 
 TESTS = ["tests/kernels/test_conformance.py"]
 TESTS += [f"tests/cuda/test_{name}.py" for name in ("launches", "arrays", "shards")]

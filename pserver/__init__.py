@@ -19,24 +19,23 @@ from pserver_proto.errors import (
     TableConflict,
     TableNotFound,
 )
-from pserver_proto.initializers import Normal, Uniform, Zeros
-from pserver_proto.optimizers import FTRL, SGD, Adagrad, Adam, RowwiseAdagrad
-from pserver_trainer.connecting import connect
-from pserver_trainer.credentials import TLS
+from pserver_proto.tables.initializers import Normal, Uniform, Zeros
+from pserver_proto.tables.optimizers import FTRL, SGD, Adagrad, Adam, RowwiseAdagrad
+from pserver_trainer.connect import connect
+from pserver_trainer.transport.credentials import TLS
 
 if TYPE_CHECKING:
+    from pserver.launch.local_cluster import LocalCluster
     from pserver_kernels.hashing import hash_ids
     from pserver_trainer.client import Client
     from pserver_trainer.table import Table
-
-    from .cluster import LocalCluster
 
 __version__ = "0.1.0"
 
 # Loaded at first use, which keeps Numba and gRPC out of `import pserver`.
 _LAZY = {
     "Client": "pserver_trainer.client",
-    "LocalCluster": "pserver.cluster",
+    "LocalCluster": "pserver.launch.local_cluster",
     "Table": "pserver_trainer.table",
     "hash_ids": "pserver_kernels.hashing",
 }

@@ -45,3 +45,22 @@ def client(shared_cluster):
     """An asynchronous client of two clean shards."""
     with pserver.connect(shared_cluster(2), timeout=20) as connected:
         yield connected
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    """Watches `tmp_path / "disk"`."""
+    from tests.disks import Disk  # The GPU check runs without the libraries that storage needs.
+
+    (tmp_path / "disk").mkdir()
+    watched = Disk(tmp_path / "disk", monkeypatch)
+    yield watched
+    watched.watch = lambda name: None
+    watched.close()
+
+
+@pytest.fixture
+def quick_storage(monkeypatch):
+    """For tests that open thousands of data directories: a small reserve, and no waiting for the disk."""
+    monkeypatch.setattr("pserver.shard.storage.log.RESERVE_BYTES", 16)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)

@@ -9,10 +9,10 @@ import grpc
 import numpy as np
 
 import pserver
-from pserver.processes import PSERVER
+from pserver.launch.processes import PSERVER
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.channels import CLIENT_OPTIONS
 from pserver_proto.shard_pb2_grpc import ShardStub
+from pserver_proto.wire.grpc_options import CLIENT_OPTIONS
 
 
 def run_ranks(addresses, world_size, work, **options):

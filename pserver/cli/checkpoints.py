@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pserver.cli import cluster_flags
-from pserver_trainer.connecting import connect
+from pserver_trainer.connect import connect
 
 if TYPE_CHECKING:
     from pserver_trainer.client import Client

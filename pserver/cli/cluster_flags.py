@@ -5,7 +5,7 @@ import contextlib
 import os
 from typing import Any
 
-from pserver_trainer.connecting import parse_addresses
+from pserver_trainer.connect import parse_addresses
 
 # gRPC takes a much longer deadline for one that has passed.
 _MAX_SECONDS = 1e9

@@ -17,6 +17,6 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pserver.cli.demo_run import demonstrate
+    from pserver.models.demo import demonstrate
 
     return demonstrate()

@@ -25,7 +25,7 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pserver.launch import launch
+    from pserver.launch.job import launch
 
     command = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not command:

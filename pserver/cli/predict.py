@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from pserver.cli.job_flags import at_least, refuse_flags
 from pserver.cli.train import require_pyarrow
-from pserver.processes import write_line
+from pserver.launch.processes import write_line
 
 if TYPE_CHECKING:
-    from pserver_trainer.models.run_folder import RunFolder
-    from pserver_trainer.models.spreadsheet import Cell
+    from pserver.models.run_folder import RunFolder
+    from pserver.models.spreadsheet import Cell
 
 _GRAPH_FLAGS = ("head", "tail", "relation", "top", "json")
 _TOP = 10
@@ -46,7 +46,7 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pserver_trainer.models.run_folder import RunFolder
+    from pserver.models.run_folder import RunFolder
 
     folder = RunFolder(args.folder)
     task = folder.recipe().task
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _complete_triple(args: argparse.Namespace, folder: RunFolder) -> None:
-    from pserver_trainer.models.kge_prediction import best_answers
+    from pserver.models.kge.prediction import best_answers
 
     entity, wanted = (args.head, "tail") if args.tail is None else (args.tail, "head")
     if entity is None or args.relation is None:
@@ -81,7 +81,7 @@ def _rate_clicks(args: argparse.Namespace, folder: RunFolder) -> None:
         raise ValueError(f"predict: {args.folder} holds a click model; give --input FILE")
     refuse_flags(args, _GRAPH_FLAGS, f"predict: {args.folder} holds a click model")
     require_pyarrow()
-    from pserver_trainer.models.ctr_prediction import ClickPredictor, open_examples
+    from pserver.models.ctr.prediction import ClickPredictor, open_examples
 
     data = open_examples(folder, args.input)
     predictor = ClickPredictor(folder, data)
@@ -112,7 +112,7 @@ def _check_output(args: argparse.Namespace, folder: RunFolder) -> None:
 
 
 def _write(path: Path | None, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    from pserver_trainer.models.spreadsheet import csv_pieces, write_csv
+    from pserver.models.spreadsheet import csv_pieces, write_csv
 
     if path is None:
         sys.stdout.buffer.writelines(csv_pieces(header, rows))

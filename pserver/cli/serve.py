@@ -115,8 +115,8 @@ def run(args: argparse.Namespace) -> int:
     if values["log_format"] == "json":
         logging.root.handlers[0].setFormatter(_JsonLines(values["shard"]))
 
+    from pserver.shard.config import Settings
     from pserver.shard.server import serve
-    from pserver.shard.settings import Settings
 
     settings = Settings(**{field.name: values[field.name] for field in dataclasses.fields(Settings)})
     if sys.stderr.isatty():

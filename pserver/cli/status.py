@@ -10,14 +10,14 @@ from typing import Any
 
 from pserver.cli import cluster_flags
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.channels import SERVICE
 from pserver_proto.jobs import is_running
 from pserver_proto.limits import size_text
-from pserver_proto.table_spec import TableSpec
-from pserver_trainer.connecting import parse_addresses
-from pserver_trainer.credentials import Credentials
+from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.grpc_options import SERVICE
+from pserver_trainer.connect import parse_addresses
 from pserver_trainer.protocol.shards import decided
 from pserver_trainer.protocol.tables import sections_of
+from pserver_trainer.transport.credentials import Credentials
 
 _WATCH_SECONDS = 1.0
 

@@ -94,7 +94,7 @@ def run(args: argparse.Namespace) -> int:
         require_pyarrow()
     if args.out is None:
         refuse_flags(args, ["save_every"], "train: nothing is saved without --out")
-    from pserver.cli import train_rank
+    from pserver.models import trainer as train_rank
 
     if "RANK" in os.environ and (args.addresses or os.environ.get("PSERVER_ADDRESSES")):
         refuse_flags(args, _JOB_FLAGS, "train: RANK is set, so this process is one trainer of a running job")
@@ -112,8 +112,8 @@ def require_pyarrow() -> None:
 
 
 def _start_job(args: argparse.Namespace) -> int:
-    from pserver.launch import launch
-    from pserver.processes import PSERVER, pserver_environment
+    from pserver.launch.job import launch
+    from pserver.launch.processes import PSERVER, pserver_environment
 
     command = [*PSERVER, "train", args.task, *(f"{k}={v}" for k, v in given_flags(args, _RANK_FLAGS).items())]
     if args.json:

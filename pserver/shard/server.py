@@ -14,21 +14,21 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from pserver_kernels.backend import get_backend
-from pserver_proto.channels import SERVER_OPTIONS, SERVICE, keep_freed_memory
 from pserver_proto.errors import PServerError
 from pserver_proto.limits import MAX_STREAMS
-from pserver_proto.tokens import find_token, read_pem
+from pserver_proto.wire.grpc_options import SERVER_OPTIONS, SERVICE, keep_freed_memory
+from pserver_proto.wire.tokens import find_token, read_pem
 
-from . import memory
-from .access import Access, Gate
-from .connections import Connections
-from .service import Service
-from .settings import Settings
-from .stats import Stats
+from .config import Settings
+from .net.access import Access, Gate
+from .net.connections import Connections
+from .net.service import Service
+from .net.stats import Stats
+from .tables import memory
 
 if TYPE_CHECKING:
-    from .core import ShardCore
-    from .storage import Storage
+    from .core.shard import ShardCore
+    from .storage.data_dir import Storage
 
 logger = logging.getLogger("pserver.shard")
 _GRACE_SECONDS = 0.2
@@ -100,14 +100,14 @@ def _open_core(settings: Settings, threads: int) -> tuple["ShardCore", "Storage 
     get_backend("cpu")
     importlib.import_module("pserver_kernels.cpu.halves")
     importlib.import_module("pserver_kernels.cpu.threads").set_threads(threads)
-    from .catalog import Catalog
-    from .core import ShardCore, new_lineage
+    from .core.shard import ShardCore, new_lineage
+    from .tables.catalog import Catalog
 
     limit = settings.max_memory or memory.default_limit()
     catalog = Catalog(settings.shard, settings.shards, backend, limit, memory.available_memory)
     if settings.data_dir is None:
         return ShardCore(catalog, new_lineage()), None
-    from .storage import Storage
+    from .storage.data_dir import Storage
 
     started = time.monotonic()
     storage = Storage(settings.data_dir, catalog, fsync=settings.fsync, log_limit=settings.log_limit)
@@ -169,12 +169,12 @@ async def _run(settings: Settings, access: Access, threads: int) -> None:
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, None)
         core, storage = await asyncio.to_thread(_open_core, settings, threads)
-        from .runner import Runner
+        from .net.runner import Runner
 
         if storage:
             stack.callback(storage.close)
         if settings.metrics:
-            from .metrics import serve_metrics
+            from .net.metrics import serve_metrics
 
             serve_metrics(settings.metrics, core, storage, stats)
         core.operation_limit = connections.limit

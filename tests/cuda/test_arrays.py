@@ -60,7 +60,7 @@ def test_bad_values_and_ids_are_named(gpu):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0), (7, 30)])
 def test_a_pull_asks_for_each_id_once(gpu, dtype, shape):
-    from pserver_trainer.gpu import pull_ids
+    from pserver_trainer.batches.gpu import pull_ids
 
     rng = np.random.default_rng(0)
     ids, table = rng.integers(-10, 10, shape), random_values(rng, (20, 3), dtype)
@@ -73,7 +73,7 @@ def test_a_pull_asks_for_each_id_once(gpu, dtype, shape):
 @pytest.mark.parametrize("count", [0, 500])
 @pytest.mark.parametrize("ids_on_gpu", [False, True])
 def test_a_push_brings_each_id_to_the_host_once(gpu, dtype, count, ids_on_gpu):
-    from pserver_trainer.gpu import merged_gradient
+    from pserver_trainer.batches.gpu import merged_gradient
 
     rng = np.random.default_rng(0)
     ids, values = rng.zipf(1.5, count), random_values(rng, (count, 6), dtype)

@@ -86,7 +86,7 @@ def test_any_thread_may_use_the_second_device():
 
 
 def test_only_distinct_rows_cross_the_bus(gpu):
-    from pserver_trainer.gpu import merged_gradient, pull_ids
+    from pserver_trainer.batches.gpu import merged_gradient, pull_ids
 
     ids, values = gpu.xp.asarray(np.arange(5000) % 10), gpu.xp.asarray(np.ones((5000, 8), "float32"))
     traffic = gpu.xp.cuda.runtime.traffic

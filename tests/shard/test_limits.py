@@ -6,17 +6,18 @@ import numpy as np
 import pytest
 
 import pserver
-from pserver.processes import PSERVER
-from pserver.shard import connections, memory
-from pserver.shard.catalog import Catalog
-from pserver.shard.core import ShardCore
-from pserver.shard.runner import Runner
-from pserver.shard.settings import Settings
-from pserver.shard.stats import Stats
+from pserver.launch.processes import PSERVER
+from pserver.shard.config import Settings
+from pserver.shard.core.shard import ShardCore
+from pserver.shard.net import connections
+from pserver.shard.net.runner import Runner
+from pserver.shard.net.stats import Stats
+from pserver.shard.tables import memory
+from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.backend import get_backend
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.payload import EMPTY
-from pserver_proto.table_spec import TableSpec
+from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.payload import EMPTY
 from tests.support import plain_table, raw_rows, run_ranks
 
 
@@ -86,7 +87,7 @@ def test_a_push_past_one_shards_limit_reaches_no_shard_and_a_pull_just_within_it
 
 
 def test_the_limit_on_rows_is_checked_before_anything_is_logged(monkeypatch):
-    monkeypatch.setattr("pserver.shard.table.MAX_SLOTS", 2)
+    monkeypatch.setattr("pserver.shard.tables.table.MAX_SLOTS", 2)
     core = core_with(height=None, dim=1)
     rows, payload = raw_rows(range(3), np.ones((3, 1)))
     write = pb.Request(write=pb.Write(writer=1, number=1, rows=[rows]))

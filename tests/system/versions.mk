@@ -8,12 +8,11 @@ RESOLUTION_newest := highest
 UV := .venv-uv/bin/uv
 
 # Between them, these use every dependency, and each kind of kernel.
-TESTS ?= tests/api tests/proto tests/shard/test_contract.py \
+TESTS ?= tests/api tests/proto tests/cli/test_commands.py tests/models/test_readers.py \
 	$(addprefix tests/kernels/test_,conformance.py hashing.py selected_rows.py) \
-	$(addprefix tests/recovery/test_,checkpoints.py format_1.py) \
-	$(addprefix tests/system/test_,commands.py security.py) \
-	tests/system/test_connections.py::test_the_direct_stream_is_used_and_the_public_one_can_stand_in \
-	$(addprefix tests/trainer/test_,aio.py autograd.py readers.py sync.py)
+	$(addprefix tests/shard/,net/test_contract.py net/test_security.py storage/test_format_1.py) \
+	$(addprefix tests/trainer/,test_aio.py test_autograd.py test_sync.py checkpoint/test_checkpoints.py) \
+	tests/trainer/transport/test_connections.py::test_the_direct_stream_is_used_and_the_public_one_can_stand_in
 
 .PHONY: test-oldest test-newest
 

@@ -198,7 +198,7 @@ async def test_an_exception_ends_a_step_that_is_waiting_and_stays_in_the_job(sha
 
 
 async def test_a_cancelled_connect_leaves_no_connection(shared_cluster, monkeypatch):
-    from pserver_trainer import connecting
+    from pserver_trainer import connect as connecting
 
     addresses, made, connect = shared_cluster(2), [], connecting.connect
     monkeypatch.setattr(connecting, "connect", lambda *args: (made.append(connect(*args)), made[0])[1])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from pserver.autograd import Tensor, add_n, conj, einsum, imag, lookup, real
+from pserver.models import tape_ops as model_ops
 from pserver_kernels import SelectedRows
-from pserver_trainer.autograd import model_ops
 from tests.reference import VECTORS, array, random_values
 
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pserver_kernels.arrays import Array, DType, HostArray, Indices, is_cupy
 from pserver_proto.errors import PServerError
-from pserver_proto.initializers import Initializer
-from pserver_proto.optimizers import Optimizer
+from pserver_proto.tables.initializers import Initializer
+from pserver_proto.tables.optimizers import Optimizer
 
-from . import connecting
+from . import connect as connecting
 from .background import in_background
 from .protocol.session import Mode
 
@@ -51,7 +51,7 @@ def _snapshot(value: T) -> T:
     except (TypeError, RuntimeError):
         return value  # The blocking client says what is wrong with it, and tells the other ranks.
     for array in filter(is_cupy, copies.values()):
-        from . import gpu
+        from .batches import gpu
 
         gpu.wait_for(array)
     return kept

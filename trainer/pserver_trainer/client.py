@@ -11,23 +11,23 @@ from typing import Any, Literal, NoReturn, Self, TypeVar
 import numpy.typing as npt
 
 from pserver_kernels.arrays import Array
+from pserver_proto.checks import as_number
 from pserver_proto.errors import PServerError
-from pserver_proto.initializers import Initializer, Zeros
 from pserver_proto.limits import check_name
-from pserver_proto.optimizers import SGD, Optimizer, check_rate
-from pserver_proto.payload import HALVES, number_of
-from pserver_proto.settings import as_number
 from pserver_proto.shard_pb2 import ShardInfo
-from pserver_proto.table_spec import TableSpec
+from pserver_proto.tables.initializers import Initializer, Zeros
+from pserver_proto.tables.optimizers import SGD, Optimizer, check_rate
+from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.payload import HALVES, number_of
 
+from .batches.pulls import pull
+from .batches.pushes import cut_gradients
+from .batches.routing import Router
 from .protocol.session import Mode, Parts, Session
 from .protocol.shards import Op
 from .protocol.tables import drop_table, open_table
-from .pulls import pull
-from .pushes import cut_gradients
-from .routing import Router
 from .table import Table
-from .transport import Allocator, Transport
+from .transport.driver import Allocator, Transport
 
 T = TypeVar("T")
 _UNSET: Any = type("Unset", (), {"__repr__": lambda _: "..."})()

@@ -8,14 +8,14 @@ import numpy as np
 from pserver_kernels.arrays import Array, DType, HostArray, Indices
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import InvalidValue
-from pserver_proto.initializers import Initializer
-from pserver_proto.optimizers import Optimizer
-from pserver_proto.payload import decode_records, number_of
+from pserver_proto.tables.initializers import Initializer
+from pserver_proto.tables.optimizers import Optimizer
+from pserver_proto.wire.payload import decode_records, number_of
 
+from .batches.pulls import pull
+from .batches.pushes import cut_assign
+from .batches.routing import Router
 from .protocol.tables import count_rows
-from .pulls import pull
-from .pushes import cut_assign
-from .routing import Router
 
 if TYPE_CHECKING:
     from .client import Client

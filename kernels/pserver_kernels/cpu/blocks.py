@@ -14,7 +14,7 @@ from numba import types
 
 from ..arrays import CACHE_LINE, HostArray, Indices, address_of, aligned_bytes
 from .jit import I64, NONE, helper, kernel, reads, writes
-from .lanes import pointer, prefetch, row_loop
+from .simd import pointer, prefetch, row_loop
 
 T = TypeVar("T")
 

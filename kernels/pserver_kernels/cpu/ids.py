@@ -7,7 +7,7 @@ from numba import types
 
 from ..arrays import HostArray, Indices
 from .jit import I64, NONE, helper, kernel, reads, writes
-from .lanes import prefetch
+from .simd import prefetch
 
 SHARD_SHIFT = 40
 """A routed id's slot is `shard << SHARD_SHIFT | its place in that shard's part`."""

@@ -14,7 +14,7 @@ from ..arrays import HostArray, Indices, address_of
 from .blocks import AHEAD, Blocks, lasting_bytes, locate, look_ahead
 from .ids import GOLDEN, mix
 from .jit import I64, NONE, helper, kernel, reads, writes
-from .lanes import pointer, prefetch
+from .simd import pointer, prefetch
 
 MAX_SLOTS = 2**32 - 2
 """The caller of `add` keeps `end` within this."""

@@ -9,7 +9,7 @@ from ..arrays import HostArray, Indices
 from ..rules import Coefficients, Rule
 from .blocks import locate, look_ahead, start_of
 from .jit import FLOATS, I64, NONE, kernel, reads
-from .lanes import Lanes, pointer, row_loop
+from .simd import Lanes, pointer, row_loop
 
 
 def _rule(formula: Callable[..., list[Lanes]]) -> Any:

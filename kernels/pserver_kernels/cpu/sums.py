@@ -8,7 +8,7 @@ from numba import types
 from ..arrays import HostArray, Indices
 from .blocks import for_short_rows, locate, look_ahead, start_of
 from .jit import FLOATS, I64, NONE, kernel, reads, writes
-from .lanes import Lanes, itemsize_of, pointer, prefetch, row_loop
+from .simd import Lanes, itemsize_of, pointer, prefetch, row_loop
 
 _STREAM_AHEAD = 4096
 """The processor's own prefetching stops at the end of each page."""

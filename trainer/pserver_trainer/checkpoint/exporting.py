@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from pserver_kernels.arrays import HostArray
-from pserver_proto import files
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, LeaseLost
-from pserver_proto.payload import IDS, Records
-from pserver_proto.table_spec import TableSpec
+from pserver_proto.formats import atomic_files as files
+from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.payload import IDS, Records
 
 from ..protocol.shards import Lend, Op, Shards
 from ..protocol.tables import no_table

@@ -8,8 +8,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pserver_proto import files
 from pserver_proto.errors import CheckpointError
+from pserver_proto.formats import atomic_files as files
 
 
 @contextlib.contextmanager

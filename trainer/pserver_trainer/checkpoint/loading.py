@@ -13,9 +13,9 @@ import numpy as np
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, ClusterMismatch, JobConflict, PServerError, ShardUnavailable
 from pserver_proto.jobs import describe_job, remaining_ranks
-from pserver_proto.payload import PayloadPlan, Records, decode_records, number_of
-from pserver_proto.placement import Placement
-from pserver_proto.table_spec import TableSpec
+from pserver_proto.tables.placement import Placement
+from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.payload import PayloadPlan, Records, decode_records, number_of
 
 from ..protocol.member import Member, newest_job, successor
 from ..protocol.session import Session, veto_text

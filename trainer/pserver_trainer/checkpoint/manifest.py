@@ -10,11 +10,11 @@ from typing import Any
 import xxhash
 
 from pserver_kernels.arrays import as_integer
-from pserver_proto import files
 from pserver_proto.errors import CheckpointError
-from pserver_proto.initializers import INITIALIZERS
-from pserver_proto.optimizers import OPTIMIZERS
-from pserver_proto.table_spec import TableSpec
+from pserver_proto.formats import atomic_files as files
+from pserver_proto.tables.initializers import INITIALIZERS
+from pserver_proto.tables.optimizers import OPTIMIZERS
+from pserver_proto.tables.spec import TableSpec
 
 FORMAT = 1
 NAME = "manifest.json"

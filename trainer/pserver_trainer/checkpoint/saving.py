@@ -10,12 +10,12 @@ from pathlib import Path
 
 import xxhash
 
-from pserver_proto import files
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, LeaseLost
-from pserver_proto.parts import write_part
-from pserver_proto.payload import Records
-from pserver_proto.table_spec import TableSpec
+from pserver_proto.formats import atomic_files as files
+from pserver_proto.formats.row_files import write_part
+from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.payload import Records
 
 from ..protocol.session import Session
 from ..protocol.shards import Lend, Op, unshared

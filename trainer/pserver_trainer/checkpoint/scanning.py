@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError
-from pserver_proto.payload import Records, decode_records
+from pserver_proto.wire.payload import Records, decode_records
 
 from ..protocol.shards import Lend, Message, Op, Shards
 from ..protocol.tables import sections_of

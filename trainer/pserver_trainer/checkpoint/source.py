@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pserver_kernels.arrays import check_range
 from pserver_proto.errors import CheckpointError
-from pserver_proto.parts import check_records, read_ahead, read_checked, read_part
-from pserver_proto.payload import Records
+from pserver_proto.formats.row_files import check_records, read_ahead, read_checked, read_part
+from pserver_proto.wire.payload import Records
 
 from ..protocol.session import mark_of
 from .folders import progress

@@ -15,7 +15,7 @@ from pserver_proto.errors import (
     PServerError,
     StepRefused,
 )
-from pserver_proto.payload import Payload
+from pserver_proto.wire.payload import Payload
 
 from .member import Member
 from .shards import Message, Op, Shards

@@ -16,7 +16,7 @@ from pserver_proto.errors import (
     StepTimeout,
     from_failure,
 )
-from pserver_proto.payload import EMPTY, Payload
+from pserver_proto.wire.payload import EMPTY, Payload
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import ClusterMismatch, OutOfSpace, TableConflict, TableNotFound
-from pserver_proto.table_spec import TableSpec
+from pserver_proto.tables.spec import TableSpec
 
 from .shards import Message, Messages, Op, Shards, infos_of
 

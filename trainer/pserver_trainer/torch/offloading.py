@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from pserver_proto.initializers import Zeros
-from pserver_proto.optimizers import Optimizer
+from pserver_proto.tables.initializers import Zeros
+from pserver_proto.tables.optimizers import Optimizer
 
 from ..client import Client
 from ..protocol.tables import sections_of

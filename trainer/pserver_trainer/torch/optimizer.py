@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import nn
 
 from pserver_kernels.arrays import as_real
+from pserver_proto.checks import as_number
 from pserver_proto.errors import InvalidValue, StepRefused
-from pserver_proto.settings import as_number
 
 from ..client import Client
 from .gradients import Gradient, TableParameter

@@ -1,0 +1,1 @@
+"""The files that checkpoints and snapshots share, and how they reach the disk."""

@@ -1,0 +1,48 @@
+"""Which shard holds an id."""
+
+import itertools
+
+import numpy as np
+
+from pserver_kernels.arrays import Indices
+from pserver_kernels.cpu.ids import Routes, count_outside, route, shuffle
+from pserver_kernels.cpu.plans import Plan, make_plan
+
+from .spec import TableSpec
+
+
+class Placement:
+    """An id's position is the id itself, or with hash placement its shuffle. A shard holds a run of positions."""
+
+    def __init__(self, spec: TableSpec, shards: int) -> None:
+        self.height = spec.height
+        self.hashed = spec.placement == "hash"
+        self.heights = spec.section_heights(shards)
+        self.starts = np.array([0, *itertools.accumulate(self.heights[:-1])], np.uint64)
+        self._last = np.uint64(2**64 - 1 if self.height is None else max(self.height - 1, 0))
+        # An empty section's first position is above its last.
+        self._spans = [
+            (start, np.uint64(int(start) + height - 1)) if height else (np.uint64(1), np.uint64(0))
+            for start, height in zip(self.starts, self.heights, strict=True)
+        ]
+
+    def plan(self, ids: Indices) -> Plan | None:
+        """None if an id is outside the height."""
+        return None if self.height == 0 and len(ids) else make_plan(ids, self._last, self.hashed, self.starts)
+
+    def all_on(self, shard: int, ids: Indices) -> bool:
+        if self.hashed and self.height is not None and count_outside(ids, np.uint64(0), self._last):
+            return False
+        return not count_outside(self.positions(ids), *self._spans[shard])
+
+    def positions(self, ids: Indices) -> Indices:
+        """The caller has checked `ids` against the height."""
+        return shuffle(ids, self.height) if self.hashed else ids
+
+    def route(self, ids: Indices) -> Routes:
+        return route(self.positions(ids), self.starts)
+
+    def ids_at(self, shard: int, offsets: Indices) -> Indices:
+        """The ids at these offsets in a shard's section of a table with a height."""
+        positions = offsets + int(self.starts[shard])
+        return shuffle(positions, self.height, undo=True) if self.hashed else positions

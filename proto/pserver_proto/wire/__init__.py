@@ -1,0 +1,1 @@
+"""How requests and replies travel between a client and a shard."""

@@ -1,0 +1,133 @@
+"""The array codec: where arrays lie in an operation's payload."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from pserver_kernels.arrays import CACHE_LINE, DType, HostArray, Indices, aligned_bytes, complex_dtype
+
+from .. import shard_pb2 as pb
+
+Payload: TypeAlias = HostArray
+"""A flat array of bytes."""
+Allocate: TypeAlias = Callable[[int], Payload]
+Records: TypeAlias = dict[str, HostArray]
+
+EMPTY: Payload = np.empty(0, np.uint8)
+IDS = np.dtype("<i8")
+HALVES = {"float16": pb.FLOAT16, "bfloat16": pb.BFLOAT16}
+_HALF_NUMBERS = frozenset(HALVES.values())
+_STORAGE: dict[int, DType] = {
+    pb.FLOAT32: np.dtype("<f4"),
+    pb.FLOAT64: np.dtype("<f8"),
+    pb.FLOAT16: np.dtype("<u2"),
+    pb.BFLOAT16: np.dtype("<u2"),
+    pb.INT64: IDS,
+}
+_NUMBERS = {_STORAGE[number]: number for number in (pb.FLOAT32, pb.FLOAT64, pb.INT64)}
+
+
+def number_of(dtype: DType) -> "pb.Number":
+    return _NUMBERS[dtype]
+
+
+def storage_of(number: int) -> DType:
+    """The dtype that holds a component; uint16 for both halves."""
+    if number not in _STORAGE:
+        raise ValueError(f"number type {number} is unknown")
+    return _STORAGE[number]
+
+
+def is_half(number: int) -> bool:
+    return number in _HALF_NUMBERS
+
+
+class PayloadPlan:
+    """Hands out offsets first, so that a payload is allocated once and then filled in place."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._gaps: list[tuple[int, int]] = []
+
+    def place(self, size: int) -> int:
+        start = -(-self.size // CACHE_LINE) * CACHE_LINE
+        if start != self.size:
+            self._gaps.append((self.size, start))
+        self.size = start + size
+        return start
+
+    def allocate(self, allocate: Allocate = aligned_bytes) -> Payload:
+        if not self.size:
+            return EMPTY
+        payload = allocate(self.size)
+        for start, stop in self._gaps:
+            payload[start:stop] = 0  # Stale memory must not leave the process.
+        return payload
+
+
+def view(payload: Payload, at: int, shape: tuple[int, ...], dtype: DType) -> HostArray:
+    try:
+        if not at % 8 and at + math.prod(shape) * dtype.itemsize <= len(payload):
+            return np.ndarray(shape, dtype, payload, at)
+    except (OverflowError, TypeError, ValueError):
+        pass
+    raise ValueError(
+        f"an array of {dtype}, shape {shape}, at offset {at} does not lie, aligned to 8 bytes, "
+        f"in a payload of {len(payload)} bytes"
+    )
+
+
+def put_ids(payload: Payload, ids: Sequence[Indices]) -> None:
+    """Write arrays of ids that have been placed one after another at the start."""
+    if size := sum([each.nbytes for each in ids]):
+        np.concatenate(ids, out=payload[:size].view(IDS))
+
+
+def ids_of(rows: pb.Rows, payload: Payload) -> Indices:
+    return view(payload, rows.ids_at, (rows.count,), IDS)
+
+
+def components_of(rows: pb.Rows, payload: Payload) -> HostArray:
+    """The values as they are on the wire: a matrix of components."""
+    return view(payload, rows.values_at, (rows.count, rows.dim << rows.complex), storage_of(rows.number))
+
+
+def values_of(rows: pb.Rows, payload: Payload, precision: DType) -> HostArray:
+    """The values in `precision`, real or complex as they were sent. Those too large become infinite."""
+    values = components_of(rows, payload)
+    if is_half(rows.number):
+        from pserver_kernels.cpu.halves import widen
+
+        values = widen(values, brain=rows.number == pb.BFLOAT16)
+    if values.dtype != precision:
+        with np.errstate(over="ignore"):
+            values = values.astype(precision)
+    return values.view(complex_dtype(precision)) if rows.complex else values
+
+
+def put_halves(values: HostArray, number: int, out: HostArray, subject: object) -> None:
+    from pserver_kernels.cpu.halves import narrow
+
+    if not narrow(values, out, brain=number == pb.BFLOAT16):
+        raise ValueError(
+            f"{subject}: a value of {np.abs(values).max():g} overflows "
+            f"{pb.Number.Name(number).lower()}; use a wider wire_dtype"
+        )
+
+
+def encode_records(records: Mapping[str, HostArray]) -> tuple[pb.Records, Payload]:
+    plan, message = PayloadPlan(), pb.Records()
+    for name, array in records.items():
+        message.columns.add(
+            name=name, number=number_of(array.dtype), shape=array.shape, at=plan.place(array.nbytes)
+        )
+    payload = plan.allocate()
+    for name, target in decode_records(message, payload).items():
+        target[...] = records[name]
+    return message, payload
+
+
+def decode_records(message: pb.Records, payload: Payload) -> Records:
+    return {c.name: view(payload, c.at, tuple(c.shape), storage_of(c.number)) for c in message.columns}

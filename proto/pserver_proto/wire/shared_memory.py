@@ -1,0 +1,74 @@
+"""The shared-memory lane between a client and a shard on one host.
+
+A lane is a memfd: it has no name in any file system, takes nothing from /dev/shm, and is gone when both
+processes are. Only the same user can reach it, through /proc. Its size is sealed, so neither side can make the
+other's accesses fault.
+"""
+
+import ctypes
+import fcntl
+import mmap
+import os
+import re
+import secrets
+import sys
+
+import numpy as np
+
+from .. import shard_pb2 as pb
+from .payload import Payload
+
+HALF_BYTES = 32 << 20
+"""The largest payload that a lane carries. Pages take memory only once they are used."""
+_NAME = re.compile(r"pserver-[0-9a-f]{32}")
+# Linux's own numbers, and libc's function: conda's builds of Python have none of these in `os` and `fcntl`.
+_CLOEXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS, _GET_SEALS = 1033, 1034
+_SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW = 1, 2, 4
+
+
+class Lane:
+    """The memory is unmapped when the last array on it is dropped."""
+
+    def __init__(self, descriptor: int) -> None:
+        memory = mmap.mmap(descriptor, 2 * HALF_BYTES)
+        self.requests: Payload = np.frombuffer(memory, np.uint8, HALF_BYTES)
+        self.replies: Payload = np.frombuffer(memory, np.uint8, HALF_BYTES, HALF_BYTES)
+
+
+def create_lane() -> tuple[Lane, pb.Lane] | None:
+    """A lane, and how to find it. The caller closes that descriptor when the stream ends."""
+    if sys.platform != "linux":
+        return None
+    name, descriptor = f"pserver-{secrets.token_hex(16)}", -1
+    try:
+        descriptor = ctypes.CDLL(None).memfd_create(name.encode(), _CLOEXEC | _ALLOW_SEALING)
+        if descriptor < 0:
+            return None
+        os.fchmod(descriptor, 0o600)
+        os.ftruncate(descriptor, 2 * HALF_BYTES)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEAL)
+        return Lane(descriptor), pb.Lane(pid=os.getpid(), descriptor=descriptor, name=name)
+    except (OSError, AttributeError):
+        if descriptor >= 0:
+            os.close(descriptor)
+        return None
+
+
+def find_lane(offer: pb.Lane) -> Lane | None:
+    """The offered lane, or None if the shard is on another host, in another container or another user's."""
+    path, target = f"/proc/{offer.pid}/fd/{offer.descriptor}", f"/memfd:{offer.name} (deleted)"
+    try:
+        # On another host that path may be any file of any process, so it is opened only if the name is right.
+        if sys.platform != "linux" or not _NAME.fullmatch(offer.name) or os.readlink(path) != target:
+            return None
+        descriptor = os.open(path, os.O_RDWR)
+        try:
+            sealed = fcntl.fcntl(descriptor, _GET_SEALS) & _SEAL_SHRINK
+            return (
+                Lane(descriptor) if sealed and os.readlink(f"/proc/self/fd/{descriptor}") == target else None
+            )
+        finally:
+            os.close(descriptor)
+    except (OSError, ValueError):
+        return None

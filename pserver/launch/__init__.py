@@ -1,0 +1,1 @@
+"""Starts shards and trainers as processes, on this machine or on Ray."""

@@ -1,0 +1,1 @@
+"""Click prediction. These modules need pyarrow."""

@@ -1,0 +1,92 @@
+"""Click models on unbounded tables: logistic regression, and a factorization machine (Rendle, 2010)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pserver.models.ctr.features import ClickData
+from pserver.models.ctr.metrics import ClickMetrics
+from pserver.models.tape_ops import scale, softplus
+from pserver.models.training import Step, pull_tensors
+from pserver_proto.tables.initializers import Normal, Zeros
+from pserver_proto.tables.optimizers import Adagrad
+from pserver_trainer.autograd.einsum import einsum
+from pserver_trainer.autograd.ops import add_n
+from pserver_trainer.autograd.tensor import Array, Tensor
+
+if TYPE_CHECKING:
+    from pserver_trainer.client import Client
+
+_TEST_BATCH = 4096
+# Each factor takes part in a product with every other field, so it must move more slowly than a weight.
+_FACTOR_RATE = 0.2
+
+TABLE_NAMES = {"lr": ("weights",), "fm": ("weights", "factors")}
+
+
+@dataclass(frozen=True)
+class CtrSettings:
+    model: str
+    rank: int
+    batch_size: int
+    lr: float
+    seed: int
+
+
+class Ctr:
+    """The tables and batches of both models. Gradients of the ranks are summed."""
+
+    def __init__(self, client: Client, data: ClickData, settings: CtrSettings) -> None:
+        self.client, self.data, self.settings = client, data, settings
+        self.steps_per_epoch = 0
+        specs: list[tuple[int, float, Zeros | Normal]] = [
+            (1, settings.lr, Zeros()),
+            (settings.rank, settings.lr * _FACTOR_RATE, Normal(1e-3, settings.seed)),
+        ]
+        self.tables = [
+            client.table(name, height=None, dim=dim, optimizer=Adagrad(lr=lr), init=init, reduce="sum")
+            for name, (dim, lr, init) in zip(TABLE_NAMES[settings.model], specs, strict=False)
+        ]
+
+    def epoch(self, number: int) -> Iterator[Step]:
+        """Call this for each epoch in turn: the first counts the file's batches."""
+        done = self.client.step - number * self.steps_per_epoch
+        if number and done >= self.steps_per_epoch:
+            return
+        count = 0
+        for batch in self.data.batches(
+            self.settings.batch_size, self.client.rank, self.client.world_size, done
+        ):
+            count += 1
+            if batch is not None:
+                signs = np.where(batch.labels, -1, 1).astype(np.float32)
+                losses = softplus(einsum("b,b->b", self._logits(batch.ids), signs))
+                yield Step(einsum("b->", losses), len(signs), batch.whole)
+        if number and count != self.steps_per_epoch:
+            raise ValueError(f"{self.data.file.path} has changed its length since the first epoch")
+        self.steps_per_epoch = count
+
+    def validate(self) -> None:
+        """Each loss is measured before its example is learnt, so a first pass is its own validation."""
+
+    def evaluate(self, data: ClickData) -> ClickMetrics:
+        metrics = ClickMetrics()
+        for batch in filter(None, data.batches(_TEST_BATCH)):
+            metrics.add(self._logits(batch.ids).value, batch.labels)
+        return metrics
+
+    def _logits(self, ids: Array) -> Tensor:
+        return logits(*pull_tensors(self.client, dict.fromkeys(self.tables, ids)))
+
+
+def logits(weights: Tensor, *factors: Tensor) -> Tensor:
+    """Σ wᵢ, and with factors also Σᵢ<ⱼ vᵢ·vⱼ, over the rows of each example's ids."""
+    terms = [einsum("bfk->b", weights)]
+    for v in factors:
+        total = einsum("bfk->bk", v)
+        terms += [scale(einsum("bk,bk->b", total, total), 0.5), scale(einsum("bfk,bfk->b", v, v), -0.5)]
+    return add_n(terms)

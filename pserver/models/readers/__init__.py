@@ -1,0 +1,1 @@
+"""Reads graphs and click logs as people save them."""

@@ -1,0 +1,161 @@
+"""The folder of `pserver train --out`. docs/training.md gives its format."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from pserver.models.history import History
+from pserver.models.plot import Chart, draw
+from pserver.models.recipe import Recipe, digest
+from pserver.models.run_tag import MARK_TABLE, mark_of
+from pserver.models.spreadsheet import write_csv
+from pserver_proto.errors import CheckpointError
+from pserver_proto.formats import atomic_files as files
+from pserver_trainer.checkpoint import manifest
+from pserver_trainer.checkpoint.folders import locked
+from pserver_trainer.checkpoint.source import Source
+
+FORMAT = 1
+_KIND = "pserver run"
+_RECIPE, _NAMES, _METRICS, _CURVE = "run.json", "names.json", "metrics.json", "curve.svg"
+_NAME_LISTS = ("entities", "relations")
+_GRAPH_FILES = (_NAMES, *(f"{kind}.csv" for kind in _NAME_LISTS))
+_DYING_SECONDS = 1.0  # how long a run that was just killed may still hold its lock
+_SAVING_SECONDS = 1800.0
+
+
+class RunFolder:
+    """`run.json` is written first and makes the folder ours. The checkpoint alone says how far the run is."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.checkpoint = path, path / "checkpoint"
+
+    @contextlib.contextmanager
+    def held(self, recipe: Recipe, names: Mapping[str, list[str]]) -> Iterator[None]:
+        """Make the folder `recipe`'s, or refuse, and keep other runs out of it meanwhile."""
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"{self.path} is a file, expected a folder for the results")
+        self.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.path, _DYING_SECONDS, shared=False))
+            except CheckpointError:
+                raise ValueError(
+                    f"{self.path} is in use by another run; stop it, or choose another --out"
+                ) from None
+            if self._has_results():
+                self._check(recipe)
+            else:
+                self._start(recipe)
+            if names:
+                self._write_json(_NAMES, names)
+            for kind, listed in names.items():
+                if not (path := self.path / f"{kind}.csv").exists():  # It may have a user's notes in it.
+                    write_csv(path, ["id", "name"], enumerate(listed))
+            yield
+
+    def recipe(self) -> Recipe:
+        path = self.path / _RECIPE
+        if not path.is_file():
+            raise ValueError(
+                f"{self.path} has no {_RECIPE}, expected a folder that `pserver train --out` wrote"
+            )
+        body = _read_json(path)
+        if body.get("kind") != _KIND:
+            raise ValueError(f"{path} is another program's file; choose another folder")
+        if isinstance(body.get("format"), int) and body["format"] > FORMAT:
+            raise ValueError(f"{path} has format {body['format']}, newer than {FORMAT}; upgrade pserver")
+        if body.pop("checksum", None) != digest(body):
+            raise ValueError(f"{path} is damaged or was edited: its checksum does not match")
+        return Recipe(body["task"], body["settings"], body["data"], body["features"])
+
+    def names(self) -> dict[str, list[str]]:
+        """A graph's entities and relations, each in the order of their ids."""
+        names, digests = _read_json(self.path / _NAMES), self.recipe().data
+        if any(digest(names.get(kind)) != digests[kind] for kind in _NAME_LISTS):
+            raise ValueError(f"{self.path / _NAMES} is damaged or was edited; train again to restore it")
+        return names
+
+    @contextlib.contextmanager
+    def source(self) -> Iterator[Source]:
+        """The last checkpoint, which no save replaces meanwhile."""
+        if not self._has_checkpoint():
+            raise ValueError(f"{self.path} has no checkpoint yet; let its `pserver train` run until it saves")
+        with locked(self.checkpoint, _SAVING_SECONDS, shared=True):
+            source = Source(self.checkpoint, None, optimizer_state=False)
+            marks = [table.spec.init for table in source.manifest.tables if table.spec.name == MARK_TABLE]
+            if marks != [mark_of(self.recipe())]:
+                raise ValueError(f"{self.checkpoint} is not of the run that {self.path / _RECIPE} describes")
+            yield source
+
+    def progress(self) -> tuple[int, History]:
+        """The step of the last checkpoint, and the history up to it."""
+        if not self._has_checkpoint():
+            return 0, History()
+        with self.source() as source:
+            try:
+                return source.manifest.step, History.from_bytes(source.extra or b"")
+            except (ValueError, TypeError):
+                raise ValueError(f"{self.checkpoint} was not saved by `pserver train`") from None
+
+    def write_metrics(self, step: int, history: History, result: Mapping[str, Any] | None) -> None:
+        """Write the figures and their plot. A run that has not finished has no `result`."""
+        curve = history.curve(step)
+        self._write_json(
+            _METRICS, {"steps": step, "result": result, "epochs": history.epochs, "curve": curve}
+        )
+        charts = [Chart("Training loss", "step", curve)]
+        if valid := [(each["epoch"], each["valid"]["mrr"]) for each in history.epochs if each["valid"]]:
+            charts.append(Chart("MRR of the valid triples", "epoch", valid))
+        files.write_atomically(self.path / _CURVE, [draw(charts).encode()])
+
+    def owns(self, path: Path) -> bool:
+        """Whether `path`, which is resolved, is part of the stored run."""
+        parts = (_RECIPE, _METRICS, _CURVE, self.checkpoint.name, *_GRAPH_FILES)
+        return any(path.is_relative_to((self.path / name).resolve()) for name in parts)
+
+    def _has_checkpoint(self) -> bool:
+        return (self.checkpoint / manifest.NAME).exists()
+
+    def _has_results(self) -> bool:
+        """Raises if the folder is someone else's."""
+        if (self.path / _RECIPE).exists():
+            self.recipe()
+            return self._has_checkpoint() or (self.path / _METRICS).exists()
+        if others := sorted({path.name for path in self.path.iterdir()} - {_RECIPE + files.TEMPORARY}):
+            raise ValueError(
+                f"{self.path} holds {others[0]!r} and no run of `pserver train`; choose a new or empty folder"
+            )
+        return False
+
+    def _check(self, recipe: Recipe) -> None:
+        if difference := self.recipe().difference(recipe):
+            raise ValueError(
+                f"{self.path} holds a run with {difference}; "
+                "repeat its command (--epochs may grow), or choose another --out"
+            )
+
+    def _start(self, recipe: Recipe) -> None:
+        for name in _GRAPH_FILES:
+            (self.path / name).unlink(missing_ok=True)
+        body = {"kind": _KIND, "format": FORMAT, **asdict(recipe)}
+        self._write_json(_RECIPE, body | {"checksum": digest(body)})
+        files.sync_parent(self.path)
+
+    def _write_json(self, name: str, body: Mapping[str, Any]) -> None:
+        files.write_atomically(
+            self.path / name, [json.dumps(body, indent=1, ensure_ascii=False).encode(), b"\n"]
+        )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        body = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+    return body if isinstance(body, dict) else {}

@@ -1,0 +1,124 @@
+"""One rank of `pserver train`. Rank 0 also reports, saves and measures the result."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import time
+
+import pserver
+from pserver.models.history import History
+from pserver.models.progress import Progress, showing_progress
+from pserver.models.run_folder import RunFolder
+from pserver.models.run_tag import claim, inspect
+from pserver.models.tasks import read_task
+from pserver.models.training import Model, train
+from pserver_trainer.client import Client
+
+
+def check_before_starting(args: argparse.Namespace) -> None:
+    """Raise now what the ranks would raise once the shards have started."""
+    task = read_task(args)
+    if args.out:
+        with RunFolder(args.out).held(task.recipe(args.trainers or 1), task.names):
+            pass
+
+
+def run_rank(args: argparse.Namespace, save_every: float) -> None:
+    task, folder = read_task(args), RunFolder(args.out) if args.out else None
+    rank, trainers = _from_environment("RANK"), _from_environment("WORLD_SIZE")
+    recipe = task.recipe(trainers)
+    with contextlib.ExitStack() as stack:
+        if folder and rank == 0:
+            stack.enter_context(folder.held(recipe, task.names))
+        # Read before joining: a checkpoint that is saved later is never ahead of the job, so the ranks agree.
+        saved, history = folder.progress() if folder else (0, History())
+        job = os.environ.get("PSERVER_JOB") or "train"
+        with pserver.connect(args.addresses, mode="read") as reader:
+            trained = inspect(reader, recipe, task.table_names, saving=folder is not None)
+        client = stack.enter_context(pserver.connect(args.addresses, mode="sync", job=job))
+        if trained and not (client.step or saved):
+            client.close()  # Every rank finds the same, so the job ends and blocks no other.
+            raise ValueError(
+                "the shards hold this model's trained tables, but another job has run since, so their step is "
+                "lost; give the --out that has its checkpoint, or use a new --data-dir or fresh shards"
+            )
+        claim(client, recipe)
+        model = task.build(client)
+        if folder and saved > client.step:
+            client.load(folder.checkpoint)
+        if rank == 0:
+            print(task.summary, flush=True)
+            _Leader(client, model, history, folder, save_every).train(args.epochs, args.terminal)
+        else:
+            _follow(client, model, args.epochs)
+        if client.step > args.epochs * model.steps_per_epoch:
+            raise ValueError(f"the run is at step {client.step:,}, past --epochs {args.epochs}; raise it")
+        if rank:
+            return
+        metrics, text = task.measure()
+        metrics["steps"] = client.step
+        if folder:
+            folder.write_metrics(client.step, history, metrics)
+        print(text)
+        if args.json:
+            print(json.dumps(metrics))
+
+
+def _follow(client: Client, model: Model, epochs: int) -> None:
+    for epoch in range(epochs):
+        for _ in train(client, model.epoch(epoch)):
+            pass
+
+
+class _Leader:
+    """Rank 0's training. No step is taken without it, so each of its saves is of its own last step."""
+
+    def __init__(
+        self, client: Client, model: Model, history: History, folder: RunFolder | None, save_every: float
+    ) -> None:
+        self._client, self._model, self._history, self._folder = client, model, history, folder
+        self._save_every = save_every if folder else math.inf
+        self._saved_at = time.monotonic()
+
+    def train(self, epochs: int, terminal: str | None) -> None:
+        client, model = self._client, self._model
+        if client.step:
+            print(f"resuming after step {client.step:,}", flush=True)
+        with showing_progress(
+            epochs, client.step, epochs * model.steps_per_epoch or None, terminal
+        ) as progress:
+            for epoch in range(1, epochs + 1):
+                self._train_epoch(epoch, progress)
+        if not epochs and not client.step:
+            self._save()
+
+    def _train_epoch(self, epoch: int, progress: Progress) -> None:
+        client, model, history = self._client, self._model, self._history
+        progress.start_epoch(epoch)
+        for step in train(client, model.epoch(epoch - 1)):
+            history.add_step(epoch, client.step, float(step.loss.value), step.examples)
+            progress.add_step(step.whole, history.loss(epoch) or 0.0)
+            if time.monotonic() - self._saved_at >= self._save_every:
+                self._save()
+        if client.step == epoch * model.steps_per_epoch and not history.has_ended(epoch):
+            valid = model.validate() if self._folder else None
+            history.end_epoch(epoch, client.step, valid)
+            self._save()
+            progress.report(f"valid MRR {valid['mrr']:.4f}" if valid else "")
+
+    def _save(self) -> None:
+        if self._folder:
+            self._client.save(self._folder.checkpoint, extra=self._history.to_bytes())
+            self._folder.write_metrics(self._client.step, self._history, None)
+            self._saved_at = time.monotonic()
+
+
+def _from_environment(name: str) -> int:
+    text = os.environ.get(name, "")
+    if not text.isdecimal():
+        raise ValueError(f"train: {name} is {text!r}, expected a whole number; set both RANK and WORLD_SIZE")
+    return int(text)

@@ -1,0 +1,76 @@
+"""A shard's settings, and the checks that come before the slow part of a start."""
+
+import ipaddress
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from pserver_kernels.arrays import as_integer
+from pserver_proto.errors import PServerError
+from pserver_proto.limits import MAX_SHARDS
+from pserver_proto.wire.grpc_options import split_address
+
+_MAX_DEFAULT_THREADS = 8
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One field a flag of `pserver serve`."""
+
+    shard: int
+    shards: int
+    listen: str
+    data_dir: Path | None = None
+    fsync: bool = False
+    log_limit: int | None = None
+    device: str = "cpu"
+    threads: int | None = None
+    max_memory: int | None = None
+    max_pending: int | None = None
+    token_file: Path | None = None
+    read_token_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    insecure: bool = False
+    metrics: str | None = None
+    parent_fd: int | None = None
+
+    def __post_init__(self) -> None:
+        as_integer(self.shards, "--shards", 1, MAX_SHARDS)
+        if as_integer(self.shard, "--shard") >= self.shards:
+            raise ValueError(
+                f"--shard is {self.shard}, but --shards is {self.shards}; "
+                "shards count from 0, and each needs --shards, the size of the cluster"
+            )
+        if self.threads is not None:
+            as_integer(self.threads, "--threads", 1, 1024)
+        if self.metrics:
+            split_address(self.metrics, "--metrics")
+        if self.fsync and self.data_dir is None:
+            raise ValueError("--fsync needs --data-dir")
+        if (self.tls_cert is None) != (self.tls_key is None) or (self.tls_client_ca and not self.tls_cert):
+            raise ValueError("TLS needs both --tls-cert and --tls-key")
+
+    def probe_port(self) -> bool:
+        """Fail with the system's reason, which gRPC would not pass on. Returns whether it is on loopback."""
+        host, port = split_address(self.listen, "--listen")
+        try:
+            places = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+            places.sort(key=lambda place: place[0] != socket.AF_INET)
+            with socket.socket(places[0][0]) as probe:
+                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                probe.bind(places[0][4])
+        except OSError as error:
+            raise PServerError(
+                f"cannot listen on {self.listen}: {error.strerror}; choose another --listen"
+            ) from None
+        return all(ipaddress.ip_address(place[4][0]).is_loopback for place in places)
+
+    def kernel_threads(self, *, loopback: bool) -> int:
+        """On loopback, every shard and the trainers share this host, so a shard takes only its share of cores."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return self.threads or max(
+            1, min(cores // (self.shards + 1 if loopback else 2), _MAX_DEFAULT_THREADS)
+        )

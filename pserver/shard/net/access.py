@@ -1,0 +1,117 @@
+"""Who may call a shard, and what a read-only token may do."""
+
+import enum
+import hashlib
+import hmac
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+import grpc
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import AccessDenied
+from pserver_proto.wire.tokens import HEADER, header_value
+
+from .stats import Stats
+
+_OPEN_METHODS = "/grpc.health.v1.Health/"
+_READS = frozenset({None, "describe", "pull", "scan", "poll", "pin"})
+_DECIDED = -1
+
+
+class Role(enum.Enum):
+    NONE = 0
+    READ = 1
+    WRITE = 2
+
+
+def _digest(value: str | bytes) -> bytes:
+    """Digests have one length, so comparing them does not give away a token's."""
+    return hashlib.sha256(value.encode(errors="replace") if isinstance(value, str) else value).digest()
+
+
+class Access:
+    def __init__(self, shard: int, shards: int, token: str | None, read_token: str | None) -> None:
+        if read_token is not None and token in (None, read_token):
+            raise ValueError("a read-only token needs a different read-write token beside it")
+        self._shard, self._shards, self._key = shard, shards, (token or "").encode()
+        pairs = ((token, Role.WRITE), (read_token, Role.READ))
+        self._roles = [(_digest(header_value(text)), role) for text, role in pairs if text is not None]
+
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._roles)
+
+    def role(self, metadata: Iterable[Any] | None) -> Role:
+        if not self._roles:
+            return Role.WRITE
+        given = _digest(next((value for key, value in metadata or () if key == HEADER), ""))
+        matches = [role for expected, role in self._roles if hmac.compare_digest(given, expected)]
+        return matches[0] if matches else Role.NONE
+
+    def _seal(self, commit: pb.Commit, signer: int) -> bytes:
+        """All shards have the read-write token and a reader does not, so it can pass a seal on but not make one."""
+        facts = (
+            signer,
+            commit.run,
+            commit.round,
+            list(commit.attempts),
+            commit.refusal,
+            commit.out_of_space,
+            commit.step,
+        )
+        return hmac.digest(self._key, repr(facts).encode(), "sha256")
+
+    def seal(self, state: pb.Round) -> None:
+        if state.HasField("ready"):
+            state.ready.seal = self._seal(state.ready, self._shard)
+        if state.HasField("last"):
+            state.last.seal = self._seal(state.last, _DECIDED)
+
+    def check_read(self, request: pb.Request) -> None:
+        """Refuse anything but a read, and the finishing of a round that is proven to be decided."""
+        if request.WhichOneof("operation") not in _READS:
+            raise AccessDenied(
+                "this token is read-only; connect with mode='read', or use the read-write token"
+            )
+        if request.HasField("commit"):
+            if not self._proven(request.commit):
+                raise AccessDenied("a read-only token may finish only a round that every shard has offered")
+            request.commit.ClearField("evidence")
+            request.commit.ClearField("seal")
+
+    def _proven(self, commit: pb.Commit) -> bool:
+        offers = commit.evidence
+        if len(offers) != self._shards:
+            return hmac.compare_digest(commit.seal, self._seal(commit, _DECIDED))
+        chosen = next((offer for offer in offers if offer.refusal), offers[0])
+        return self._seal(chosen, _DECIDED) == self._seal(commit, _DECIDED) and all(
+            (offer.run, offer.round, offer.attempts) == (commit.run, commit.round, commit.attempts)
+            and hmac.compare_digest(offer.seal, self._seal(offer, shard))
+            for shard, offer in enumerate(offers)
+        )
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    """Turns away every call but a health check that has no valid token, before any of its messages is read."""
+
+    def __init__(self, access: Access, stats: Stats) -> None:
+        self._access, self._stats = access, stats
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        details = handler_call_details
+        if (
+            details.method.startswith(_OPEN_METHODS)
+            or self._access.role(details.invocation_metadata) != Role.NONE
+        ):
+            return await continuation(details)
+        self._stats.refusals["unauthenticated"] += 1
+        return grpc.stream_stream_rpc_method_handler(_turn_away)
+
+
+async def _turn_away(_: Any, context: Any) -> None:
+    await context.abort(
+        grpc.StatusCode.UNAUTHENTICATED, "the token is missing or wrong; pass token= or set PSERVER_TOKEN"
+    )

@@ -1,0 +1,132 @@
+"""What open streams hold on a shard: payloads on their way in or out, and lanes. Both are bounded."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+
+from pserver_kernels.arrays import aligned_bytes
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import OutOfSpace
+from pserver_proto.limits import size_text
+from pserver_proto.wire.framing import CHUNK_BYTES
+from pserver_proto.wire.in_place import outgoing
+from pserver_proto.wire.payload import Payload
+from pserver_proto.wire.shared_memory import HALF_BYTES, Lane, create_lane
+
+from .stats import Stats
+
+STALL_SECONDS = 30.0
+"""Well within a client's default timeout, so that a transfer that a stalled one holds up still goes through."""
+_LANE_SHARE = 4
+"""No more lanes are offered once those in use have touched this fraction of the limit on pending bytes."""
+
+
+class Overloaded(Exception):
+    """The operation would fit, were it not for others. The client is to send it again."""
+
+
+class Connection:
+    def __init__(self, owner: "Connections") -> None:
+        self._owner, self.task = owner, asyncio.current_task()
+        self._lane: Lane | None = None
+        self._descriptor, self._held = -1, 0
+        self._used = [0, 0]
+        self.greeted = self.large_messages = False
+        self.moved: float | None = None
+        """When a chunk last moved, while a transfer waits for the client."""
+
+    def hold(self, size: int, *, waiting: bool = False) -> None:
+        self._owner.stats.pending_bytes += size - self._held
+        self._held, self.moved = size, time.monotonic() if waiting else None
+
+    def offer_lane(self, reply: pb.Reply) -> None:
+        if (
+            self._lane is None
+            and self._owner.lane_bytes < self._owner.limit // _LANE_SHARE
+            and (made := create_lane())
+        ):
+            self._lane, self._descriptor = made[0], made[1].descriptor
+            reply.lane.CopyFrom(made[1])
+
+    def take_from_lane(self, size: int) -> Payload:
+        """A private copy: what the shard has checked must not change under it."""
+        if self._lane is None or size > HALF_BYTES:
+            raise ValueError(
+                f"a payload of {size} bytes is said to be in a lane, but this stream has none so large"
+            )
+        self._owner.admit(size)
+        self._note(0, size)
+        payload = aligned_bytes(size)
+        payload[:] = self._lane.requests[:size]
+        return payload
+
+    def allocate(self, size: int) -> Payload:
+        """For a reply, which takes the request's place in the count of pending bytes."""
+        self._owner.admit(size, self._held)
+        return outgoing(size) if self.large_messages or size <= CHUNK_BYTES else aligned_bytes(size)
+
+    def allocate_in_lane(self, size: int) -> Payload:
+        if self._lane is None or size > HALF_BYTES:
+            return self.allocate(size)
+        self._note(1, size)
+        return self._lane.replies[:size]
+
+    def in_lane(self, payload: Payload) -> bool:
+        return self._lane is not None and payload.base is self._lane.replies
+
+    def _note(self, half: int, size: int) -> None:
+        if size > self._used[half]:
+            self._owner.lane_bytes += size - self._used[half]
+            self._used[half] = size
+
+    def close(self) -> None:
+        self.hold(0)
+        self._owner.lane_bytes -= sum(self._used)
+        self._lane = None
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+
+
+class Connections:
+    def __init__(self, limit: int, stats: Stats) -> None:
+        self.limit, self.stats = limit, stats
+        self.lane_bytes = 0
+        self._open: set[Connection] = set()
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[Connection]:
+        connection = Connection(self)
+        self._open.add(connection)
+        self.stats.streams += 1
+        try:
+            yield connection
+        finally:
+            self.stats.streams -= 1
+            self._open.discard(connection)
+            connection.close()
+
+    def admit(self, size: int, replaces: int = 0) -> None:
+        """Only bytes that have arrived count against others, so announcing a large payload blocks nobody."""
+        if size > self.limit:
+            raise OutOfSpace(f"an operation of {size_text(size)} is over the limit, {size_text(self.limit)}")
+        if size > CHUNK_BYTES and self.stats.pending_bytes - replaces + size > self.limit:
+            raise Overloaded(f"the shard has {size_text(self.stats.pending_bytes)} of transfers under way")
+
+    def check_pending(self) -> None:
+        if self.stats.pending_bytes > self.limit:
+            raise Overloaded(f"the shard has {size_text(self.stats.pending_bytes)} of transfers under way")
+
+    async def drop_stalled(self) -> None:
+        """End streams whose client has stopped in the middle of a transfer, until cancelled."""
+        while True:
+            await asyncio.sleep(STALL_SECONDS / 4)
+            now = time.monotonic()
+            for connection in self._open:
+                if (
+                    connection.task
+                    and connection.moved is not None
+                    and now - connection.moved > STALL_SECONDS
+                ):
+                    connection.task.cancel()

@@ -1,0 +1,78 @@
+"""Serves a shard's counts to Prometheus. docs/operations.md lists the metrics."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from pserver_proto.errors import PServerError
+from pserver_proto.wire.grpc_options import split_address
+
+from .stats import LATENCY_BOUNDS, Stats
+
+if TYPE_CHECKING:
+    from ..core.shard import ShardCore
+    from ..storage.data_dir import Storage
+
+
+def _family(kind: Any, name: str, meaning: str, label: str, values: Mapping[Any, float]) -> Metric:
+    family = kind(f"pserver_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([str(key)], value)
+    return family  # type: ignore[no-any-return]
+
+
+class _ShardCollector(Collector):
+    """Runs in the HTTP server's thread, so it reads copies and never waits for an operation."""
+
+    def __init__(self, core: "ShardCore", storage: "Storage | None", stats: Stats) -> None:
+        self._core, self._storage, self._stats = core, storage, stats
+
+    def collect(self) -> Iterator[Metric]:
+        core, stats, counter, gauge = self._core, self._stats, CounterMetricFamily, GaugeMetricFamily
+        operations, tables = dict(stats.operations), {table.spec.name: table for table in core.catalog}
+        latency = HistogramMetricFamily("pserver_operation_seconds", "Time to answer.", labels=["operation"])
+        for name, timings in operations.items():
+            bounds = [*(f"{bound:g}" for bound in LATENCY_BOUNDS), "+Inf"]
+            latency.add_metric(
+                [name], list(zip(bounds, itertools.accumulate(timings.counts), strict=True)), timings.seconds
+            )
+        yield latency
+        for kind, name, meaning, label, values in (
+            (
+                counter,
+                "received_bytes",
+                "Payload taken.",
+                "operation",
+                {k: t.received for k, t in operations.items()},
+            ),
+            (counter, "sent_bytes", "Payload sent.", "operation", {k: t.sent for k, t in operations.items()}),
+            (counter, "refusals", "Operations refused.", "reason", dict(stats.refusals)),
+            (counter, "rank_wait_seconds", "Time that rounds waited for a rank.", "rank", dict(stats.waited)),
+            (gauge, "table_rows", "Rows stored.", "table", {k: t.rows.stored for k, t in tables.items()}),
+            (gauge, "table_bytes", "Host memory of rows.", "table", {k: t.nbytes for k, t in tables.items()}),
+            (gauge, "table_steps", "Steps that named it.", "table", {k: t.steps for k, t in tables.items()}),
+        ):
+            yield _family(kind, name, meaning, label, values)
+        for name, meaning, value in (
+            ("step", "The synchronous job's step.", core.rounds.job.step),
+            ("memory_limit_bytes", "What the tables may take.", core.catalog.limit),
+            ("log_bytes", "What a recovery would replay.", self._storage.log_bytes if self._storage else 0),
+            ("streams", "Open streams.", stats.streams),
+            ("pending_bytes", "Payloads on their way in or out.", stats.pending_bytes),
+        ):
+            yield gauge(f"pserver_{name}", meaning, value)
+
+
+def serve_metrics(address: str, core: "ShardCore", storage: "Storage | None", stats: Stats) -> None:
+    host, port = split_address(address, "--metrics")
+    registry = CollectorRegistry()
+    registry.register(_ShardCollector(core, storage, stats))
+    ProcessCollector(registry=registry)
+    try:
+        start_http_server(port, host.strip("[]"), registry)
+    except OSError as error:
+        raise PServerError(f"cannot serve metrics on {address}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""The second layer: the data directory, with the log and the snapshots that let a shard restart."""

@@ -1,0 +1,168 @@
+"""A shard's data directory: `snapshot-N` holds the state at the start of `log-N`, and later logs follow on."""
+
+import contextlib
+import os
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.formats import atomic_files as files
+
+from ..core.shard import ShardCore, new_lineage
+from ..core.state import REFUSALS, ShardBroken
+from ..tables.catalog import Catalog
+from . import log_format as records
+from .log import Log
+from .log_format import RecordReader, StorageError
+from .snapshots import SnapshotWriter, read_snapshot
+
+MIN_LOG_LIMIT = 256 << 20
+_LOG_TO_TABLES = 4
+_LOOK_BYTES = 1 << 20
+_NAME = re.compile(r"(log|snapshot)-(\d{8,})(\.tmp)?")
+_LOCK_SECONDS = 2.0
+"""A process that was just killed may hold the lock for a moment longer."""
+
+
+class Storage:
+    """Opening it recovers `core`. Nothing in the folder changes until all of it has been read."""
+
+    def __init__(
+        self, folder: Path, catalog: Catalog, *, fsync: bool = False, log_limit: int | None = None
+    ) -> None:
+        self._folder, self._catalog, self._log_limit = folder, catalog, log_limit
+        self._older_logs = 0
+        """The bytes of the closed segments that a recovery would replay."""
+        self._next_look = 0
+        with contextlib.ExitStack() as self._resources:
+            self._lock()
+            if not self._numbers("log") and not self._numbers("snapshot"):
+                self._write_segment(0, new_lineage(), 0)
+            start = max(self._numbers("snapshot"), default=0)
+            self._segment = max(start, *self._numbers("log"), 0)
+            self.core, end = self._recover(start)
+            # The last process may have been killed between a rename and its sync.
+            files.sync_folder(folder)
+            files.sync_parent(folder)
+            self.log = Log(folder / "reserve", fsync=fsync)
+            self._resources.callback(self.log.close)
+            self.log.open(self._path("log", self._segment), end)
+            self._remove_before(start)
+            self.core.journal = self.log
+            self._resources = self._resources.pop_all()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _lock(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        descriptor = self._resources.enter_context(files.opened(self._folder, os.O_RDONLY))
+        if not files.try_lock(descriptor, _LOCK_SECONDS):
+            raise StorageError(
+                f"{str(self._folder)!r} is in use by another shard; give each its own --data-dir"
+            )
+
+    def _path(self, kind: str, number: int) -> Path:
+        return self._folder / f"{kind}-{number:08d}"
+
+    def _entries(self) -> list[re.Match[str]]:
+        return [match for name in os.listdir(self._folder) if (match := _NAME.fullmatch(name))]
+
+    def _numbers(self, kind: str) -> list[int]:
+        return [int(match[2]) for match in self._entries() if match[1] == kind and not match[3]]
+
+    def _write_segment(self, number: int, lineage: int, previous_size: int) -> int:
+        """A segment starts with whose it is, and how long the one before it is."""
+        identity = pb.ShardInfo(index=self._catalog.shard, shards=self._catalog.shards, lineage=lineage)
+        size = np.array([previous_size], "<u8").view(np.uint8)
+        pieces = [records.PREAMBLE, *records.encode(identity.SerializeToString(), size)]
+        files.write_atomically(self._path("log", number), pieces)
+        return sum(map(len, pieces))
+
+    def _recover(self, start: int) -> tuple[ShardCore, int]:
+        core, previous, catalog = None, None, self._catalog
+        for number in range(start, self._segment + 1):
+            reader = RecordReader(self._path("log", number), may_be_torn=number == self._segment)
+            changes = iter(reader)
+            message, size = next(changes, (None, None))
+            if message is None or size is None:
+                raise reader.damaged("its first record is missing")
+            identity = pb.ShardInfo.FromString(message)
+            if (identity.index, identity.shards) != (catalog.shard, catalog.shards):
+                raise StorageError(
+                    f"{str(self._folder)!r} holds shard {identity.index} of {identity.shards}, not "
+                    f"{catalog.shard} of {catalog.shards}; to change the count, save a checkpoint and load it"
+                )
+            if core is None:
+                core = ShardCore(catalog, identity.lineage)
+                if start:
+                    read_snapshot(self._path("snapshot", start), core, time.monotonic())
+            elif previous is not None:
+                if identity.lineage != core.lineage or previous.end != size.view("<u8")[0]:
+                    raise previous.damaged(f"it does not end where {reader.path.name} goes on")
+                self._older_logs += previous.end
+            for message, payload in changes:
+                try:
+                    core.replay(pb.Request.FromString(message), payload, time.monotonic())
+                except REFUSALS as error:
+                    raise StorageError(
+                        f"{str(reader.path)!r} cannot be replayed at byte {reader.end}: {error}"
+                    ) from None
+            previous = reader
+        assert core and previous
+        return core, previous.end
+
+    def _remove_before(self, number: int) -> None:
+        for match in self._entries():
+            if match[3] or int(match[2]) < number:
+                files.remove(self._folder / match[0])
+
+    @property
+    def log_bytes(self) -> int:
+        return self._older_logs + self.log.size
+
+    def wants_snapshot(self) -> bool:
+        """Whether the log is over its limit, or worth trading for a snapshot while the disk still has room."""
+        size = self.log_bytes
+        if size < self._next_look:
+            return False
+        # Not the catalog's own figure, which leaves out rows that are on a GPU.
+        tables = sum(table.rows.end * table.form.row_bytes + table.rows.nbytes for table in self._catalog)
+        limit = self._log_limit or max(MIN_LOG_LIMIT, _LOG_TO_TABLES * tables)
+        if size > limit or (size > 2 * tables + _LOOK_BYTES and tables < self.log.room() < 2 * tables + size):
+            return True
+        self._next_look = min(size + _LOOK_BYTES, limit + 1)
+        return False
+
+    def begin_snapshot(self) -> SnapshotWriter:
+        """Start a new segment, and an image of the state at its start. Must not run beside the core."""
+        number = self._segment + 1
+        path, size = self._path("log", number), self.log.size
+        self.log.sync()  # A refused write may have been cut off since the last sync.
+        try:
+            self.log.open(path, self._write_segment(number, self.core.lineage, size))
+        except OSError:
+            self._take_back(path)
+            raise
+        self._segment, self._older_logs = number, self._older_logs + size
+        return SnapshotWriter(self._path("snapshot", number), self.core.freeze())
+
+    def _take_back(self, segment: Path) -> None:
+        """The old segment goes on growing, so no file may claim to follow it."""
+        try:
+            if segment.exists():
+                files.remove(segment)
+                files.sync_folder(self._folder)
+        except OSError as error:
+            raise ShardBroken(
+                f"{str(segment)!r} can be neither used nor removed: {error.strerror}"
+            ) from error
+
+    def finish_snapshot(self, writer: SnapshotWriter) -> None:
+        """Publish a snapshot whose parts are all written. The files that it replaces go last."""
+        writer.finish()
+        self._older_logs = self._next_look = 0
+        self._remove_before(self._segment)

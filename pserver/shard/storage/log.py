@@ -1,0 +1,103 @@
+"""The open segment of a shard's log."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import OutOfSpace
+from pserver_proto.formats import atomic_files as files
+from pserver_proto.wire.payload import Payload
+
+from ..core.state import ShardBroken
+from . import log_format as records
+
+RESERVE_BYTES = 1 << 20
+_RESERVE_STEP = 64 << 10
+_ROOM_CHECK_BYTES = 1 << 20
+
+
+class Log:
+    """Appends changes. A file of reserved space lets rounds be refused and finished even on a full disk."""
+
+    def __init__(self, reserve: Path, *, fsync: bool) -> None:
+        self._fsync = fsync
+        self._reserve = os.open(reserve, os.O_RDWR | os.O_CREAT, 0o666)
+        self._reserved = os.fstat(self._reserve).st_size
+        self._descriptor = -1
+        self._room, self._checked_at = 0, 0
+        self.size = 0
+        """Of the open segment."""
+        self.written = 0
+
+    def open(self, path: Path, end: int) -> None:
+        """Go on in `path`, dropping whatever follows `end`."""
+        descriptor = os.open(path, os.O_WRONLY)
+        os.ftruncate(descriptor, end)
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        self._descriptor, self.size, self._room = descriptor, end, 0
+        # A killed process may have left a record unsynced, and a repeat of it is acknowledged without a write.
+        self.sync()
+
+    def sync(self) -> None:
+        if self._fsync:
+            try:
+                os.fsync(self._descriptor)
+            except OSError as error:
+                # The system may have dropped the pages, and would report success the next time.
+                raise ShardBroken(f"the log cannot be synced: {error.strerror}") from error
+
+    def flush(self) -> None:
+        """Write out what is cached, beside appends, so that the syncs that start a new segment find little to do."""
+        if not self._fsync:
+            os.fsync(self._descriptor)
+
+    def close(self) -> None:
+        for descriptor in (self._descriptor, self._reserve):
+            if descriptor >= 0:
+                os.close(descriptor)
+        self._descriptor = self._reserve = -1
+
+    def room(self) -> int:
+        """Free disk. While there is plenty, the file system is asked only now and then."""
+        if self._room < 1024 * _ROOM_CHECK_BYTES or self.written - self._checked_at > _ROOM_CHECK_BYTES:
+            disk = os.fstatvfs(self._reserve)
+            self._room = max(disk.f_bavail * disk.f_frsize - (RESERVE_BYTES - self._reserved), 0)
+            self._checked_at = self.written
+        return self._room
+
+    def append(self, change: pb.Request, payload: Payload, *, essential: bool) -> None:
+        pieces = records.encode(change.SerializeToString(), payload)
+        while True:
+            try:
+                if not essential and self._reserved < RESERVE_BYTES:
+                    # Random, so that a file system that compresses cannot save the space.
+                    filler = os.urandom(RESERVE_BYTES - self._reserved)
+                    self._reserved = files.write_at(self._reserve, self._reserved, [filler])
+                end = files.write_at(self._descriptor, self.size, pieces)
+                break
+            except OSError as error:
+                self._room = 0
+                self._cut_back()
+                self._reserved = os.fstat(self._reserve).st_size
+                # Reads wait for commits, so however many steps are refused, half is left for those.
+                if not (essential and self._release(0 if change.HasField("commit") else RESERVE_BYTES // 2)):
+                    raise OutOfSpace(f"its log cannot be written: {error.strerror}") from None
+        self.sync()
+        self.written, self.size = self.written + end - self.size, end
+
+    def _release(self, floor: int) -> bool:
+        """Give back some of the reserve, if it is larger than `floor`."""
+        if self._reserved > floor:
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._reserve, size := max(self._reserved - _RESERVE_STEP, floor))
+                self._reserved = size
+                return True
+        return False
+
+    def _cut_back(self) -> None:
+        try:
+            os.ftruncate(self._descriptor, self.size)
+        except OSError as error:
+            raise ShardBroken(f"a failed write cannot be removed from the log: {error.strerror}") from error

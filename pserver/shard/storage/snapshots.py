@@ -1,0 +1,85 @@
+"""Writes an image to a snapshot folder, and reads one back."""
+
+import functools
+import os
+from pathlib import Path
+
+import numpy as np
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.formats import atomic_files as files
+from pserver_proto.formats.row_files import read_ahead, read_part, write_part
+from pserver_proto.wire.payload import Records
+
+from ..core.frozen_view import Image
+from ..core.shard import ShardCore
+from ..core.state import REFUSALS
+from ..tables.catalog import Catalog
+from ..tables.table import Table
+from . import log_format as records
+from .log_format import RecordReader, StorageError
+
+_STATE = "state"
+
+
+class SnapshotWriter:
+    """Uses only what an image has handed over, so it can work while the shard does."""
+
+    def __init__(self, path: Path, image: Image) -> None:
+        self.path, self.image = path, image
+        self._temporary = path.with_name(path.name + files.TEMPORARY)
+
+    def write(self, table: str, pieces: list[Records]) -> None:
+        if pieces:
+            self._temporary.mkdir(exist_ok=True)
+            joined = (
+                pieces[0]
+                if len(pieces) == 1
+                else {k: np.concatenate([p[k] for p in pieces]) for k in pieces[0]}
+            )
+            name = f"{len(self.image.state.files):06d}.safetensors"
+            self.image.state.files.add(
+                name=name, table=table, checksum=write_part(self._temporary / name, joined)
+            )
+
+    def finish(self) -> None:
+        self._temporary.mkdir(exist_ok=True)
+        pieces = [records.PREAMBLE, *records.encode(self.image.state.SerializeToString())]
+        for held in self.image.held:
+            pieces += records.encode(pb.Request(part=held.part).SerializeToString(), held.payload)
+        files.write_synced(self._temporary / _STATE, pieces)
+        files.sync_folder(self._temporary)
+        files.publish(self._temporary, self.path)
+
+    def discard(self) -> None:
+        files.remove(self._temporary)
+
+
+def _read_rows(path: Path, catalog: Catalog, file: pb.Snapshot.File) -> tuple[Table, Records]:
+    """A part's table, and what is still to be restored. Dense rows in host memory can go in from any thread."""
+    table, part = catalog.get(file.table), read_part(path / os.path.basename(file.name), file.checksum)
+    table.check_restorable(part)
+    if table.spec.is_dense and catalog.backend.name == "cpu":
+        table.restore(part)
+        return table, {}
+    return table, part
+
+
+def read_snapshot(path: Path, core: ShardCore, now: float) -> None:
+    reader = RecordReader(path / _STATE)
+    found = list(reader)
+    state = pb.Snapshot.FromString(found[0][0]) if found else pb.Snapshot()
+    if len(found) != 1 + state.parts:
+        raise reader.damaged("records are missing")
+    if state.info.lineage != core.lineage:
+        raise StorageError(f"{str(path)!r} is a snapshot of another shard than the log beside it")
+    try:
+        core.thaw(state, now)
+        for table, part in read_ahead(functools.partial(_read_rows, path, core.catalog), state.files):
+            if part:
+                table.restore(part)
+        core.catalog.recount(core.catalog)
+        for message, payload in found[1:]:
+            core.rehold(pb.Request.FromString(message).part, payload)
+    except REFUSALS as error:
+        raise StorageError(f"the snapshot {str(path)!r} cannot be read: {error}") from None

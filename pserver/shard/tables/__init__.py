@@ -1,0 +1,1 @@
+"""The bottom layer: rows, optimizer state, and the memory that they take."""

@@ -1,0 +1,246 @@
+"""One shard's section of a table."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pserver_kernels.arrays import HostArray, Indices, check_range
+from pserver_kernels.backend import Backend, Contribution, Staged
+from pserver_kernels.cpu.ids import SHARD_SHIFT, distinct, has_repeats
+from pserver_kernels.cpu.index import MAX_SLOTS
+from pserver_kernels.cpu.threads import FairLock
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import TableConflict
+from pserver_proto.formats.row_files import PART_BYTES, check_records
+from pserver_proto.tables.optimizers import coefficients
+from pserver_proto.tables.placement import Placement
+from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.payload import Records
+
+from .slot_maps import DenseDirectory, IndexedDirectory
+
+_SWEPT_PER_ID = 4
+"""Slots examined for each id of a step. At most about a third as many expired rows as live ones remain."""
+
+
+class Gradient(NamedTuple):
+    """Checked and merged."""
+
+    ids: Indices
+    staged: Staged
+
+
+class Table:
+    """Ids passed to any method but `check_ids` and `restore` have passed `check_ids`."""
+
+    def __init__(self, spec: TableSpec, shard: int, shards: int, backend: Backend) -> None:
+        self.spec, self.form = spec, spec.row_format
+        self._subject, self._layout = f"{spec}: ids", spec.layout_key(shards)
+        self.steps, self.written, self.load, self.generation = 0, False, 0, 0
+        self._shard, self._placement = shard, Placement(spec, shards)
+        self._lock = FairLock()
+        """A pull may run beside one write. This keeps it from the directories, a piece of the write at a time."""
+        self.rows, self.waiting = self._new_directories()
+        self.store = backend.store(self.form, self.rows.end if spec.is_dense else None)
+        self.rows_per_part = max(1, PART_BYTES // (self.form.row_bytes + 16))
+
+    def _new_directories(self) -> tuple[DenseDirectory | IndexedDirectory, IndexedDirectory | None]:
+        spec = self.spec
+        rows = (
+            DenseDirectory(self._placement, self._shard)
+            if spec.is_dense
+            else IndexedDirectory(spec.expire_after)
+        )
+        return rows, IndexedDirectory(spec.expire_after, counted=True) if spec.admit_after > 1 else None
+
+    def clear(self, steps: int, load: int) -> None:
+        """Forget every id, for a load that will write all the rows again. The store's memory is reused."""
+        self.rows, self.waiting = self._new_directories()
+        self.steps, self.written, self.load = steps, True, load
+
+    def fill(self, check_memory: Callable[[], None], *, blank: bool = False) -> None:
+        """Write a dense table's first values, or zeros where a load will follow."""
+        for start in range(0, self.rows.end, self.rows_per_part):
+            check_memory()
+            slots = np.arange(start, min(start + self.rows_per_part, self.rows.end))
+            if blank:
+                widths = self.form.width, self.form.state_width
+                self.store.write(slots, *(np.zeros((len(slots), width), self.form.dtype) for width in widths))
+            else:
+                self.store.initialize(slots, self._placement.ids_at(self._shard, slots))
+
+    @property
+    def nbytes(self) -> int:
+        """Host memory in use."""
+        return (
+            self.store.growth(self.rows.end) + self.rows.nbytes + (self.waiting.nbytes if self.waiting else 0)
+        )
+
+    def most_growth(self, count: int) -> int:
+        """The host bytes that a write takes if all its `count` ids are new."""
+        if isinstance(self.rows, DenseDirectory):
+            return 0
+        return self.store.growth(count) + count * (self.waiting or self.rows).entry_bytes
+
+    def info(self) -> pb.TableInfo:
+        return pb.TableInfo(
+            spec=self.spec.to_message(),
+            steps=self.steps,
+            written=self.written,
+            rows=self.rows.stored,
+            bytes=self.nbytes - self.store.growth(self.rows.end) + self.rows.end * self.form.row_bytes,
+            load=self.load,
+            generation=self.generation,
+        )
+
+    def check_layout(self, key: int) -> None:
+        if key and key != self._layout:
+            raise TableConflict(f"{self.spec} has been made again with another spec; attach to it again")
+
+    def check_ids(self, ids: Indices) -> None:
+        placement, subject = self._placement, self._subject
+        if not placement.all_on(self._shard, ids):
+            if placement.height is not None:
+                check_range(ids, placement.height, subject)
+            owners = placement.route(ids).slots >> SHARD_SHIFT
+            first = int((owners != self._shard).argmax())
+            raise ValueError(
+                f"{subject}[{first}] is {ids[first]}, which shard {owners[first]} holds, not {self._shard}"
+            )
+
+    def pull(self, ids: Indices, out: HostArray) -> None:
+        with self._lock:
+            self.store.gather(self.rows.find(ids, self.steps), ids, out)
+
+    def step(self, gradients: Sequence[Gradient], lr: float, scale: float) -> None:
+        """One update with the sum of `gradients`, in their order."""
+        if len(gradients) == 1:
+            ids, parts = gradients[0].ids, [Contribution(gradients[0].staged)]
+        else:
+            ids, inverse, _ = distinct(np.concatenate([gradient.ids for gradient in gradients]))
+            places = np.split(inverse, np.cumsum([len(gradient.ids) for gradient in gradients[:-1]]))
+            parts = [Contribution(g.staged, place) for g, place in zip(gradients, places, strict=True)]
+        if len(ids):
+            pieces = []
+            for start in range(0, len(ids), self.rows_per_part):
+                with self._lock:
+                    some = ids[start : start + self.rows_per_part]
+                    pieces.append(self._claim(some, self.steps + 1, admit=self.waiting is not None))
+            slots = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+            self.store.update(slots, parts, coefficients(self.spec.optimizer, lr, self.steps + 1, scale))
+        self.steps, self.written = self.steps + 1, True
+        self.sweep(_SWEPT_PER_ID * len(ids) + 64)
+
+    def assign(self, ids: Indices, values: HostArray) -> None:
+        """Set distinct rows, admitting them at once. Their optimizer state stays."""
+        for start in range(0, len(ids), self.rows_per_part):
+            some = slice(start, start + self.rows_per_part)
+            with self._lock:
+                self.store.write(self._claim(ids[some], self.steps), values[some])
+        self.written = True
+
+    def _claim(self, ids: Indices, step: Indices | int, *, admit: bool = False, fill: bool = True) -> Indices:
+        """Slots, marked as touched at `step`, for distinct ids. With `admit`, -1 for those that still wait."""
+        slots = self.rows.find(ids, self.steps)
+        if isinstance(self.rows, IndexedDirectory):
+            new = np.flatnonzero(slots < 0)
+            if self.waiting and len(new):
+                new = new[self._end_waits(self.waiting, ids[new], counting=admit)]
+            if len(new):
+                self.store.reserve(self.rows.end_after(len(new)))
+                slots[new] = self.rows.add(ids[new])
+                if fill:
+                    self.store.initialize(slots[new], ids[new])
+        self.rows.touch(slots[slots >= 0] if admit else slots, step)
+        return slots
+
+    def _end_waits(self, waiting: IndexedDirectory, ids: Indices, *, counting: bool) -> HostArray:
+        """Count a step for each id, and say which are admitted."""
+        slots = waiting.find(ids, self.steps)
+        counts = waiting.counts(slots) + 1
+        admitted = counts >= (self.spec.admit_after if counting else 0)
+        waiting.remove(slots[admitted & (slots >= 0)])
+        self._set_waits(waiting, ids[~admitted], counts[~admitted], self.steps + 1)
+        return admitted
+
+    def _set_waits(
+        self, waiting: IndexedDirectory, ids: Indices, counts: Indices, step: Indices | int
+    ) -> None:
+        slots = waiting.find(ids, self.steps)
+        slots[slots < 0] = waiting.add(ids[slots < 0])
+        waiting.touch(slots, step)
+        waiting.set_counts(slots, counts)
+
+    def sweep(self, size: int) -> None:
+        for directory in (self.rows, self.waiting) if self.spec.expire_after else ():
+            if isinstance(directory, IndexedDirectory):
+                for left in range(min(size, directory.end), 0, -self.rows_per_part):
+                    with self._lock:
+                        directory.sweep(min(left, self.rows_per_part), self.steps)
+
+    def newcomers(self, ids: Indices, *, counting: bool) -> tuple[int, int]:
+        """How many new rows, and new waiting counts, a write to these distinct ids would make."""
+        unseen = ids[self.rows.find(ids, self.steps) < 0]
+        if not (self.waiting and counting):
+            return len(unseen), 0
+        counts = self.waiting.counts(self.waiting.find(unseen, self.steps))
+        return int((counts + 1 >= self.spec.admit_after).sum()), int((counts == 0).sum())
+
+    def reserve(self, rows: int, waits: int, room: int) -> int:
+        """The host bytes that these newcomers need. If that is within `room`, the store is made ready."""
+        assert isinstance(self.rows, IndexedDirectory)
+        end = self.rows.end_after(rows)
+        if max(end, self.waiting.end_after(waits) if self.waiting else 0) > MAX_SLOTS:
+            raise MemoryError(f"{self.spec} holds at most {MAX_SLOTS} ids on one shard; add shards")
+        need = self.store.growth(end - self.rows.end) + (end - self.rows.end) * self.rows.entry_bytes
+        if self.waiting:
+            need += (self.waiting.end_after(waits) - self.waiting.end) * self.waiting.entry_bytes
+        if need <= room:
+            self.store.reserve(end)
+        return need
+
+    def records(self, content: int, slots: Indices, steps: int) -> Records:
+        """What those of `slots` that were live after `steps` steps hold."""
+        if content == pb.Scan.WAITING:
+            assert self.waiting
+            return self.waiting.describe(slots, steps)[1]
+        slots, records = self.rows.describe(slots, steps)
+        records["values"] = np.empty((len(slots), self.form.width), self.form.dtype)
+        self.store.gather(slots, records["ids"], records["values"])
+        if content == pb.Scan.VALUES:
+            records.pop("touched", None)
+        elif self.form.state_width:
+            records["state"] = np.empty((len(slots), self.form.state_width), self.form.dtype)
+            self.store.read_state(slots, records["state"])
+        return records
+
+    def scan(self, content: int, cursor: int) -> tuple[Records, int]:
+        """One piece, and the cursor of the next or 0."""
+        directory = self.waiting if content == pb.Scan.WAITING else self.rows
+        if directory is None:
+            return {}, 0
+        start = min(cursor, directory.end)
+        stop = min(start + self.rows_per_part, directory.end)
+        return self.records(content, np.arange(start, stop), self.steps), stop if stop < directory.end else 0
+
+    def check_restorable(self, records: Records) -> None:
+        check_records(self.spec, records)
+        self.check_ids(records["ids"])
+        if not self.spec.is_dense and has_repeats(records["ids"]):
+            raise ValueError(f"{self.spec}: the records repeat an id")
+        touched = records.get("touched")
+        if touched is not None and len(touched) and not 0 <= touched.min() <= touched.max() <= self.steps:
+            raise ValueError(f"{self.spec}: the records were touched outside steps 0 to {self.steps}")
+
+    def restore(self, records: Records) -> None:
+        """Take records that have passed `check_restorable`. Rows without optimizer state get a fresh one."""
+        ids, touched = records["ids"], records.get("touched", self.steps)
+        if "counts" in records:
+            assert self.waiting
+            self._set_waits(self.waiting, ids, records["counts"], touched)
+            return
+        slots = self._claim(ids, touched, fill=False)
+        if self.form.state_width and "state" not in records:
+            self.store.initialize(slots, ids)
+        self.store.write(slots, records["values"], records.get("state"))

@@ -1,0 +1,151 @@
+"""A real client joined straight to cores in this process, and ways to compare what shards hold."""
+
+import time
+
+import numpy as np
+
+import pserver
+from pserver.shard.core.shard import ShardCore, new_lineage
+from pserver.shard.storage.data_dir import Storage
+from pserver.shard.tables.catalog import Catalog
+from pserver_kernels.arrays import aligned_bytes
+from pserver_kernels.backend import get_backend
+from pserver_proto import shard_pb2 as pb
+from pserver_trainer.client import Client
+from pserver_trainer.protocol.session import Seat, Session
+from pserver_trainer.protocol.shards import Answer, Shards
+
+
+def catalog(shard=0, shards=1):
+    return Catalog(shard, shards, get_backend("cpu"))
+
+
+def new_cores(shards):
+    return [ShardCore(catalog(shard, shards), new_lineage()) for shard in range(shards)]
+
+
+def open_storage(folder, shard=0, shards=1, **options):
+    return Storage(folder, catalog(shard, shards), **options)
+
+
+class DirectTransport:
+    usable = True
+
+    def __init__(self, cores):
+        self.cores = cores
+        self.before = lambda shard, request: None
+
+    def check_usable(self):
+        pass
+
+    def close(self):
+        pass
+
+    def run(self, start, timeout=None):
+        operation, answers = start(lambda shard, size: aligned_bytes(size)), None
+        try:
+            while True:
+                answers = {shard: self._ask(shard, sent) for shard, sent in operation.send(answers).items()}
+        except StopIteration as end:
+            return end.value
+        finally:
+            operation.close()
+
+    def _ask(self, shard, message):
+        request = pb.Request.FromString(message.request.SerializeToString())
+        self.before(shard, request)
+        return Answer(*self.cores[shard].handle(request, message.payload.copy(), time.monotonic()))
+
+
+def connect(cores, job=None, *, rank=0, world_size=1, takeover=False):
+    """Synchronous if there is a `job`. Nothing else runs while it waits, so its waits are short."""
+    shards = Shards([f"direct:{i}" for i in range(len(cores))], time.monotonic, 1.0, 0.05)
+    seat = Seat(job, rank, world_size) if job else None
+    session, transport = (
+        Session(shards, "sync" if job else "async", seat, takeover=takeover),
+        DirectTransport(cores),
+    )
+    transport.run(lambda _: session.open())
+    return Client(session, transport)
+
+
+def take_snapshot(storage, between=lambda: None):
+    writer = storage.begin_snapshot()
+    try:
+        while part := writer.image.take():
+            writer.write(*part)
+            between()
+        storage.finish_snapshot(writer)
+    finally:
+        writer.image.close()
+
+
+def stored_rows(core):
+    """Every column of every live row and waiting count, by table and id."""
+    found = {}
+    for table in core.catalog:
+        for content in (pb.Scan.ROWS, pb.Scan.WAITING) if not table.load else ():
+            cursor = None
+            while cursor != 0:
+                records, cursor = table.scan(content, cursor or 0)
+                for i, key in enumerate(records.get("ids", ())):
+                    found[table.spec.name, content, int(key)] = {
+                        k: v[i].tobytes() for k, v in records.items()
+                    }
+    return found
+
+
+def contents(core):
+    """All that a restart must keep."""
+    info = pb.ShardInfo()
+    core.describe(info)
+    info.durable = False
+    for table in info.tables:
+        table.rows = table.bytes = 0
+    held = {rank: (held.part, held.payload.tobytes()) for rank, held in core.rounds.held.items()}
+    return info, core.writers.numbers(), held, core.rounds.ready, stored_rows(core)
+
+
+def recovered(folder, *place):
+    storage = open_storage(folder, *place)
+    storage.close()
+    return contents(storage.core)
+
+
+def make_tables(client, height=12):
+    """A dense table, and one whose rows are admitted and expire."""
+    init = pserver.Normal(std=1, seed=1)
+    return (
+        client.table(
+            "dense", height=height, dim=2, optimizer=pserver.Adam(lr=0.1), init=init, placement="hash"
+        ),
+        client.table(
+            "sparse",
+            height=None,
+            dim=2,
+            optimizer=pserver.Adagrad(),
+            init=init,
+            admit_after=2,
+            expire_after=4,
+        ),
+    )
+
+
+def train(client, tables, steps, count=6):
+    """Batches depend on the step's number alone."""
+    for step in steps:
+        rng = np.random.default_rng(step)
+        ids = {table: rng.integers(0, table.height or 3 * count, count) for table in tables}
+        client.push({table: (ids[table], rng.standard_normal((count, table.dim))) for table in tables})
+
+
+def read_tree(root):
+    """Each file's bytes, and None for each folder."""
+    return {path.relative_to(root): None if path.is_dir() else path.read_bytes() for path in root.rglob("*")}
+
+
+def write_tree(root, tree):
+    root.mkdir()
+    for name, data in sorted(tree.items()):
+        (root / name).mkdir() if data is None else (root / name).write_bytes(data)
+    return root

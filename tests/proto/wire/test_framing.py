@@ -1,0 +1,100 @@
+import contextlib
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.wire import in_place as parcels
+from pserver_proto.wire.framing import Assembler, frames, parse
+
+quick = settings(max_examples=200, derandomize=True, deadline=None)
+
+
+def request():
+    return pb.Request(lineage=7, pull=pb.Pull(rows=[pb.Rows(table="t", count=3)]))
+
+
+@quick
+@given(st.binary(max_size=600), st.integers(1, 300))
+def test_frames_are_plain_protobuf_and_join_up_again(data, chunk):
+    count, messages = frames(request(), np.frombuffer(data, np.uint8), chunk)
+    sent = list(messages)
+    assert len(sent) == count
+    plain = [pb.Request.FromString(frame) for frame in sent]
+    assert b"".join(message.payload for message in plain) == data
+    assert (plain[0].payload_size, plain[0].pull) == (len(data), request().pull)
+    assembler = Assembler(pb.Request)
+    *early, (message, payload) = [assembler.feed(frame) for frame in sent]
+    assert early == [None] * len(early)
+    assert (message.pull, payload.tobytes()) == (request().pull, data)
+
+
+def filled(size):
+    payload = parcels.outgoing(size)
+    payload[:] = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
+    return payload
+
+
+@pytest.mark.parametrize("size", [parcels.SMALLEST, parcels.SMALLEST + 3, parcels.LARGEST])
+def test_a_parcel_is_plain_protobuf_and_is_copied_at_neither_end(size):
+    payload = filled(size)
+    for sent in (pb.Request(lease=5, describe=pb.Describe(count="x" * 8000)), request()):
+        count, (frame,) = frames(sent, payload)
+        assert count == 1 and np.shares_memory(np.frombuffer(frame, np.uint8), payload)
+        plain = pb.Request.FromString(frame)
+        assert plain.payload == payload.tobytes() and not any(plain.padding)
+        message, arrived = Assembler(pb.Request).feed(frame)
+        assert message == sent and np.array_equal(arrived, payload)
+        assert np.shares_memory(np.frombuffer(frame, np.uint8), arrived)
+
+
+@pytest.mark.parametrize("length", range(8168, 8184))
+def test_fields_that_fill_or_overflow_a_parcel_arrive_whole(length):
+    sent, payload = pb.Request(describe=pb.Describe(count="x" * length)), filled(parcels.SMALLEST)
+    _, (frame,) = frames(sent, payload)
+    assert frame.startswith(parcels.OPENING) == (sent.ByteSize() <= 8186)
+    message, arrived = Assembler(pb.Request).feed(frame)
+    assert message == sent and np.array_equal(arrived, payload)
+
+
+def test_the_payload_field_may_come_last():
+    message, chunk = parse(
+        pb.Request, request().SerializeToString() + pb.Request(payload=b"xy").SerializeToString()
+    )
+    assert (message, bytes(chunk)) == (request(), b"xy")
+
+
+@quick
+@given(st.data())
+def test_a_damaged_message_is_read_as_protobuf_reads_it_or_is_refused(data):
+    frame = bytearray(next(frames(request(), np.arange(200, dtype=np.uint8))[1]))
+    for _ in range(data.draw(st.integers(1, 3))):
+        frame[data.draw(st.sampled_from([*range(4), *range(200, len(frame))]))] = data.draw(
+            st.integers(0, 255)
+        )
+    damaged, expected, found = (
+        bytes(frame[: data.draw(st.sampled_from([1, 2, 100, 210, len(frame)]))]),
+        None,
+        None,
+    )
+    with contextlib.suppress(Exception):
+        expected = pb.Request.FromString(damaged)
+    with contextlib.suppress(ValueError):
+        found, chunk = parse(pb.Request, damaged)
+        found.payload = bytes(chunk)
+    if expected is not None:
+        expected.ClearField("padding")
+    assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [(pb.Request(payload=b"abc"), "longer than its payload_size"), (request(), "a new operation began")],
+)
+def test_chunks_must_add_up(second, message):
+    assembler = Assembler(pb.Request)
+    assert assembler.feed(pb.Request(payload=b"ab", payload_size=4).SerializeToString()) is None
+    with pytest.raises(ValueError, match=message):
+        assembler.feed(second.SerializeToString())

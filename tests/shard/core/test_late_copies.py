@@ -1,0 +1,124 @@
+"""A copy of a request may arrive at any later time, and must then change nothing."""
+
+import numpy as np
+import pytest
+
+import pserver
+from pserver_proto.wire.payload import EMPTY
+from tests.direct import connect, contents, make_tables, new_cores, open_storage, take_snapshot, train
+
+CHANGES = ("bind", "create_table", "drop_table", "begin_load", "end_load")
+
+
+def recorded(cores, copies):
+    """A client whose requests of the kinds in CHANGES are added to `copies`."""
+    client = connect(cores)
+
+    def record(shard, request):
+        if request.WhichOneof("operation") in CHANGES:
+            copies.append((shard, request))
+
+    client._transport.before = record
+    return client
+
+
+def check_copies_change_nothing(cores, copies):
+    assert copies
+    for shard, request in copies:
+        before = contents(cores[shard])
+        cores[shard].handle(request, EMPTY, 0.0)
+        assert contents(cores[shard]) == before, request
+
+
+@pytest.mark.parametrize("recovery", ["log", "snapshot"])
+def test_late_creates_and_drops_change_nothing_even_after_a_restart(tmp_path, quick_storage, recovery):
+    storages = [open_storage(tmp_path / str(shard), shard, 2) for shard in range(2)]
+    cores, copies = [storage.core for storage in storages], []
+    client = recorded(cores, copies)
+    for action in [
+        lambda: client.drop_table("dense"),
+        lambda: train(client, make_tables(client), range(2)),
+        lambda: client.save(tmp_path / "saved"),
+        lambda: client.drop_table("dense"),
+        lambda: train(client, make_tables(client, height=20), range(2)),
+        lambda: client.drop_table("sparse"),
+        lambda: client.drop_table("dense"),
+        lambda: client.load(tmp_path / "saved"),
+        lambda: client.drop_table("sparse"),
+    ]:
+        action()
+        for shard, storage in enumerate(storages):
+            if recovery == "snapshot":
+                take_snapshot(storage)
+            storage.close()
+            storages[shard] = open_storage(tmp_path / str(shard), shard, 2)
+            cores[shard] = storages[shard].core
+        check_copies_change_nothing(cores, copies)
+    assert [[table.spec.name for table in core.catalog] for core in cores] == [["dense"]] * 2
+    for storage in storages:
+        storage.close()
+
+
+def test_a_create_that_was_given_up_cannot_arrive_after_a_drop():
+    cores, copies = new_cores(2), []
+    client, handle = recorded(cores, copies), cores[1].handle
+
+    def unreachable(request, *rest):
+        if request.HasField("create_table") and not request.create_table.check_only:
+            raise pserver.ShardUnavailable("no answer")
+        return handle(request, *rest)
+
+    cores[1].handle = unreachable
+    with pytest.raises(pserver.ShardUnavailable):
+        client.table("t", height=2, dim=1)
+    cores[1].handle = handle
+    client.drop_table("t")
+    check_copies_change_nothing(cores, copies)
+
+
+@pytest.mark.parametrize("dropped", ["t", "other"])
+@pytest.mark.parametrize("position", range(4))
+def test_a_create_that_meets_a_drop_still_reaches_every_shard(dropped, position):
+    cores, creates = new_cores(2), []
+    client, other = connect(cores), connect(cores)
+    other.table("other", height=2, dim=1)
+
+    def drop_meanwhile(shard, request):
+        if request.HasField("create_table"):
+            if len(creates) == position:
+                other.drop_table(dropped)
+            creates.append(request)
+
+    client._transport.before = drop_meanwhile
+    table = client.table("t", height=2, dim=1)
+    assert len(creates) > 4 and np.array_equal(table.pull([0, 1]), [[0], [0]])
+
+
+def test_a_drop_that_meets_a_drop_and_a_create_leaves_no_part_of_a_table():
+    cores, asked = new_cores(2), []
+    client, other = connect(cores), connect(cores)
+    other.table("t", height=2, dim=1)
+
+    def remake_meanwhile(shard, request):
+        if request.HasField("describe") and shard == 1 and not asked:
+            asked.append("describe")
+            other.drop_table("t")
+        elif request.HasField("drop_table") and asked == ["describe"]:
+            asked.append("drop")
+            other.table("t", height=2, dim=1)
+
+    client._transport.before = remake_meanwhile
+    client.drop_table("t")
+    assert asked == ["describe", "drop"] and [core.catalog.find("t") for core in cores] == [None, None]
+
+
+def test_a_late_reset_does_not_empty_a_cluster_that_has_been_mended_again(tmp_path):
+    cores, copies = new_cores(2), []
+    client = recorded(cores, copies)
+    train(client, make_tables(client), range(2))
+    client.save(tmp_path)
+    for _ in range(2):
+        cores[1] = new_cores(2)[1]
+        client.load(tmp_path)
+    assert sum(request.bind.reset for _, request in copies) == 4
+    check_copies_change_nothing(cores, copies)

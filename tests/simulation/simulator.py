@@ -1,0 +1,240 @@
+"""Runs the real shard core and client protocol in one thread, on a network and a clock that a seed controls."""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+from pserver.shard.core.shard import ShardCore
+from pserver.shard.tables.catalog import Catalog
+from pserver_kernels.backend import get_backend
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import OutOfSpace, ShardUnavailable
+from pserver_trainer.protocol.session import Session
+from pserver_trainer.protocol.shards import Answer, Shards
+
+HOP = 0.01
+"""Seconds that a message usually takes."""
+_MAX_MESSAGES = 6000
+
+
+class Killed(BaseException):
+    pass
+
+
+class Stuck(AssertionError):
+    pass
+
+
+class SimulatedShard:
+    """A core whose journal and snapshots are lists."""
+
+    def __init__(self, world, index):
+        self.world, self.index = world, index
+        self.snapshot, self.log, self.life, self.refusals_left = None, [], 0, 0
+        self.start()
+
+    def start(self):
+        world, self.life, self.taking = self.world, self.life + 1, None
+        core = self.core = ShardCore(Catalog(self.index, world.count, get_backend("cpu")), self.index + 1)
+        if self.snapshot:
+            state, parts, held = self.snapshot
+            core.thaw(pb.Snapshot.FromString(state), world.now)
+            for name, pieces in parts:
+                for records in pieces:
+                    core.catalog.get(name).restore(records)
+            for part in held:
+                core.rehold(part.part, part.payload)
+        for change, payload in self.log:
+            core.replay(pb.Request.FromString(change), payload, world.now)
+        core.journal = self
+
+    def room(self):
+        return 0 if self.refusals_left else 1 << 40
+
+    def append(self, change, payload, *, essential):
+        if not essential and (change.HasField("part") or change.HasField("write")):
+            if self.world.fault("full disk"):
+                self.refusals_left = self.world.random.randint(1, 2)
+            if self.refusals_left:
+                self.refusals_left -= 1
+                raise OutOfSpace("its disk is full")
+        self.log.append((change.SerializeToString(), payload.copy()))
+        if self.world.fault("shard kill", change):
+            raise Killed
+
+    def work_on_snapshot(self):
+        if self.taking is None:
+            if self.world.random.random() < 0.1:
+                self.taking = self.core.freeze(), len(self.log), []
+            return
+        image, covered, parts = self.taking
+        if part := image.take():
+            parts.append(part)
+            return
+        if not image.abandoned:
+            self.snapshot, self.log = (image.state.SerializeToString(), parts, image.held), self.log[covered:]
+            self.world.seen["snapshot mid-round" if image.held else "snapshot"] += 1
+        self.taking = None
+
+
+class Process:
+    """One life of a script. `script(session)` is a generator of protocol messages."""
+
+    def __init__(self, world, script, options, *, restart):
+        self.world, self.script, self.options, self.restart = world, script, options, restart
+        self.alive, self.exchange, self.answers = True, {}, {}
+        shards = Shards([f"sim:{i}" for i in range(world.count)], lambda: world.now, 1.0, world.step_timeout)
+        self.session = Session(shards, **options)
+        self.run = script(self.session)
+
+    def resume(self, value=None):
+        if not self.alive:
+            return
+        try:
+            messages = self.run.throw(value) if isinstance(value, Exception) else self.run.send(value)
+        except StopIteration:
+            # A process may also die between its last message and its exit.
+            self.end(killed=self.restart and self.world.fault("kill at exit"))
+            return
+        except ShardUnavailable:
+            self.end(killed=True)  # It exits with an error, and its launcher starts another.
+            return
+        self.exchange, self.answers = dict(messages), {}
+        request = next(iter(messages.values())).request
+        killed = self.restart is not None and self.world.fault("rank kill", request)
+        for shard, message in messages.items():
+            if not killed or self.world.random.random() < 0.6:
+                self.send(shard, message, lingering=killed)
+        if killed:
+            self.end(killed=True)
+        elif self.restart is not None and self.world.fault("timeout", request):
+            for message in messages.values():
+                message.in_doubt = True
+            self.exchange = {}
+            self.world.later(HOP, self.resume, ShardUnavailable("a shard has not answered"))
+
+    def send(self, shard, message, *, lingering=False):
+        world, request = self.world, message.request
+        packet = Packet(self, self.exchange, shard, request.SerializeToString(), message.payload.copy())
+        packet.life = world.shards[shard].life
+        world.later(world.delay(slow=0.3 if lingering else world.slow), world.deliver, packet)
+        if world.fault("repeat", request):
+            message.in_doubt = True
+            stray = Packet(self, None, shard, packet.request, packet.payload, packet.life)
+            world.later(world.delay(slow=0.7), world.deliver, stray)
+
+    def receive(self, packet, answer):
+        if not self.alive or packet.exchange is not self.exchange:
+            return
+        if answer is None:
+            self.exchange[packet.shard].in_doubt = True
+            self.send(packet.shard, self.exchange[packet.shard])
+            return
+        self.answers[packet.shard] = answer
+        if len(self.answers) == len(self.exchange):
+            self.resume(self.answers)
+
+    def end(self, *, killed):
+        self.alive = False
+        self.run.close()
+        if killed and self.restart:
+            self.world.spawn(self.script, self.options, after=self.world.delay(slow=0.1))
+
+
+@dataclass
+class Packet:
+    sender: Process
+    exchange: dict | None
+    shard: int
+    request: bytes
+    payload: object
+    life: int = 0
+    """Of the shard when this was sent: a restart ends every stream."""
+
+
+def _label(request):
+    name = request.WhichOneof("operation") or ("commit" if request.HasField("commit") else "look")
+    return pb.Part.Kind.Name(request.part.kind).lower() if name == "part" else name
+
+
+class World:
+    def __init__(self, seed, shards=None, *, calm=False):
+        self.random = random.Random(seed)
+        self.count = shards or self.random.choice([1, 2, 2, 2, 2, 3])
+        self.now, self._events, self._order = 0.0, [], itertools.count()
+        self.step_timeout = self.random.choice([1800.0, 1800.0, 60 * HOP])
+        # Each schedule has its own mix, so that rare combinations come up.
+        rates = {"rank kill": 0.1, "shard kill": 0.03, "lost": 0.03, "repeat": 0.1, "timeout": 0.03}
+        rates |= {"full disk": 0.05, "kill at exit": 0.4}
+        self._rates = {name: rate * self.random.choice([0, 0.3, 1, 1]) for name, rate in rates.items()}
+        self._faults_left = Counter(dict.fromkeys(rates, 0 if calm else 6))
+        self._weights = dict.fromkeys(["describe", "look", "create_table", "poll", "pull"], 0.15)
+        self._weights |= dict.fromkeys(["retire", "withdraw", "begin_load", "end_load", "leave"], 2)
+        self.slow = 0.04
+        """How many of the messages are late."""
+        self.seen, self.processes = Counter(), []
+        self.shards = [SimulatedShard(self, index) for index in range(self.count)]
+
+    def hunt_pushes(self):
+        """Kill ranks in the middle of their rounds, and let messages overtake each other more."""
+        self._rates["rank kill"], self._faults_left["rank kill"], self.slow = 0.1, 12, 0.15
+        self._weights |= {"push": 5, "poll": 2, "join": 0.3}
+
+    def fault(self, name, request=None):
+        label = request and _label(request)
+        if (
+            not self._faults_left[name]
+            or self.random.random() >= self._weights.get(label, 1) * self._rates[name]
+        ):
+            return False
+        self._faults_left[name] -= 1
+        self.seen.update({name, f"{name} at {label}"} if label else {name})
+        return True
+
+    def delay(self, slow=0.0):
+        return HOP * self.random.expovariate(1) * (20 if self.random.random() < slow else 1)
+
+    def later(self, seconds, action, *arguments):
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), action, arguments))
+
+    def spawn(self, script, options, *, restart=True, after=0.0):
+        """`restart=False`: a killed process stays dead. `restart=None`: it is never killed or timed out."""
+        process = Process(self, script, options, restart=restart)
+        self.processes.append(process)
+        self.later(after, process.resume)
+
+    def deliver(self, packet):
+        shard, answer, wait = self.shards[packet.shard], None, self.delay(slow=self.slow)
+        request = pb.Request.FromString(packet.request)
+        if packet.life == shard.life and not self.fault("lost"):
+            try:
+                answer = Answer(*shard.core.handle(request, packet.payload, self.now))
+                shard.work_on_snapshot()
+                if self.fault("shard kill", request):
+                    raise Killed
+            except Killed:
+                shard.start()
+                answer = answer if self.random.random() < 0.5 else None
+            # A real shard holds these replies for a while.
+            if answer and answer.reply.failure.code == pb.Failure.BUSY:
+                wait += 0.5 if shard.core.holds.loading(self.now) else 10 * HOP
+            elif answer and request.HasField("poll"):
+                wait += HOP
+        self.later(wait, packet.sender.receive, packet, None if self.fault("lost") else answer)
+
+    def run(self):
+        for _ in range(2 * _MAX_MESSAGES):
+            if not self._events:
+                return
+            self.now, _, action, arguments = heapq.heappop(self._events)
+            action(*arguments)
+        raise Stuck(f"the processes are still going after {_MAX_MESSAGES} messages")
+
+    def alone(self, script, **options):
+        """Run a script to its end without faults."""
+        faults, self._faults_left = self._faults_left, Counter()
+        self.spawn(script, options, restart=None)
+        self.run()
+        self._faults_left = faults

@@ -1,0 +1,139 @@
+"""Real shard processes that are killed."""
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pserver
+from pserver.launch.processes import PSERVER
+from tests.direct import make_tables, train
+
+from .relay import Relay
+
+ROWS = np.arange(12)
+
+
+def kill_and_restart(cluster, shard):
+    pid = cluster.pids[shard]
+    os.kill(pid, signal.SIGKILL)
+    cluster.restart(shard)
+    assert cluster.pids[shard] != pid
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("durable")
+
+
+@pytest.fixture(scope="module")
+def durable(folder):
+    with pserver.LocalCluster(1, data_dir=folder, serve_args=["--fsync"]) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("restart", [False, True], ids=["same shard", "restarted shard"])
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_a_push_whose_reply_is_lost_is_applied_once(durable, mode, restart):
+    with (
+        contextlib.closing(Relay(durable.addresses[0])) as relay,
+        pserver.connect([relay.address], mode=mode, shared_memory=False, timeout=120) as client,
+    ):
+        table = client.table(f"{mode} {restart}", height=2, dim=1, optimizer=pserver.SGD(lr=1))
+        table.push([1], [[1.0]])
+        relay.drop_next_reply(then=lambda: restart and kill_and_restart(durable, 0))
+        table.push([0], [[1.0]])
+        assert relay.dropped == 1
+        assert table.pull([0, 1]).tolist() == [[-1], [-1]] and client.step == 2
+
+
+def test_a_client_rides_through_a_restart_in_the_middle_of_a_call(durable):
+    with pserver.connect(durable.addresses, timeout=120) as client, ThreadPoolExecutor(1) as pool:
+        table = client.table("ride", height=2, dim=1, optimizer=pserver.SGD(lr=1))
+        table.push([0], [[1.0]])
+        os.kill(durable.pids[0], signal.SIGKILL)
+        push = pool.submit(table.push, [0], [[2.0]])
+        with pytest.raises(TimeoutError):
+            push.result(0.1)
+        durable.restart(0)
+        push.result()
+        assert table.pull([0]) == -3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_a_shard_that_cannot_write_refuses_the_push_and_keeps_serving(durable, folder, mode):
+    with pserver.connect(durable.addresses, mode=mode) as client:
+        table = client.table(f"full {mode}", height=12, dim=1000, optimizer=pserver.SGD(lr=1))
+        table.push(ROWS, np.ones((12, 1000)))
+        limits = resource.prlimit(durable.pids[0], resource.RLIMIT_FSIZE)
+        size = (folder / "shard-0" / "log-00000000").stat().st_size
+        resource.prlimit(durable.pids[0], resource.RLIMIT_FSIZE, (size + 5000, limits[1]))
+        try:
+            with pytest.raises(pserver.OutOfSpace, match="its log cannot be written"):
+                table.push(ROWS, np.ones((12, 1000)))
+            assert (table.pull(ROWS) == -1).all()
+        finally:
+            resource.prlimit(durable.pids[0], resource.RLIMIT_FSIZE, limits)
+        table.push(ROWS, np.ones((12, 1000)))
+        assert (table.pull(ROWS) == -2).all() and client.step == 2
+
+
+def test_a_second_shard_on_one_folder_stops_with_one_line(durable, folder):
+    command = [*PSERVER, "serve", "--listen=127.0.0.1:0", f"--data-dir={folder / 'shard-0'}"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert f"{folder / 'shard-0'}' is in use by another shard" in done.stderr
+
+
+def refuses_everything(client, tables):
+    for call in (
+        lambda: tables[0].pull(ROWS),
+        lambda: train(client, tables, [9]),
+        lambda: make_tables(client),
+    ):
+        with pytest.raises(pserver.ClusterMismatch, match=r"shard 1 \(.*come back without its tables"):
+            call()
+
+
+@pytest.fixture(scope="module")
+def forgetful():
+    with pserver.LocalCluster(2) as cluster:
+        yield cluster
+
+
+@pytest.mark.parametrize("loader", ["old client", "new client", "sync job"])
+def test_a_shard_that_returns_empty_is_named_and_load_is_the_way_back(forgetful, tmp_path, loader):
+    def connect(rank):
+        seat = {"mode": "sync", "job": "job", "rank": rank, "world_size": 2} if loader == "sync job" else {}
+        return pserver.connect(forgetful.addresses, step_timeout=60, **seat)
+
+    def each(work, clients):
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(work, clients))
+
+    def go_on(client):
+        tables = make_tables(client)
+        train(client, tables, range(client.step, client.step + 3))
+        return tables[0].pull(ROWS).tobytes(), tables[1].pull(np.arange(18)).tobytes()
+
+    clients = each(connect, range(2 if loader == "sync job" else 1))
+    each(go_on, clients)
+    clients[0].save(tmp_path, extra=b"position")
+    expected, tables = each(go_on, clients), make_tables(clients[0])
+    kill_and_restart(forgetful, 1)
+    refuses_everything(clients[0], tables)
+    if loader != "old client":
+        clients[-1]._transport.close()
+        clients[-1] = connect(len(clients) - 1)
+        with pytest.raises(pserver.ClusterMismatch, match=r"shard 1 \(.*come back without its tables"):
+            make_tables(clients[-1])
+    assert each(lambda client: client.load(tmp_path), clients) == [b"position"] * len(clients)
+    assert each(go_on, clients) == expected
+    each(pserver.Client.close, clients)

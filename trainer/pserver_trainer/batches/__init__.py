@@ -1,0 +1,1 @@
+"""Turns a caller's ids and gradients into one message per shard, and the shards' answers into rows."""

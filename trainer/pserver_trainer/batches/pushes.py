@@ -1,0 +1,256 @@
+"""Checks a step's gradients, merges their repeats and splits them by shard, straight into the payloads."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pserver_kernels import SelectedRows, check_finite
+from pserver_kernels.arrays import (
+    Array,
+    HostArray,
+    Indices,
+    address_of,
+    as_ids,
+    as_real,
+    complex_dtype,
+    is_cupy,
+)
+from pserver_kernels.backend import backend_of
+from pserver_kernels.bags import Bags, factors_of
+from pserver_kernels.cpu.blocks import layout_of, scatter
+from pserver_kernels.cpu.ids import SHARD_SHIFT
+from pserver_kernels.cpu.plans import Plan
+from pserver_kernels.cpu.sums import accumulate, peak, peak_at, sum_squares, unpool
+from pserver_kernels.dense import as_values
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.tables.gradients import check_gradient, last_of_each
+from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.payload import (
+    Payload,
+    PayloadPlan,
+    components_of,
+    is_half,
+    number_of,
+    put_halves,
+    put_ids,
+    storage_of,
+)
+
+from ..protocol.session import Parts, mark_of
+from .routing import Router
+
+_INDEX_BYTES = 64
+
+
+class _Source(NamedTuple):
+    """One table's rows as the caller gave them: a matrix in the table's precision, real or complex."""
+
+    spec: TableSpec
+    layout: int
+    plan: Plan
+    values: HostArray
+    number: "pb.Number"
+    lr: float | None = None
+    bags: Bags | None = None
+
+
+def _matrix(spec: TableSpec, given: Any, shape: tuple[int, ...], subject: str) -> Array:
+    count = math.prod(shape)
+    if type(given) is np.ndarray and (given.shape, given.dtype) == ((count, spec.dim), spec.dtype):
+        return np.ascontiguousarray(given)
+    values = as_values(given, f"{spec}: the {subject}")
+    if values.shape not in ((*shape, spec.dim), (count, spec.dim)) and (count or values.shape != (0,)):
+        raise ValueError(f"{spec}: the {subject} have shape {values.shape}, expected {(*shape, spec.dim)}")
+    dtype = complex_dtype(spec.precision) if values.dtype.kind == "c" else spec.precision
+    if values.dtype != dtype or not values.flags.c_contiguous:
+        with np.errstate(over="ignore"):
+            values = values.astype(dtype, order="C")
+    return values.reshape(count, spec.dim)
+
+
+def _shape_of(value: Any) -> tuple[int | str, ...]:
+    try:
+        return tuple(np.shape(value))
+    except ValueError:
+        return len(value), "ragged"
+
+
+def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
+    spec = router.spec
+    if isinstance(gradient, SelectedRows):
+        if gradient.height not in (None, spec.height) and spec.height is not None:
+            raise ValueError(f"{spec}: the gradient's height is {gradient.height}, expected {spec.height}")
+        ids, given = gradient.rows, gradient.values
+    elif isinstance(gradient, tuple) and len(gradient) == 2:
+        ids, given = gradient
+    elif _shape_of(gradient) == (spec.height, spec.dim):
+        ids, given = np.arange(spec.height or 0), gradient
+    else:
+        dense = "" if spec.height is None else f", or an array of shape {(spec.height, spec.dim)}"
+        raise ValueError(
+            f"{spec}: the gradient is a {type(gradient).__name__} of shape {_shape_of(gradient)}, "
+            f"expected SelectedRows or an (ids, values) tuple{dense}"
+        )
+    if isinstance(ids, Bags):
+        values = _to_host(_matrix(spec, given, (len(ids),), "gradient's values"))
+        return _Source(spec, router.layout, router.plan(ids.ids), values, router.wire_number, lr, ids)
+    if is_cupy(given):
+        from . import gpu
+
+        with gpu.device_of(given):
+            ids = as_ids(ids, router.subject)
+            values = _matrix(spec, given, ids.shape, "gradient's values")
+            router.check(ids)
+            ids, values = gpu.merged_gradient(ids.reshape(-1), values)
+    else:
+        ids = as_ids(ids, router.subject)
+        values = _matrix(spec, given, ids.shape, "gradient's values")
+    return _Source(spec, router.layout, router.plan(_to_host(ids)), values, router.wire_number, lr)
+
+
+def _to_host(array: Array) -> HostArray:
+    return backend_of(array).to_host(array) if is_cupy(array) else array
+
+
+class _Target(NamedTuple):
+    """Where one table's values go, in every shard's payload."""
+
+    source: _Source
+    position: int
+    layout: Indices
+
+
+def _lay_out(
+    sources: Sequence[_Source], shards: int, allocate: Callable[[int, int], Payload]
+) -> tuple[Parts, list[_Target]]:
+    """Payloads that hold the ids, and have room for the values."""
+    row_bytes = [as_real(s.values).shape[1] * storage_of(s.number).itemsize for s in sources]
+    layouts = [[SHARD_SHIFT, size] for size in row_bytes]
+    all_rows, payloads, need = [], [], 0
+    for shard in range(shards):
+        room, listed, growth, ids_at = PayloadPlan(), [], 0, 0
+        ids = [source.plan.ids[shard] for source in sources]
+        room.place(sum([each.nbytes for each in ids]))
+        for (spec, key, _, values, number, lr, _), each, size in zip(sources, ids, row_bytes, strict=True):
+            count, is_complex = len(each), values.dtype.kind == "c"
+            places = {"layout": key, "ids_at": ids_at, "values_at": room.place(count * size)}
+            listed.append(
+                pb.Rows(
+                    table=spec.name,
+                    count=count,
+                    number=number,
+                    complex=is_complex,
+                    dim=spec.dim,
+                    lr=lr,
+                    **places,
+                )
+            )
+            ids_at += 8 * count
+            growth += 0 if spec.is_dense else count * (spec.row_format.row_bytes + _INDEX_BYTES)
+        payload = room.allocate(functools.partial(allocate, shard))
+        put_ids(payload, ids)
+        start = address_of(payload)
+        for layout, rows in zip(layouts, listed, strict=True):
+            layout.append(start + rows.values_at)
+        all_rows.append(listed)
+        payloads.append(payload)
+        need = max(need, growth, room.size + 4096)
+    arrays = np.array(layouts, np.int64)
+    return Parts(all_rows, payloads, need), [
+        _Target(source, k, arrays[k]) for k, source in enumerate(sources)
+    ]
+
+
+def _views(parts: Parts, position: int) -> list[HostArray]:
+    return [
+        components_of(rows[position], data) for rows, data in zip(parts.rows, parts.payloads, strict=True)
+    ]
+
+
+def _merge(source: _Source, layout: Indices) -> None:
+    plan, bags, values = source.plan, source.bags, as_real(source.values)
+    if bags is None:
+        accumulate(layout, plan.slots, plan.first, values)
+    else:
+        unpool(layout, plan.slots, plan.first, bags.bounds, factors_of(bags, source.spec.precision), values)
+
+
+def cut_gradients(
+    gradients: Sequence[tuple[Router, Any, float]],
+    clip_norm: float | None,
+    shards: int,
+    allocate: Callable[[int, int], Payload],
+) -> Parts:
+    parts, targets = _lay_out([_gradient(*item) for item in gradients], shards, allocate)
+    if clip_norm is not None or any(is_half(target.source.number) for target in targets):
+        _merge_then_adjust(parts, targets, clip_norm)
+        return parts
+    for source, position, layout in targets:
+        _merge(source, layout)
+        size, (_, row_bytes, *addresses) = source.spec.precision.itemsize, layout.tolist()
+        for shard, ids in enumerate(source.plan.ids):
+            if not peak_at(addresses[shard], len(ids) * row_bytes // size, size) < source.spec.gradient_limit:
+                _check(source, ids, _views(parts, position)[shard])
+    return parts
+
+
+def _merge_then_adjust(parts: Parts, targets: Sequence[_Target], clip_norm: float | None) -> None:
+    """For gradients that are clipped, or rounded to halves, between the merge and the check."""
+    merged, squares = [], 0.0
+    for source, position, _ in targets:
+        outs, precision = _views(parts, position), source.spec.precision
+        blocks = [np.empty(out.shape, precision) for out in outs] if is_half(source.number) else outs
+        width = outs[0].shape[1]
+        layout = layout_of(blocks, SHARD_SHIFT, width * precision.itemsize)
+        _merge(source, layout)
+        if clip_norm is not None:
+            # Of a complex gradient for a real table, only the real part counts.
+            step = 2 if width > source.spec.row_format.width else 1
+            squares += sum_squares(layout, source.plan.distinct_slots, width, step, precision.type(0))
+        merged += [(source, *each) for each in zip(source.plan.ids, blocks, outs, strict=True)]
+    for source, ids, block, out in merged:
+        # A norm that is not finite leaves the gradient as it is, for the check to name the cause.
+        if clip_norm is not None and clip_norm < math.sqrt(squares) < math.inf:
+            block *= clip_norm / math.sqrt(squares)
+        if block is not out:
+            _round_to_half(source, ids, block, out)
+        elif not peak(block) < source.spec.gradient_limit:
+            _check(source, ids, block)
+
+
+def _check(source: _Source, ids: Indices, block: HostArray) -> None:
+    check_gradient(
+        source.spec, ids, block if source.spec.dtype.kind == "c" else block.view(source.values.dtype)
+    )
+
+
+def _round_to_half(source: _Source, ids: Indices, block: HostArray, out: HostArray) -> None:
+    from pserver_kernels.cpu.halves import widen
+
+    # Rounding may carry a value that is just below the limit up to it, and then it is the rounded one that counts.
+    doubtful = not 2 * peak(block) < source.spec.gradient_limit
+    if doubtful:
+        _check(source, ids, block)
+    put_halves(block, source.number, out, source.spec)
+    if doubtful:
+        _check(source, ids, widen(out, brain=source.number == pb.BFLOAT16).astype(block.dtype))
+
+
+def cut_assign(
+    router: Router, ids: Any, given: Any, shards: int, allocate: Callable[[int, int], Payload]
+) -> Parts:
+    spec = router.spec
+    ids = _to_host(as_ids(ids, router.subject))
+    values = _to_host(_matrix(spec, given, ids.shape, "values"))
+    if values.dtype.kind == "c" and spec.dtype.kind != "c":
+        raise TypeError(f"{spec}: complex values cannot be assigned to a {spec.dtype} table")
+    router.check(ids)
+    check_finite(values, str(spec))
+    flat, values = last_of_each(ids.reshape(-1), values)
+    source = _Source(spec, router.layout, router.plan(flat), values, number_of(spec.precision))
+    parts, (target,) = _lay_out([source], shards, allocate)
+    scatter(target.layout, 0, source.plan.slots, values.view(np.uint8))
+    return parts._replace(mark=mark_of(spec.name.encode(), flat.view(np.uint8).data))

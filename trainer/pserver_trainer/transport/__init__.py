@@ -1,0 +1,1 @@
+"""Carries the protocol's messages to the shards, and their answers back."""

@@ -1,0 +1,165 @@
+"""One gRPC stream to one shard, on a channel of its own."""
+
+import ctypes
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import grpc
+
+from pserver_proto.wire.grpc_options import SERVICE
+
+from .credentials import Metadata
+
+_METHOD = f"/{SERVICE}/Exchange"
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+class StreamBroken(Exception):
+    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+        super().__init__(details or "the stream has ended")
+        self.code = code
+
+
+class Stream(Protocol):
+    def send(self, frame: bytes, *, last: bool = False) -> None:
+        """Wait for the frame before this one to be taken. If the stream is broken, `receive` says why.
+
+        After the `last` frame, the caller must receive before it sends again.
+        """
+
+    def receive(self) -> bytes: ...
+
+    def cancel(self) -> None:
+        """End any wait. This alone may be called from another thread."""
+
+    def close(self) -> None:
+        """Close the stream and its channel."""
+
+
+def open_stream(channel: grpc.Channel, metadata: Metadata) -> Stream:
+    try:
+        return DirectStream(channel, metadata)
+    except (ImportError, AttributeError, TypeError):
+        return PublicStream(channel, metadata)
+
+
+class DirectStream:
+    """Drives grpcio's call object in the caller's thread.
+
+    The public API passes each message through two more threads, which costs about a third of a small step. The
+    layer below it is not public, so `open_stream` falls back if a grpcio version has changed it.
+    """
+
+    def __init__(self, channel: grpc.Channel, metadata: Metadata) -> None:
+        from grpc._cython import cygrpc  # type: ignore[attr-defined]
+
+        self._channel, core = channel, channel._channel  # type: ignore[attr-defined]
+        self._send_operation, self._receive_operation = (
+            cygrpc.SendMessageOperation,
+            cygrpc.ReceiveMessageOperation,
+        )
+        self._next_event, self._cancelled = core.next_call_event, cygrpc.StatusCode.cancelled
+        opening = (cygrpc.SendInitialMetadataOperation(metadata, 0),), "send"
+        headers = (cygrpc.ReceiveInitialMetadataOperation(0),), "headers"
+        status = (cygrpc.ReceiveStatusOnClientOperation(0),), "status"
+        # Closing or collecting a channel waits until all its events have been taken, and an exception from a
+        # signal handler can lose one. So only a clean `close` lets go of the channel, even at exit.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(channel))
+        self._call = core.integrated_call(
+            0, _METHOD.encode(), None, None, metadata, None, (opening, headers, status)
+        )
+        self._due = {"send", "headers", "status"}
+        self._done: dict[str, Any] = {}
+        self._exact = True
+        """Whether `_due` is known to be right."""
+
+    def _start(self, tag: str, *operations: Any) -> None:
+        self._exact = False
+        if self._call.operate(operations, tag):
+            self._due.add(tag)
+        self._exact = True
+
+    def _wait(self, tag: str) -> None:
+        self._exact = False
+        while tag in self._due:
+            event = self._next_event()
+            self._due.remove(event.tag)
+            self._done[event.tag] = event.batch_operations[0] if event.tag != "send" else None
+        self._exact = True
+
+    def _read_ahead(self) -> None:
+        if "receive" not in self._due and "receive" not in self._done:
+            self._start("receive", self._receive_operation(0))
+
+    def send(self, frame: bytes, *, last: bool = False) -> None:
+        if "send" in self._due:
+            self._wait("send")
+        if last and "receive" not in self._due and "receive" not in self._done:
+            # As one batch, the two end in one event, and wake this thread once.
+            self._start("receive", self._receive_operation(0), self._send_operation(frame, 0))
+        else:
+            self._start("send", self._send_operation(frame, 0))
+            self._read_ahead()
+
+    def receive(self) -> bytes:
+        self._read_ahead()
+        self._wait("receive")
+        received = self._done.pop("receive", None)
+        data: bytes | None = received and received.message()
+        if data is None:
+            self._wait("status")
+            status = self._done["status"]
+            raise StreamBroken(_CODES.get(status.code(), grpc.StatusCode.UNKNOWN), status.details())
+        return data
+
+    def cancel(self) -> None:
+        self._call.cancel(self._cancelled, "cancelled")
+
+    def close(self) -> None:
+        self.cancel()
+        if self._exact:
+            for tag in list(self._due):
+                self._wait(tag)
+            self._exact = False
+            self._channel.close()
+            ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._channel))
+
+
+class PublicStream:
+    def __init__(self, channel: grpc.Channel, metadata: Metadata) -> None:
+        self._channel, self._outbox, self._free = (
+            channel,
+            queue.SimpleQueue[bytes | None](),
+            threading.Semaphore(2),
+        )
+        method: Callable[..., Any] = channel.stream_stream(_METHOD)
+        self._call = method(self._frames(), metadata=metadata)
+        self._call.add_done_callback(lambda _: self._free.release())
+
+    def _frames(self) -> Iterator[bytes]:
+        for frame in iter(self._outbox.get, None):
+            yield frame
+            self._free.release()
+
+    def send(self, frame: bytes, *, last: bool = False) -> None:
+        if not self._call.done():
+            self._free.acquire()
+            self._outbox.put(frame)
+
+    def receive(self) -> bytes:
+        try:
+            return bytes(next(self._call))
+        except StopIteration:
+            raise StreamBroken(grpc.StatusCode.OK, "") from None
+        except grpc.RpcError as error:
+            raise StreamBroken(error.code(), error.details() or "") from None
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def close(self) -> None:
+        self.cancel()
+        self._outbox.put(None)  # gRPC's sending thread lives until its iterator ends.
+        self._channel.close()

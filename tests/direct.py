@@ -6,7 +6,7 @@ import numpy as np
 
 import pserver
 from pserver.shard.core.shard import ShardCore, new_lineage
-from pserver.shard.storage.data_dir import Storage
+from pserver.shard.storage.data_dir import DataDir
 from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.arrays import aligned_bytes
 from pserver_kernels.backend import get_backend
@@ -25,7 +25,7 @@ def new_cores(shards):
 
 
 def open_storage(folder, shard=0, shards=1, **options):
-    return Storage(folder, catalog(shard, shards), **options)
+    return DataDir(folder, catalog(shard, shards), **options)
 
 
 class DirectTransport:
@@ -72,12 +72,12 @@ def connect(cores, job=None, *, rank=0, world_size=1, takeover=False):
 def take_snapshot(storage, between=lambda: None):
     writer = storage.begin_snapshot()
     try:
-        while part := writer.image.take():
+        while part := writer.view.take():
             writer.write(*part)
             between()
         storage.finish_snapshot(writer)
     finally:
-        writer.image.close()
+        writer.view.close()
 
 
 def stored_rows(core):

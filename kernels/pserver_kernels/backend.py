@@ -67,8 +67,10 @@ class RowStore(Protocol):
         The caller leaves `gradient` unchanged until the result is dropped. This may run beside other calls.
         """
 
-    def update(self, slots: Indices, parts: Sequence[Contribution], coefficients: Coefficients) -> None:
-        """Sum `parts` in order, scale, and make one optimizer update to each distinct, non-negative slot."""
+    def update(
+        self, slots: Indices, contributions: Sequence[Contribution], coefficients: Coefficients
+    ) -> None:
+        """Sum `contributions` in order, scale, and make one optimizer update to each distinct, non-negative slot."""
 
 
 class Backend(Protocol):
@@ -96,7 +98,7 @@ class Backend(Protocol):
         """A new array: the sum, left to right, of flat float32 or float64 arrays of one size and dtype."""
 
     def real_part(self, values: Array) -> Array:
-        """A new flat array of the real parts of a flat complex64 or complex128 array."""
+        """A new flat array of the real contributions of a flat complex64 or complex128 array."""
 
     def peak(self, values: Array) -> float:
         """The largest magnitude in a flat float32 or float64 array; not finite if any element is not."""

@@ -115,11 +115,11 @@ def run(args: argparse.Namespace) -> int:
     if values["log_format"] == "json":
         logging.root.handlers[0].setFormatter(_JsonLines(values["shard"]))
 
-    from pserver.shard.config import Settings
+    from pserver.shard.config import Config
     from pserver.shard.server import serve
 
-    settings = Settings(**{field.name: values[field.name] for field in dataclasses.fields(Settings)})
+    config = Config(**{field.name: values[field.name] for field in dataclasses.fields(Config)})
     if sys.stderr.isatty():
         logging.getLogger("pserver").info("starting; a first start compiles the kernels, and takes longer")
-    serve(settings)
+    serve(config)
     return 0

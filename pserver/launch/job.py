@@ -17,7 +17,7 @@ from pathlib import Path
 from pserver.launch import processes
 from pserver.launch.local_cluster import LocalCluster, ended_shards
 from pserver_proto.errors import ShardUnavailable
-from pserver_proto.formats import atomic_files as files
+from pserver_proto.formats import atomic_files
 
 _POLL_SECONDS = 0.05
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
@@ -70,7 +70,7 @@ def _job_name(data_dir: Path | None) -> str:
         return name
     path = data_dir / "job"
     if not path.exists():
-        files.write_atomically(path, [f"{name}\n".encode()])
+        atomic_files.write_atomically(path, [f"{name}\n".encode()])
     return path.read_text().strip()
 
 

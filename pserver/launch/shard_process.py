@@ -46,12 +46,12 @@ def shard_options(
 
 
 class ShardProcess:
-    """Its log is held until it serves, so that a failed start is told once."""
+    """A running `pserver serve`. Its log is kept back until it serves, so that a failed start is told once."""
 
     def __init__(self, options: ShardOptions, address: str) -> None:
         self._index = options.shard
         self._address: queue.SimpleQueue[str] = queue.SimpleQueue()
-        self._held: list[str] | None = []
+        self._early_log: list[str] | None = []
         self._lock = threading.Lock()
         self.serving = False
         lifeline = processes.lifeline()
@@ -93,8 +93,8 @@ class ShardProcess:
     def _cause(self) -> str:
         processes.wait_for_all([self.process])
         self.reap()
-        if self._held and self.process.returncode > 0:
-            return self._held[-1].removeprefix("pserver: ").removeprefix("error: ")
+        if self._early_log and self.process.returncode > 0:
+            return self._early_log[-1].removeprefix("pserver: ").removeprefix("error: ")
         return f"it {processes.describe_exit(self.process.returncode)}"
 
     def _on_output(self, line: str) -> None:
@@ -105,15 +105,15 @@ class ShardProcess:
         if _ROUTINE.match(line):
             return
         with self._lock:
-            if self._held is None:
+            if self._early_log is None:
                 processes.write_line(sys.stderr, f"[shard {self._index}] {line}")
             else:
-                self._held.append(line)
+                self._early_log.append(line)
 
     def _release_log(self) -> None:
         with self._lock:
-            held, self._held = self._held, None
-        for line in held or ():
+            early_log, self._early_log = self._early_log, None
+        for line in early_log or ():
             self._on_log(line)
 
 

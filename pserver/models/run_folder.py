@@ -15,7 +15,7 @@ from pserver.models.recipe import Recipe, digest
 from pserver.models.run_tag import MARK_TABLE, mark_of
 from pserver.models.spreadsheet import write_csv
 from pserver_proto.errors import CheckpointError
-from pserver_proto.formats import atomic_files as files
+from pserver_proto.formats import atomic_files
 from pserver_trainer.checkpoint import manifest
 from pserver_trainer.checkpoint.folders import locked
 from pserver_trainer.checkpoint.source import Source
@@ -36,7 +36,7 @@ class RunFolder:
         self.path, self.checkpoint = path, path / "checkpoint"
 
     @contextlib.contextmanager
-    def held(self, recipe: Recipe, names: Mapping[str, list[str]]) -> Iterator[None]:
+    def locked(self, recipe: Recipe, names: Mapping[str, list[str]]) -> Iterator[None]:
         """Make the folder `recipe`'s, or refuse, and keep other runs out of it meanwhile."""
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file, expected a folder for the results")
@@ -112,7 +112,7 @@ class RunFolder:
         charts = [Chart("Training loss", "step", curve)]
         if valid := [(each["epoch"], each["valid"]["mrr"]) for each in history.epochs if each["valid"]]:
             charts.append(Chart("MRR of the valid triples", "epoch", valid))
-        files.write_atomically(self.path / _CURVE, [draw(charts).encode()])
+        atomic_files.write_atomically(self.path / _CURVE, [draw(charts).encode()])
 
     def owns(self, path: Path) -> bool:
         """Whether `path`, which is resolved, is part of the stored run."""
@@ -127,7 +127,7 @@ class RunFolder:
         if (self.path / _RECIPE).exists():
             self.recipe()
             return self._has_checkpoint() or (self.path / _METRICS).exists()
-        if others := sorted({path.name for path in self.path.iterdir()} - {_RECIPE + files.TEMPORARY}):
+        if others := sorted({path.name for path in self.path.iterdir()} - {_RECIPE + atomic_files.TEMPORARY}):
             raise ValueError(
                 f"{self.path} holds {others[0]!r} and no run of `pserver train`; choose a new or empty folder"
             )
@@ -145,10 +145,10 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
         body = {"kind": _KIND, "format": FORMAT, **asdict(recipe)}
         self._write_json(_RECIPE, body | {"checksum": digest(body)})
-        files.sync_parent(self.path)
+        atomic_files.sync_parent(self.path)
 
     def _write_json(self, name: str, body: Mapping[str, Any]) -> None:
-        files.write_atomically(
+        atomic_files.write_atomically(
             self.path / name, [json.dumps(body, indent=1, ensure_ascii=False).encode(), b"\n"]
         )
 

@@ -23,7 +23,7 @@ def check_before_starting(args: argparse.Namespace) -> None:
     """Raise now what the ranks would raise once the shards have started."""
     task = read_task(args)
     if args.out:
-        with RunFolder(args.out).held(task.recipe(args.trainers or 1), task.names):
+        with RunFolder(args.out).locked(task.recipe(args.trainers or 1), task.names):
             pass
 
 
@@ -33,7 +33,7 @@ def run_rank(args: argparse.Namespace, save_every: float) -> None:
     recipe = task.recipe(trainers)
     with contextlib.ExitStack() as stack:
         if folder and rank == 0:
-            stack.enter_context(folder.held(recipe, task.names))
+            stack.enter_context(folder.locked(recipe, task.names))
         # Read before joining: a checkpoint that is saved later is never ahead of the job, so the ranks agree.
         saved, history = folder.progress() if folder else (0, History())
         job = os.environ.get("PSERVER_JOB") or "train"

@@ -15,7 +15,7 @@ _MAX_DEFAULT_THREADS = 8
 
 
 @dataclass(frozen=True)
-class Settings:
+class Config:
     """One field a flag of `pserver serve`."""
 
     shard: int

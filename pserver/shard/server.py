@@ -19,7 +19,7 @@ from pserver_proto.limits import MAX_STREAMS
 from pserver_proto.wire.grpc_options import SERVER_OPTIONS, SERVICE, keep_freed_memory
 from pserver_proto.wire.tokens import find_token, read_pem
 
-from .config import Settings
+from .config import Config
 from .net.access import Access, Gate
 from .net.connections import Connections
 from .net.service import Service
@@ -28,35 +28,35 @@ from .tables import memory
 
 if TYPE_CHECKING:
     from .core.shard import ShardCore
-    from .storage.data_dir import Storage
+    from .storage.data_dir import DataDir
 
 logger = logging.getLogger("pserver.shard")
 _GRACE_SECONDS = 0.2
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-def serve(settings: Settings) -> None:
+def serve(config: Config) -> None:
     _fill_standard_descriptors()
     access = Access(
-        settings.shard,
-        settings.shards,
-        find_token(settings.token_file, "PSERVER_TOKEN"),
-        find_token(settings.read_token_file, "PSERVER_READ_TOKEN"),
+        config.shard,
+        config.shards,
+        find_token(config.token_file, "PSERVER_TOKEN"),
+        find_token(config.read_token_file, "PSERVER_READ_TOKEN"),
     )
-    loopback = settings.probe_port()
-    if not (loopback or access.has_tokens or settings.tls_client_ca or settings.insecure):
+    loopback = config.probe_port()
+    if not (loopback or access.has_tokens or config.tls_client_ca or config.insecure):
         raise ValueError(
-            f"anyone who can reach {settings.listen} could read and change the tables; "
+            f"anyone who can reach {config.listen} could read and change the tables; "
             "set --token-file or --tls-client-ca, or pass --insecure"
         )
     # Until the shard serves, nothing is in flight and a stop can be abrupt.
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
-    if settings.parent_fd is not None:
-        threading.Thread(target=_stop_with_parent, args=(settings.parent_fd,), daemon=True).start()
+    if config.parent_fd is not None:
+        threading.Thread(target=_stop_with_parent, args=(config.parent_fd,), daemon=True).start()
     _tune_process()
     with asyncio.Runner(loop_factory=_new_loop) as runner:
-        runner.run(_run(settings, access, settings.kernel_threads(loopback=loopback)))
+        runner.run(_run(config, access, config.kernel_threads(loopback=loopback)))
 
 
 def _fill_standard_descriptors() -> None:
@@ -93,9 +93,9 @@ def _stop_with_parent(descriptor: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _open_core(settings: Settings, threads: int) -> tuple["ShardCore", "Storage | None"]:
+def _open_core(config: Config, threads: int) -> tuple["ShardCore", "DataDir | None"]:
     """Compile every kernel and recover the data, so that neither takes from a request's deadline."""
-    backend = get_backend(settings.device)
+    backend = get_backend(config.device)
     backend.warm_up()
     get_backend("cpu")
     importlib.import_module("pserver_kernels.cpu.halves")
@@ -103,37 +103,35 @@ def _open_core(settings: Settings, threads: int) -> tuple["ShardCore", "Storage 
     from .core.shard import ShardCore, new_lineage
     from .tables.catalog import Catalog
 
-    limit = settings.max_memory or memory.default_limit()
-    catalog = Catalog(settings.shard, settings.shards, backend, limit, memory.available_memory)
-    if settings.data_dir is None:
+    limit = config.max_memory or memory.default_limit()
+    catalog = Catalog(config.shard, config.shards, backend, limit, memory.available_memory)
+    if config.data_dir is None:
         return ShardCore(catalog, new_lineage()), None
-    from .storage.data_dir import Storage
+    from .storage.data_dir import DataDir
 
     started = time.monotonic()
-    storage = Storage(settings.data_dir, catalog, fsync=settings.fsync, log_limit=settings.log_limit)
+    storage = DataDir(config.data_dir, catalog, fsync=config.fsync, log_limit=config.log_limit)
     if tables := len(list(catalog)):
         logger.info("recovered %d tables in %.1f s", tables, time.monotonic() - started)
     return storage.core, storage
 
 
-def _listen(server: grpc.aio.Server, settings: Settings) -> str:
+def _listen(server: grpc.aio.Server, config: Config) -> str:
     try:
-        if settings.tls_cert and settings.tls_key:
-            pair = read_pem(settings.tls_key, "--tls-key"), read_pem(settings.tls_cert, "--tls-cert")
-            authority = (
-                read_pem(settings.tls_client_ca, "--tls-client-ca") if settings.tls_client_ca else None
-            )
+        if config.tls_cert and config.tls_key:
+            pair = read_pem(config.tls_key, "--tls-key"), read_pem(config.tls_cert, "--tls-cert")
+            authority = read_pem(config.tls_client_ca, "--tls-client-ca") if config.tls_client_ca else None
             port = server.add_secure_port(
-                settings.listen, grpc.ssl_server_credentials([pair], authority, bool(authority))
+                config.listen, grpc.ssl_server_credentials([pair], authority, bool(authority))
             )
         else:
-            port = server.add_insecure_port(settings.listen)
+            port = server.add_insecure_port(config.listen)
     except RuntimeError:
         cause = "the port is in use" + (
-            ", or the key does not suit the certificate" if settings.tls_cert else ""
+            ", or the key does not suit the certificate" if config.tls_cert else ""
         )
-        raise PServerError(f"cannot listen on {settings.listen}: {cause}") from None
-    return f"{settings.listen.rpartition(':')[0]}:{port}"
+        raise PServerError(f"cannot listen on {config.listen}: {cause}") from None
+    return f"{config.listen.rpartition(':')[0]}:{port}"
 
 
 class _StandardServices:
@@ -158,25 +156,25 @@ class _StandardServices:
                 await self._health.set(name, "SERVING" if serving else "NOT_SERVING")
 
 
-async def _run(settings: Settings, access: Access, threads: int) -> None:
+async def _run(config: Config, access: Access, threads: int) -> None:
     stats = Stats()
-    connections = Connections(settings.max_pending or memory.total_memory() // 2, stats)
+    connections = Connections(config.max_pending or memory.total_memory() // 2, stats)
     service, gates = Service(access, connections), [Gate(access, stats)] if access.has_tokens else []
     server = grpc.aio.server(None, [service.handler()], gates, SERVER_OPTIONS, MAX_STREAMS)
-    standard, address = _StandardServices(server), _listen(server, settings)
+    standard, address = _StandardServices(server), _listen(server, config)
     await standard.report(serving=False)
     await server.start()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, None)
-        core, storage = await asyncio.to_thread(_open_core, settings, threads)
+        core, storage = await asyncio.to_thread(_open_core, config, threads)
         from .net.runner import Runner
 
         if storage:
             stack.callback(storage.close)
-        if settings.metrics:
+        if config.metrics:
             from .net.metrics import serve_metrics
 
-            serve_metrics(settings.metrics, core, storage, stats)
+            serve_metrics(config.metrics, core, storage, stats)
         core.operation_limit = connections.limit
         service.runner = runner = Runner(core, storage, stats)
         for number in _STOP_SIGNALS:
@@ -184,7 +182,7 @@ async def _run(settings: Settings, access: Access, threads: int) -> None:
         chores = [asyncio.create_task(runner.maintain()), asyncio.create_task(connections.drop_stalled())]
         chores[0].add_done_callback(lambda _: runner.stopping.set())
         await standard.report(serving=True)
-        print(f"shard {settings.shard} of {settings.shards} listening on {address}", flush=True)
+        print(f"shard {config.shard} of {config.shards} listening on {address}", flush=True)
         await runner.stopping.wait()
         await standard.report(serving=False)
         await server.stop(_GRACE_SECONDS)

@@ -7,7 +7,7 @@ import pytest
 
 import pserver
 from pserver.launch.processes import PSERVER
-from pserver.shard.config import Settings
+from pserver.shard.config import Config
 from pserver.shard.core.shard import ShardCore
 from pserver.shard.net import connections
 from pserver.shard.net.runner import Runner
@@ -110,7 +110,7 @@ def test_the_default_follows_the_containers_limit(tmp_path, line, file):
 
 def test_shards_on_one_host_share_its_cores(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12), raising=False)
-    counts = [Settings(0, shards, "127.0.0.1:0").kernel_threads(loopback=True) for shards in (1, 2, 20)]
+    counts = [Config(0, shards, "127.0.0.1:0").kernel_threads(loopback=True) for shards in (1, 2, 20)]
     assert counts == [6, 4, 1]
 
 
@@ -120,7 +120,7 @@ async def test_transfers_are_bounded_together_and_a_stalled_one_is_dropped(monke
 
     async def stall():
         with pool.open() as connection:
-            connection.hold(8 << 20, waiting=True)
+            connection.account(8 << 20, waiting=True)
             holding.set()
             await asyncio.sleep(60)
 

@@ -19,7 +19,7 @@ from pserver_proto.wire.payload import values_of
 from pserver_trainer.checkpoint.loading import load
 from pserver_trainer.checkpoint.manifest import read_manifest
 from pserver_trainer.checkpoint.saving import save
-from pserver_trainer.protocol.session import Parts, Seat
+from pserver_trainer.protocol.session import Seat, ShardedWrite
 from pserver_trainer.protocol.shards import Message
 from pserver_trainer.protocol.tables import open_table
 
@@ -43,7 +43,7 @@ def _parts(world, values, mark=0):
             data += np.int64(shard).tobytes() + row.tobytes()
         rows.append(listed)
         payloads.append(np.frombuffer(data, np.uint8).copy())
-    return Parts(rows, payloads, 4096, mark)
+    return ShardedWrite(rows, payloads, 4096, mark)
 
 
 def _create(world, session, names=("ledger", "counter")):
@@ -207,7 +207,7 @@ def training(world, folders):
         manifest = read_manifest(folders.scratch)
         for table in manifest.tables:
             if table.spec.name == "ledger":
-                rows = [load_file(folders.scratch / part.file)["values"] for part in table.parts]
+                rows = [load_file(folders.scratch / part.file)["values"] for part in table.row_files]
                 saved.append((manifest.step, _one(np.concatenate(rows)).reshape(STEPS, RANKS)))
 
     saved = []

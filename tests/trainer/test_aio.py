@@ -198,11 +198,13 @@ async def test_an_exception_ends_a_step_that_is_waiting_and_stays_in_the_job(sha
 
 
 async def test_a_cancelled_connect_leaves_no_connection(shared_cluster, monkeypatch):
-    from pserver_trainer import connect as connecting
+    from pserver_trainer import aio
 
-    addresses, made, connect = shared_cluster(2), [], connecting.connect
-    monkeypatch.setattr(connecting, "connect", lambda *args: (made.append(connect(*args)), made[0])[1])
-    with held(connecting, "connect") as began:
+    addresses, made = shared_cluster(2), []
+    monkeypatch.setattr(
+        aio, "connect_blocking", lambda *args: (made.append(pserver.connect(*args)), made[0])[1]
+    )
+    with held(aio, "connect_blocking") as began:
         task = asyncio.create_task(pserver.aio.connect(addresses))
         await until(lambda: began)
         await cancel(task)

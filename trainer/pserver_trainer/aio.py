@@ -14,8 +14,8 @@ from pserver_proto.errors import PServerError
 from pserver_proto.tables.initializers import Initializer
 from pserver_proto.tables.optimizers import Optimizer
 
-from . import connect as connecting
 from .background import in_background
+from .connect import connect as connect_blocking
 from .protocol.session import Mode
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ _READERS = 8
 
 async def connect(addresses: str | Iterable[str] | None = None, **options: Any) -> "Client":
     """As `pserver.connect`, with the same keywords."""
-    connected = in_background(lambda: connecting.connect(addresses, **options), "pserver-connect")
+    connected = in_background(lambda: connect_blocking(addresses, **options), "pserver-connect")
     try:
         return Client(await asyncio.wrap_future(connected))
     except asyncio.CancelledError:

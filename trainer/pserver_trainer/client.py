@@ -23,7 +23,7 @@ from pserver_proto.wire.payload import HALVES, number_of
 from .batches.pulls import pull
 from .batches.pushes import cut_gradients
 from .batches.routing import Router
-from .protocol.session import Mode, Parts, Session
+from .protocol.session import Mode, Session, ShardedWrite
 from .protocol.shards import Op
 from .protocol.tables import drop_table, open_table
 from .table import Table
@@ -145,7 +145,7 @@ class Client:
         With `clip_norm`, the merged gradients are scaled down together until their norm is at most that.
         """
 
-        def build(allocate: Allocator) -> Parts:
+        def build(allocate: Allocator) -> ShardedWrite:
             routers = self._routers(gradients)
             if len({router.spec.name for router in routers}) < len(routers):
                 raise ValueError("two handles on one table are in one push; add their gradients with add_n")
@@ -161,7 +161,7 @@ class Client:
 
         self._write(build)
 
-    def _write(self, build: Callable[[Allocator], Parts], *, assign: bool = False) -> None:
+    def _write(self, build: Callable[[Allocator], ShardedWrite], *, assign: bool = False) -> None:
         self._alone(lambda allocate: self._session.write(lambda: build(allocate), assign=assign))
 
     def _alone(self, start: Callable[[Allocator], Op[T]]) -> T:

@@ -89,7 +89,7 @@ class Table:
             cursor = 0
             while True:
                 messages = shards.each(
-                    [shard], scan=pb.Scan(table=self.name, cursor=cursor, layout=self._router.layout)
+                    [shard], scan=pb.Scan(table=self.name, cursor=cursor, layout=self._router.spec_hash)
                 )
                 reply, payload = run(lambda _: shards.ask(messages))[shard]  # noqa: B023
                 records = decode_records(reply.records, payload)

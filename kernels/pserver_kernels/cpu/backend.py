@@ -10,7 +10,7 @@ from ..backend import RowStore
 from ..rules import RowFormat
 from . import ids as id_kernels
 from . import sums
-from .blocks import ONE_BLOCK, gather, layout_of
+from .blocks import ONE_BLOCK, block_table_of, gather
 
 
 class CpuBackend:
@@ -23,7 +23,7 @@ class CpuBackend:
     def take(self, values: HostArray, index: Indices) -> HostArray:
         out = np.empty((len(index), values.shape[1]), values.dtype)
         if out.size:
-            gather(layout_of([values], ONE_BLOCK, out[0].nbytes), 0, index, out.view(np.uint8))
+            gather(block_table_of([values], ONE_BLOCK, out[0].nbytes), 0, index, out.view(np.uint8))
         return out
 
     def merge(self, ids: Indices, values: HostArray) -> tuple[Indices, HostArray]:
@@ -32,8 +32,8 @@ class CpuBackend:
         rank = np.empty_like(order)
         rank[order] = np.arange(len(order))
         out = np.empty((len(unique), values.shape[1]), values.dtype)
-        layout = layout_of([out], ONE_BLOCK, values.shape[1] * values.itemsize)
-        sums.accumulate(layout, rank[inverse], first, values)
+        block_table = block_table_of([out], ONE_BLOCK, values.shape[1] * values.itemsize)
+        sums.accumulate(block_table, rank[inverse], first, values)
         return unique[order], out
 
     def split(self, ids: Indices, starts: Indices) -> tuple[Indices, Indices]:

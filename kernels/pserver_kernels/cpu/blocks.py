@@ -1,7 +1,8 @@
 """Rows kept in separate blocks of memory, and the kernels that move them.
 
 Slot `s` is row `s & (2**shift - 1)` of block `s >> shift`. A shard's table grows by blocks, and a trainer's
-batch has one block a shard, so the same kernels serve both. A layout is `[shift, row bytes, *block addresses]`.
+batch has one block per shard, so the same kernels serve both. Kernels find the rows through a block table, which is
+the array `[shift, row bytes, *block addresses]`.
 """
 
 import contextlib
@@ -26,8 +27,8 @@ _HUGE_PAGE = 2 << 20
 _SHORT_ROW_BYTES, _PREFETCH_BYTES = 256, 1024
 
 
-def layout_of(blocks: Sequence[HostArray], shift: int, row_bytes: int) -> Indices:
-    """The caller keeps `blocks` alive for as long as it uses the layout."""
+def block_table_of(blocks: Sequence[HostArray], shift: int, row_bytes: int) -> Indices:
+    """The caller keeps `blocks` alive for as long as it uses the block table."""
     return np.array([shift, row_bytes, *map(address_of, blocks)], np.int64)
 
 
@@ -60,38 +61,38 @@ class Blocks:
         else:
             self._shift, self._blocks = ONE_BLOCK, [lasting_bytes(capacity * row_bytes)]
         self.capacity = capacity or 0
-        self.layout = layout_of(self._blocks, self._shift, row_bytes)
+        self.block_table = block_table_of(self._blocks, self._shift, row_bytes)
 
     def reserve(self, capacity: int) -> None:
         while self.capacity < capacity:
             self._blocks.append(lasting_bytes(self._row_bytes << self._shift))
             self.capacity += 1 << self._shift
-            self.layout = layout_of(self._blocks, self._shift, self._row_bytes)
+            self.block_table = block_table_of(self._blocks, self._shift, self._row_bytes)
 
     def read(self, slots: Indices, out: HostArray, offset: int = 0) -> int:
         """Fill the matrix `out` from each slot's row, from `offset` bytes in. Skips and counts negative slots."""
-        return gather(self.layout, offset, slots, out.view(np.uint8)) if out.size else 0
+        return gather(self.block_table, offset, slots, out.view(np.uint8)) if out.size else 0
 
     def write(self, slots: Indices, values: HostArray, offset: int = 0) -> None:
         if values.size:
-            scatter(self.layout, offset, slots, values.view(np.uint8))
+            scatter(self.block_table, offset, slots, values.view(np.uint8))
 
 
 @helper
-def locate(layout: Indices, slot: int) -> int:
+def locate(block_table: Indices, slot: int) -> int:
     """The address of a slot's row."""
-    shift = layout[0]
-    return layout[np.uint64(2 + (slot >> shift))] + (slot & ((1 << shift) - 1)) * layout[1]  # type: ignore[no-any-return]
+    shift = block_table[0]
+    return block_table[np.uint64(2 + (slot >> shift))] + (slot & ((1 << shift) - 1)) * block_table[1]  # type: ignore[no-any-return]
 
 
 @helper
-def look_ahead(layout: Indices, slots: Indices, i: int, size: int, offset: int = 0) -> None:
+def look_ahead(block_table: Indices, slots: Indices, i: int, size: int, offset: int = 0) -> None:
     """Prefetch `size` bytes of the row that the loop will reach soon."""
     ahead = i + (AHEAD if size <= _SHORT_ROW_BYTES else AHEAD // 3)
     if ahead < len(slots):
         slot = slots[np.uint64(ahead)]
         if slot >= 0:
-            start, wanted = locate(layout, slot) + offset, min(size, _PREFETCH_BYTES)
+            start, wanted = locate(block_table, slot) + offset, min(size, _PREFETCH_BYTES)
             for line in range(0, wanted, CACHE_LINE):
                 prefetch(start + line)
             prefetch(start + wanted - 1)
@@ -134,26 +135,26 @@ def for_short_rows(loop: Callable[..., T]) -> Callable[..., T]:
 
 
 @for_short_rows
-def _gather(size: int, layout: Indices, offset: int, slots: Indices, target: int) -> int:
+def _gather(size: int, block_table: Indices, offset: int, slots: Indices, target: int) -> int:
     skipped = 0
     for i in range(len(slots)):
-        look_ahead(layout, slots, i, size, offset)
+        look_ahead(block_table, slots, i, size, offset)
         if slots[i] >= 0:
-            copy_row(target + i * size, locate(layout, slots[i]) + offset, size)
+            copy_row(target + i * size, locate(block_table, slots[i]) + offset, size)
         else:
             skipped += 1
     return skipped
 
 
 @kernel(I64(reads(I64), I64, reads(I64), writes(types.uint8, 2)))
-def gather(layout: Indices, offset: int, slots: Indices, out: HostArray) -> int:
+def gather(block_table: Indices, offset: int, slots: Indices, out: HostArray) -> int:
     """Returns how many slots were negative, and so skipped."""
-    return _gather(out.shape[1], (layout, offset, slots, start_of(out)))
+    return _gather(out.shape[1], (block_table, offset, slots, start_of(out)))
 
 
 @kernel(NONE(reads(I64), I64, reads(I64), reads(types.uint8, 2)))
-def scatter(layout: Indices, offset: int, slots: Indices, values: HostArray) -> None:
+def scatter(block_table: Indices, offset: int, slots: Indices, values: HostArray) -> None:
     size, source = values.shape[1], start_of(values)
     for i in range(len(slots)):
-        look_ahead(layout, slots, i, size, offset)
-        copy_row(locate(layout, slots[i]) + offset, source + i * size, size)
+        look_ahead(block_table, slots, i, size, offset)
+        copy_row(locate(block_table, slots[i]) + offset, source + i * size, size)

@@ -52,7 +52,7 @@ class IdIndex:
     def find(self, ids: Indices) -> Indices:
         """Each id's slot, or -1."""
         slots = np.empty(len(ids), np.int64)
-        _find(self._segments, self._records.layout, ids, slots)
+        _find(self._segments, self._records.block_table, ids, slots)
         return slots
 
     def add(self, ids: Indices) -> Indices:

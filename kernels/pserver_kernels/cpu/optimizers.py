@@ -9,13 +9,13 @@ from ..arrays import HostArray, Indices
 from ..rules import Coefficients, Rule
 from .blocks import locate, look_ahead, start_of
 from .jit import FLOATS, I64, NONE, kernel, reads
-from .simd import Lanes, pointer, row_loop
+from .simd import Simd, pointer, row_loop
 
 
-def _rule(formula: Callable[..., list[Lanes]]) -> Any:
+def _rule(formula: Callable[..., list[Simd]]) -> Any:
     """A row loop that decays the row and scales the gradient before it applies `formula`."""
 
-    def prepared(numbers: list[Any], p: Lanes, *rest: Lanes) -> list[Lanes]:
+    def prepared(numbers: list[Any], p: Simd, *rest: Simd) -> list[Simd]:
         c: Any = Coefficients(*numbers[:-1])
         return formula(c, numbers[-1], p * c.keep, *rest[:-1], rest[-1] * c.scale)
 
@@ -23,36 +23,36 @@ def _rule(formula: Callable[..., list[Lanes]]) -> Any:
 
 
 @_rule
-def _sgd(c: Any, _: Lanes, p: Lanes, g: Lanes) -> list[Lanes]:
+def _sgd(c: Any, _: Simd, p: Simd, g: Simd) -> list[Simd]:
     return [p - c.rate * g]
 
 
 @_rule
-def _momentum(c: Any, _: Lanes, p: Lanes, u: Lanes, g: Lanes) -> list[Lanes]:
+def _momentum(c: Any, _: Simd, p: Simd, u: Simd, g: Simd) -> list[Simd]:
     u = c.beta1 * u + g
     return [p - c.rate * u, u]
 
 
 @_rule
-def _adagrad(c: Any, _: Lanes, p: Lanes, s: Lanes, g: Lanes) -> list[Lanes]:
+def _adagrad(c: Any, _: Simd, p: Simd, s: Simd, g: Simd) -> list[Simd]:
     s = s + g * g
     return [p - c.rate * g / (s.sqrt() + c.eps), s]
 
 
 @_rule
-def _rowwise_adagrad(c: Any, denominator: Lanes, p: Lanes, g: Lanes) -> list[Lanes]:
+def _rowwise_adagrad(c: Any, denominator: Simd, p: Simd, g: Simd) -> list[Simd]:
     return [p - c.rate * g / denominator]
 
 
 @_rule
-def _adam(c: Any, _: Lanes, p: Lanes, m: Lanes, v: Lanes, g: Lanes) -> list[Lanes]:
+def _adam(c: Any, _: Simd, p: Simd, m: Simd, v: Simd, g: Simd) -> list[Simd]:
     m = c.beta1 * m + c.rest1 * g
     v = c.beta2 * v + c.rest2 * (g * g)
     return [p - c.rate * m / (v.sqrt() + c.eps), m, v]
 
 
 @_rule
-def _ftrl(c: Any, largest: Lanes, p: Lanes, n: Lanes, z: Lanes, g: Lanes) -> list[Lanes]:
+def _ftrl(c: Any, largest: Simd, p: Simd, n: Simd, z: Simd, g: Simd) -> list[Simd]:
     # An infinite n would make the next difference of roots NaN, so it stops at the largest finite number.
     grown = n + g * g
     grown = grown.if_at_most(largest, grown, largest)
@@ -67,17 +67,17 @@ _SGD, _MOMENTUM, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _FTRL = map(int, Rule)
 
 
 @kernel(*(NONE(reads(I64), reads(I64), reads(T, 2), I64, reads(T)) for T in FLOATS))
-def update(layout: Indices, slots: Indices, gradient: HostArray, rule: int, numbers: HostArray) -> None:
+def update(block_table: Indices, slots: Indices, gradient: HostArray, rule: int, numbers: HostArray) -> None:
     """Update each non-negative slot with its row of `gradient`. `numbers` are the Coefficients."""
     real, width, source, k = gradient.dtype.type, gradient.shape[1], start_of(gradient), numbers
     size = width * gradient.itemsize
     shared = (k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7], k[8], k[9])
     c = (*shared, np.finfo(real).max)
     for i in range(len(slots)):
-        look_ahead(layout, slots, i, layout[1])
+        look_ahead(block_table, slots, i, block_table[1])
         if slots[i] < 0:
             continue
-        p, g = locate(layout, slots[i]), source + i * size
+        p, g = locate(block_table, slots[i]), source + i * size
         if rule == _SGD:
             _sgd(c, width, (p, g))
         elif rule == _MOMENTUM:

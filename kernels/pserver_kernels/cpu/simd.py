@@ -17,50 +17,50 @@ _BYTE_POINTER = ir.IntType(8).as_pointer()
 _I32 = ir.IntType(32)
 
 
-class Lanes:
+class Simd:
     """A vector or a scalar in generated code. Arithmetic on it emits instructions."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
 
-    def _emit(self, operation: str, other: "Lanes") -> "Lanes":
-        return Lanes(self.builder, getattr(self.builder, operation)(self.value, other.value))
+    def _emit(self, operation: str, other: "Simd") -> "Simd":
+        return Simd(self.builder, getattr(self.builder, operation)(self.value, other.value))
 
-    def _call(self, name: str, *others: "Lanes") -> "Lanes":
+    def _call(self, name: str, *others: "Simd") -> "Simd":
         kind, operands = self.value.type, [self.value, *(other.value for other in others)]
         vector = isinstance(kind, ir.VectorType)
         suffix = f"v{kind.count}{kind.element.intrinsic_name}" if vector else kind.intrinsic_name
         signature = ir.FunctionType(kind, [kind] * len(operands))
         function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}.{suffix}")
-        return Lanes(self.builder, self.builder.call(function, operands))
+        return Simd(self.builder, self.builder.call(function, operands))
 
-    def __add__(self, other: "Lanes") -> "Lanes":
+    def __add__(self, other: "Simd") -> "Simd":
         return self._emit("fadd", other)
 
-    def __sub__(self, other: "Lanes") -> "Lanes":
+    def __sub__(self, other: "Simd") -> "Simd":
         return self._emit("fsub", other)
 
-    def __mul__(self, other: "Lanes") -> "Lanes":
+    def __mul__(self, other: "Simd") -> "Simd":
         return self._emit("fmul", other)
 
-    def __truediv__(self, other: "Lanes") -> "Lanes":
+    def __truediv__(self, other: "Simd") -> "Simd":
         return self._emit("fdiv", other)
 
-    def __abs__(self) -> "Lanes":
+    def __abs__(self) -> "Simd":
         return self._call("fabs")
 
-    def sqrt(self) -> "Lanes":
+    def sqrt(self) -> "Simd":
         return self._call("sqrt")
 
-    def with_sign_of(self, other: "Lanes") -> "Lanes":
+    def with_sign_of(self, other: "Simd") -> "Simd":
         return self._call("copysign", other)
 
-    def constant(self, number: float) -> "Lanes":
-        return Lanes(self.builder, ir.Constant(self.value.type, number))
+    def constant(self, number: float) -> "Simd":
+        return Simd(self.builder, ir.Constant(self.value.type, number))
 
-    def if_at_most(self, limit: "Lanes", then: "Lanes", otherwise: "Lanes") -> "Lanes":
+    def if_at_most(self, limit: "Simd", then: "Simd", otherwise: "Simd") -> "Simd":
         test = self.builder.fcmp_ordered("<=", self.value, limit.value)
-        return Lanes(self.builder, self.builder.select(test, then.value, otherwise.value))
+        return Simd(self.builder, self.builder.select(test, then.value, otherwise.value))
 
 
 def _splat(builder: Any, value: Any, kind: Any) -> Any:
@@ -70,7 +70,7 @@ def _splat(builder: Any, value: Any, kind: Any) -> Any:
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_I32, kind.count), 0))
 
 
-def row_loop(formula: Callable[..., Sequence[Lanes]]) -> Any:
+def row_loop(formula: Callable[..., Sequence[Simd]]) -> Any:
     """Make `loop(numbers, width, addresses)`, which kernels can call.
 
     `numbers` is a tuple of floats whose type is also that of the rows. `formula(numbers, *rows)` gets one
@@ -82,16 +82,16 @@ def row_loop(formula: Callable[..., Sequence[Lanes]]) -> Any:
         scalar, size = context.get_value_type(element), element.bitwidth // 8
         numbers, width = cgutils.unpack_tuple(builder, arguments[0]), arguments[1]
         rows = [builder.inttoptr(a, scalar.as_pointer()) for a in cgutils.unpack_tuple(builder, arguments[2])]
-        lanes = VECTOR_BITS // element.bitwidth
-        whole = builder.and_(width, width.type(-lanes))
+        per_vector = VECTOR_BITS // element.bitwidth
+        whole = builder.and_(width, width.type(-per_vector))
         for kind, start, stop, step in (
-            (ir.VectorType(scalar, lanes), width.type(0), whole, lanes),
+            (ir.VectorType(scalar, per_vector), width.type(0), whole, per_vector),
             (scalar, whole, width, 1),
         ):
-            constants = [Lanes(builder, _splat(builder, number, kind)) for number in numbers]
+            constants = [Simd(builder, _splat(builder, number, kind)) for number in numbers]
             with cgutils.for_range_slice(builder, start, stop, width.type(step)) as (column, _):
                 places = [builder.bitcast(builder.gep(row, [column]), kind.as_pointer()) for row in rows]
-                results = formula(constants, *(Lanes(builder, builder.load(p, align=size)) for p in places))
+                results = formula(constants, *(Simd(builder, builder.load(p, align=size)) for p in places))
                 for place, result in zip(places, results, strict=False):
                     builder.store(result.value, place, align=size)
                 latch_of = builder.basic_block

@@ -9,7 +9,7 @@ from ..arrays import DType, HostArray, Indices, as_real
 from ..backend import Contribution, Staged
 from ..rules import Coefficients, RowFormat
 from . import optimizers
-from .blocks import ONE_BLOCK, Blocks, layout_of
+from .blocks import ONE_BLOCK, Blocks, block_table_of
 from .first_values import fill_first_values
 from .sums import accumulate, peak
 from .threads import FairLock, spread
@@ -76,21 +76,27 @@ class CpuStore:
             largest = peak(gradient) if np.isfinite(largest) else largest
         return Staged(gradient, largest)
 
-    def update(self, slots: Indices, parts: Sequence[Contribution], coefficients: Coefficients) -> None:
-        layout, rule, numbers = self._blocks.layout, self._rule, _rounded(coefficients, self._format.dtype)
+    def update(
+        self, slots: Indices, contributions: Sequence[Contribution], coefficients: Coefficients
+    ) -> None:
+        block_table, rule, numbers = (
+            self._blocks.block_table,
+            self._rule,
+            _rounded(coefficients, self._format.dtype),
+        )
 
         def update(some: Indices, gradient: HostArray) -> None:
-            optimizers.update(layout, some, gradient, rule, numbers)
+            optimizers.update(block_table, some, gradient, rule, numbers)
 
-        spread(update, slots, self._sum(len(slots), parts), self._row_bytes, self._lock)
+        spread(update, slots, self._sum(len(slots), contributions), self._row_bytes, self._lock)
 
-    def _sum(self, count: int, parts: Sequence[Contribution]) -> HostArray:
-        if len(parts) == 1 and parts[0].positions is None:
-            return np.asarray(parts[0].gradient.values)
+    def _sum(self, count: int, contributions: Sequence[Contribution]) -> HostArray:
+        if len(contributions) == 1 and contributions[0].positions is None:
+            return np.asarray(contributions[0].gradient.values)
         total = np.empty((count, self._format.width), self._format.dtype)
-        layout, unseen = layout_of([total], ONE_BLOCK, self._state_offset), np.ones(count, np.bool_)
-        for gradient, positions in parts:
+        block_table, unseen = block_table_of([total], ONE_BLOCK, self._state_offset), np.ones(count, np.bool_)
+        for gradient, positions in contributions:
             places = np.arange(count) if positions is None else positions
-            accumulate(layout, places, unseen[places], gradient.values)
+            accumulate(block_table, places, unseen[places], gradient.values)
             unseen[places] = False
         return total

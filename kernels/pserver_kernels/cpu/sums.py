@@ -8,13 +8,13 @@ from numba import types
 from ..arrays import HostArray, Indices
 from .blocks import for_short_rows, locate, look_ahead, start_of
 from .jit import FLOATS, I64, NONE, kernel, reads, writes
-from .simd import Lanes, itemsize_of, pointer, prefetch, row_loop
+from .simd import Simd, itemsize_of, pointer, prefetch, row_loop
 
 _STREAM_AHEAD = 4096
 """The processor's own prefetching stops at the end of each page."""
 
 
-def _add(numbers: list[Lanes], total: Lanes, row: Lanes) -> list[Lanes]:
+def _add(numbers: list[Simd], total: Simd, row: Simd) -> list[Simd]:
     """`total += factor * row`, or `total = factor * row` where the row is the first of its sum."""
     factor, first = numbers
     term = factor * row
@@ -25,22 +25,22 @@ _add_row = row_loop(_add)
 
 
 @for_short_rows
-def _accumulate(size: int, layout: Indices, slots: Indices, first: HostArray, values: HostArray) -> None:
+def _accumulate(size: int, block_table: Indices, slots: Indices, first: HostArray, values: HostArray) -> None:
     real, width, source = values.dtype.type, size // itemsize_of(values), start_of(values)
     for i in range(len(slots)):
-        look_ahead(layout, slots, i, size)
+        look_ahead(block_table, slots, i, size)
         prefetch(source + i * size + _STREAM_AHEAD)
-        _add_row((real(1), real(first[i])), width, (locate(layout, slots[i]), source + i * size))
+        _add_row((real(1), real(first[i])), width, (locate(block_table, slots[i]), source + i * size))
 
 
 @kernel(*(NONE(reads(I64), reads(I64), reads(types.boolean), reads(T, 2)) for T in FLOATS))
-def accumulate(layout: Indices, slots: Indices, first: HostArray, values: HostArray) -> None:
+def accumulate(block_table: Indices, slots: Indices, first: HostArray, values: HostArray) -> None:
     """Add each row of `values` to its slot, in order. A row that is marked `first` replaces what was there."""
-    _accumulate(values.shape[1] * values.itemsize, (layout, slots, first, values))
+    _accumulate(values.shape[1] * values.itemsize, (block_table, slots, first, values))
 
 
 @kernel(*(NONE(reads(I64), reads(I64), reads(I64), reads(T), writes(T, 2)) for T in FLOATS))
-def pool(layout: Indices, slots: Indices, bounds: Indices, factors: HostArray, out: HostArray) -> None:
+def pool(block_table: Indices, slots: Indices, bounds: Indices, factors: HostArray, out: HostArray) -> None:
     """`out[bag]` is the sum of its slots' rows, each times its factor if there are factors."""
     real, width, target = out.dtype.type, out.shape[1], start_of(out)
     size = width * out.itemsize
@@ -49,16 +49,18 @@ def pool(layout: Indices, slots: Indices, bounds: Indices, factors: HostArray, o
             for column in range(width):
                 out[bag, column] = 0
         for i in range(bounds[bag], bounds[bag + 1]):
-            look_ahead(layout, slots, i, size)
+            look_ahead(block_table, slots, i, size)
             factor = factors[i] if len(factors) else real(1)
-            _add_row((factor, real(i == bounds[bag])), width, (target + bag * size, locate(layout, slots[i])))
+            _add_row(
+                (factor, real(i == bounds[bag])), width, (target + bag * size, locate(block_table, slots[i]))
+            )
 
 
 @kernel(
     *(NONE(reads(I64), reads(I64), reads(types.boolean), reads(I64), reads(T), reads(T, 2)) for T in FLOATS)
 )
 def unpool(
-    layout: Indices,
+    block_table: Indices,
     slots: Indices,
     first: HostArray,
     bounds: Indices,
@@ -70,9 +72,9 @@ def unpool(
     size = width * upstream.itemsize
     for bag in range(len(upstream)):
         for i in range(bounds[bag], bounds[bag + 1]):
-            look_ahead(layout, slots, i, size)
+            look_ahead(block_table, slots, i, size)
             factor = factors[i] if len(factors) else real(1)
-            _add_row((factor, real(first[i])), width, (locate(layout, slots[i]), source + bag * size))
+            _add_row((factor, real(first[i])), width, (locate(block_table, slots[i]), source + bag * size))
 
 
 @kernel(types.float64(I64, I64, I64))
@@ -96,11 +98,11 @@ def peak(values: HostArray) -> float:
 
 
 @kernel(*(types.float64(reads(I64), reads(I64), I64, I64, T) for T in FLOATS))
-def sum_squares(layout: Indices, slots: Indices, width: int, step: int, like: Any) -> float:
+def sum_squares(block_table: Indices, slots: Indices, width: int, step: int, like: Any) -> float:
     """The float64 sum, in the slots' order, of the squares of every `step`-th of `width` numbers of a row."""
     total = 0.0
     for i in range(len(slots)):
-        row, squares = pointer(locate(layout, slots[i]), type(like)), 0.0
+        row, squares = pointer(locate(block_table, slots[i]), type(like)), 0.0
         for column in range(0, width, step):
             squares += float(np.float64(row[column]) * np.float64(row[column]))
         total += squares

@@ -21,7 +21,7 @@ PIECE_BYTES = (4 << 20) - _SPARE_BYTES
 """CuPy rounds pinned buffers up to a power of two."""
 
 
-class Lane:
+class StagingStream:
     """A stream, with a pinned buffer and a device buffer of the same layout."""
 
     def __init__(self, device: Device, size: int) -> None:
@@ -72,12 +72,12 @@ class Lane:
 
 
 class Pipeline:
-    """Two lanes, which one thread uses at a time."""
+    """Two staging streams, which one thread uses at a time."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
         self._lock = threading.Lock()
-        self._lanes: list[Lane] = []
+        self._staging: list[StagingStream] = []
         self._piece_bytes = 0
 
     def prepare(self, row_bytes: int) -> None:
@@ -86,22 +86,22 @@ class Pipeline:
         self._device.use()
         with self._lock:
             if size > self._piece_bytes:
-                self._lanes = [Lane(self._device, size + _SPARE_BYTES) for _ in range(2)]
+                self._staging = [StagingStream(self._device, size + _SPARE_BYTES) for _ in range(2)]
                 self._piece_bytes = size
 
-    def run(self, rows: int, row_bytes: int, queue: Callable[[Lane, slice], None]) -> None:
-        """Call `queue(lane, piece)` for each piece of `range(rows)`, and wait for all that it queued.
+    def run(self, rows: int, row_bytes: int, queue: Callable[[StagingStream, slice], None]) -> None:
+        """Call `queue(staging, piece)` for each piece of `range(rows)`, and wait for all that it queued.
 
-        It may take `row_bytes` a row from the lane, and no empty array. Pieces may run at the same time.
+        It may take `row_bytes` a row from the staging, and no empty array. Pieces may run at the same time.
         """
         self._device.use()
         with self._lock:
             step = max(1, self._piece_bytes // row_bytes)
             try:
-                for lane, start in zip(itertools.cycle(self._lanes), range(0, rows, step)):
-                    lane.finish()
-                    with lane.stream:
-                        queue(lane, slice(start, min(start + step, rows)))
+                for staging, start in zip(itertools.cycle(self._staging), range(0, rows, step)):
+                    staging.finish()
+                    with staging.stream:
+                        queue(staging, slice(start, min(start + step, rows)))
             finally:
-                for lane in self._lanes:
-                    lane.finish()
+                for staging in self._staging:
+                    staging.finish()

@@ -32,7 +32,7 @@ class Terms(NamedTuple):
     """Slot i sums the rows at `addresses[bounds[i]:bounds[i + 1]]`, which are tagged too."""
 
     @classmethod
-    def one_row_a_slot(cls, gradient: Array, slots: Array) -> "Terms":
+    def one_row_per_slot(cls, gradient: Array, slots: Array) -> "Terms":
         # The kernel does not read the last two, so any array will do.
         return cls(tagged_address(gradient), slots, slots)
 

@@ -9,7 +9,7 @@ from ..backend import Contribution, Staged
 from ..rules import Coefficients, RowFormat
 from . import flat
 from .device import PACK_BYTES, Device
-from .pipeline import Lane, Pipeline
+from .pipeline import Pipeline, StagingStream
 from .rows import Plane, Rows, Terms, tagged_address
 
 _INDEX_BYTES = 8
@@ -39,26 +39,26 @@ class CudaStore:
         self._rows.reserve(capacity)
 
     def initialize(self, slots: Indices, ids: Indices) -> None:
-        def queue(lane: Lane, piece: slice) -> None:
-            self._rows.initialize(lane.send(slots[piece]), lane.send(ids[piece]))
+        def queue(staging: StagingStream, piece: slice) -> None:
+            self._rows.initialize(staging.send(slots[piece]), staging.send(ids[piece]))
 
         self._pipeline.run(len(slots), 2 * _INDEX_BYTES, queue)
 
     def gather(self, slots: Indices, ids: Indices, out: HostArray) -> None:
-        def queue(lane: Lane, piece: slice) -> None:
-            chosen, rows = lane.send(slots[piece]), lane.blank(out[piece])
+        def queue(staging: StagingStream, piece: slice) -> None:
+            chosen, rows = staging.send(slots[piece]), staging.blank(out[piece])
             self._rows.values.read(chosen, rows)
             if slots[piece].min() < 0:
-                self._rows.draw_unseen(chosen, lane.send(ids[piece]), rows)
-            lane.receive(rows, out[piece])
+                self._rows.draw_unseen(chosen, staging.send(ids[piece]), rows)
+            staging.receive(rows, out[piece])
 
         self._pipeline.run(len(slots), 2 * _INDEX_BYTES + out[:1].nbytes, queue)
 
     def read_state(self, slots: Indices, out: HostArray) -> None:
-        def queue(lane: Lane, piece: slice) -> None:
-            rows = lane.blank(out[piece])
-            self._rows.state.read(lane.send(slots[piece]), rows)
-            lane.receive(rows, out[piece])
+        def queue(staging: StagingStream, piece: slice) -> None:
+            rows = staging.blank(out[piece])
+            self._rows.state.read(staging.send(slots[piece]), rows)
+            staging.receive(rows, out[piece])
 
         if out.size:
             self._pipeline.run(len(slots), _INDEX_BYTES + out[0].nbytes, queue)
@@ -69,8 +69,8 @@ class CudaStore:
             self._write(self._rows.state, slots, state)
 
     def _write(self, plane: Plane, slots: Indices, rows: HostArray) -> None:
-        def queue(lane: Lane, piece: slice) -> None:
-            plane.write(lane.send(slots[piece]), lane.send(rows[piece]))
+        def queue(staging: StagingStream, piece: slice) -> None:
+            plane.write(staging.send(slots[piece]), staging.send(rows[piece]))
 
         if rows.size:
             self._pipeline.run(len(slots), _INDEX_BYTES + rows[0].nbytes, queue)
@@ -85,12 +85,12 @@ class CudaStore:
         pack = PACK_BYTES // source.itemsize
         found: list[HostArray] = []
 
-        def queue(lane: Lane, packs: slice) -> None:
+        def queue(staging: StagingStream, packs: slice) -> None:
             piece = slice(packs.start * pack, packs.stop * pack)
             found.append(flat.empty_bins(source.dtype))
-            bins = lane.send(found[-1])
-            flat.raise_bins(self._device, lane.send(source[piece], target[piece]), bins)
-            lane.receive(bins, found[-1])
+            bins = staging.send(found[-1])
+            flat.raise_bins(self._device, staging.send(source[piece], target[piece]), bins)
+            staging.receive(bins, found[-1])
 
         self._staging.run(-(-source.size // pack), PACK_BYTES, queue)
         bins = np.concatenate(found)
@@ -99,37 +99,41 @@ class CudaStore:
             peak = flat.largest(bins[:, 0])
         return Staged(target.view(gradient.dtype).reshape(gradient.shape), peak)
 
-    def update(self, slots: Indices, parts: Sequence[Contribution], coefficients: Coefficients) -> None:
-        if len(parts) == 1 and parts[0].positions is None:
+    def update(
+        self, slots: Indices, contributions: Sequence[Contribution], coefficients: Coefficients
+    ) -> None:
+        if len(contributions) == 1 and contributions[0].positions is None:
 
-            def queue(lane: Lane, piece: slice) -> None:
-                chosen = lane.send(slots[piece])
-                terms = Terms.one_row_a_slot(parts[0].gradient.values[piece], chosen)
+            def queue(staging: StagingStream, piece: slice) -> None:
+                chosen = staging.send(slots[piece])
+                terms = Terms.one_row_per_slot(contributions[0].gradient.values[piece], chosen)
                 self._rows.update(chosen, terms, coefficients)
 
         else:
-            bounds, addresses = _list_terms(len(slots), parts, self._format.width)
+            bounds, addresses = _list_terms(len(slots), contributions, self._format.width)
 
-            def queue(lane: Lane, piece: slice) -> None:
+            def queue(staging: StagingStream, piece: slice) -> None:
                 ends = bounds[piece.start : piece.stop + 1]
-                terms = Terms(0, lane.send(ends - ends[0]), lane.send(addresses[ends[0] : ends[-1] + 1]))
-                self._rows.update(lane.send(slots[piece]), terms, coefficients)
+                terms = Terms(
+                    0, staging.send(ends - ends[0]), staging.send(addresses[ends[0] : ends[-1] + 1])
+                )
+                self._rows.update(staging.send(slots[piece]), terms, coefficients)
 
-        self._pipeline.run(len(slots), (2 + len(parts)) * _INDEX_BYTES, queue)
+        self._pipeline.run(len(slots), (2 + len(contributions)) * _INDEX_BYTES, queue)
 
 
-def _list_terms(count: int, parts: Sequence[Contribution], width: int) -> tuple[Indices, Indices]:
-    """Group the addresses of all gradient rows by slot, in the order of `parts`. See `Terms`.
+def _list_terms(count: int, contributions: Sequence[Contribution], width: int) -> tuple[Indices, Indices]:
+    """Group the addresses of all gradient rows by slot, in the order of `contributions`. See `Terms`.
 
     There is one spare address at the end, so that a piece can always send one more than it needs, never none.
     """
-    places = [slice(None) if positions is None else positions for _, positions in parts]
+    places = [slice(None) if positions is None else positions for _, positions in contributions]
     bounds = np.zeros(count + 1, np.int64)
     for positions in places:
         bounds[1:][positions] += 1
     np.cumsum(bounds, out=bounds)
     addresses, following = np.zeros(bounds[-1] + 1, np.int64), bounds[:-1].copy()
-    for (gradient, _), positions in zip(parts, places, strict=True):
+    for (gradient, _), positions in zip(contributions, places, strict=True):
         targets = following[positions]
         offsets = np.arange(len(targets)) * (width * gradient.values.itemsize)
         addresses[targets] = offsets + tagged_address(gradient.values)

@@ -12,23 +12,23 @@ from pserver_kernels.arrays import DType
 
 from ..tables.spec import TableSpec
 from ..wire.payload import IDS, Records
-from . import atomic_files as files
+from . import atomic_files
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _READERS = 2
-PART_BYTES = 8 << 20
+ROW_FILE_BYTES = 8 << 20
 """About how large a part, or a piece of a scan, is."""
 
 
-def write_part(path: Path, records: Records) -> str:
+def write_row_file(path: Path, records: Records) -> str:
     """Write and sync a part. Returns its checksum."""
     import safetensors.numpy
     import xxhash
 
     data = safetensors.numpy.save(records)
-    files.write_synced(path, [data])
+    atomic_files.write_synced(path, [data])
     return xxhash.xxh3_64_hexdigest(data)
 
 
@@ -45,7 +45,7 @@ def read_checked(path: Path, checksum: str) -> bytes:
     return data
 
 
-def read_part(path: Path, checksum: str) -> Records:
+def read_row_file(path: Path, checksum: str) -> Records:
     import safetensors.numpy
 
     try:

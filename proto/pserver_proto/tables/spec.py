@@ -110,7 +110,7 @@ class TableSpec:
             )
         return self.sections
 
-    def layout_key(self, shards: int) -> int:
+    def spec_hash(self, shards: int) -> int:
         """Stands for all that decides where a row goes and how its bytes are read. Logs hold it, so it is fixed."""
         facts = self.height, self.dim, self.dtype.name, self.placement, *self.section_heights(shards)
         return zlib.crc32(" ".join(map(str, facts)).encode()) | 1

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from pserver_kernels.arrays import address_of, aligned_bytes
 
 from .. import shard_pb2 as pb
-from .in_place import OPENING, PAYLOAD_TAG, seal
+from .in_place import OPENING, PAYLOAD_TAG, finish
 from .payload import EMPTY, Payload
 
 M = TypeVar("M", pb.Request, pb.Reply)
@@ -37,7 +37,7 @@ def frames(message: M, payload: Payload, chunk: int = CHUNK_BYTES) -> tuple[int,
     header = message.SerializeToString()
     if message.in_lane or not len(payload):
         return 1, iter((header,))
-    if whole := seal(payload, header):
+    if whole := finish(payload, header):
         return 1, iter((whole,))
     starts = range(0, len(payload), chunk)
     pieces = (payload.data[start : start + chunk] for start in starts)

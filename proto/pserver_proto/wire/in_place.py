@@ -60,7 +60,7 @@ def outgoing(size: int) -> Payload:
     return np.asarray(_Parcel(size)) if SMALLEST <= size <= LARGEST else aligned_bytes(size)
 
 
-def seal(payload: Payload, fields: bytes) -> bytes | None:
+def finish(payload: Payload, fields: bytes) -> bytes | None:
     """The whole message, if the payload is a parcel's and the serialized `fields` fit in it.
 
     Sealing it again changes the same object, so do that only once the last copy is answered or given up.

@@ -27,7 +27,7 @@ _ADD_SEALS, _GET_SEALS = 1033, 1034
 _SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW = 1, 2, 4
 
 
-class Lane:
+class SharedMemory:
     """The memory is unmapped when the last array on it is dropped."""
 
     def __init__(self, descriptor: int) -> None:
@@ -36,7 +36,7 @@ class Lane:
         self.replies: Payload = np.frombuffer(memory, np.uint8, HALF_BYTES, HALF_BYTES)
 
 
-def create_lane() -> tuple[Lane, pb.Lane] | None:
+def create_shared_memory() -> tuple[SharedMemory, pb.Lane] | None:
     """A lane, and how to find it. The caller closes that descriptor when the stream ends."""
     if sys.platform != "linux":
         return None
@@ -48,14 +48,14 @@ def create_lane() -> tuple[Lane, pb.Lane] | None:
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, 2 * HALF_BYTES)
         fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEAL)
-        return Lane(descriptor), pb.Lane(pid=os.getpid(), descriptor=descriptor, name=name)
+        return SharedMemory(descriptor), pb.Lane(pid=os.getpid(), descriptor=descriptor, name=name)
     except (OSError, AttributeError):
         if descriptor >= 0:
             os.close(descriptor)
         return None
 
 
-def find_lane(offer: pb.Lane) -> Lane | None:
+def find_shared_memory(offer: pb.Lane) -> SharedMemory | None:
     """The offered lane, or None if the shard is on another host, in another container or another user's."""
     path, target = f"/proc/{offer.pid}/fd/{offer.descriptor}", f"/memfd:{offer.name} (deleted)"
     try:
@@ -66,7 +66,9 @@ def find_lane(offer: pb.Lane) -> Lane | None:
         try:
             sealed = fcntl.fcntl(descriptor, _GET_SEALS) & _SEAL_SHRINK
             return (
-                Lane(descriptor) if sealed and os.readlink(f"/proc/self/fd/{descriptor}") == target else None
+                SharedMemory(descriptor)
+                if sealed and os.readlink(f"/proc/self/fd/{descriptor}") == target
+                else None
             )
         finally:
             os.close(descriptor)

@@ -19,7 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from pserver.models.readers.click_headers import find_features, find_labelled
-from pserver.models.readers.delimited import Layout, Row, clean, problem
+from pserver.models.readers.delimited import Dialect, Row, clean, problem
 
 _LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y")
 _NUMERIC_NAME = re.compile(r"(i|int|integer|dense|num)[ _]?(feature[ _]?)?\d+")
@@ -49,17 +49,17 @@ class ClickFile:
         labels = _LABEL_NAMES if label is None else (clean(label).casefold(),)
         floats: list[str] = []
         if _is_parquet(path):
-            self._layout = None
+            self._dialect = None
             with self._open_parquet() as file:
                 schema = file.schema_arrow
             self.names = [clean(name).casefold() for name in schema.names]
             floats = [n for n, t in zip(self.names, schema.types, strict=True) if pa.types.is_floating(t)]
         elif features is None:
-            self._layout, self.names = find_labelled(path, labels, named=label is not None)
+            self._dialect, self.names = find_labelled(path, labels, named=label is not None)
         else:
-            self._layout, self.names = find_features(path, features)
-        self.separator = self._layout.separator if self._layout else None
-        self.has_header = self._layout is None or self._layout.header is not None
+            self._dialect, self.names = find_features(path, features)
+        self.separator = self._dialect.separator if self._dialect else None
+        self.has_header = self._dialect is None or self._dialect.header is not None
         self._check_names()
         self.label = self._only_label(labels) if features is None else self._optional_label(labels, features)
         self.features = (
@@ -73,14 +73,14 @@ class ClickFile:
             return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
 
     def problem(self, origin: int, cause: str) -> ValueError:
-        if self._layout is None:
+        if self._dialect is None:
             return ValueError(f"{self.path}, row {origin}: {cause}")
         return problem(self.path, origin, cause)
 
     def blocks(self) -> Iterator[Block]:
         """Yield every row that is not empty. A file with none is refused."""
         rows = 0
-        for block in self._parquet_blocks() if self._layout is None else self._text_blocks(self._layout):
+        for block in self._parquet_blocks() if self._dialect is None else self._text_blocks(self._dialect):
             if len(block.origins):
                 rows += len(block.origins)
                 yield block
@@ -88,9 +88,9 @@ class ClickFile:
             raise ValueError(f"{self.path}: found a header and no rows")
 
     def _bad_columns(self, cause: str) -> ValueError:
-        if self._layout is None:
+        if self._dialect is None:
             return ValueError(f"{self.path}: {cause}")
-        return self.problem(self._layout.first.line, cause)
+        return self.problem(self._dialect.first.line, cause)
 
     def _check_names(self) -> None:
         if "" in self.names:
@@ -113,12 +113,12 @@ class ClickFile:
         others = set(self.names) - set(features)
         return next((name for name in (*labels, *_LABEL_NAMES) if name in others), labels[0])
 
-    def _text_blocks(self, layout: Layout) -> Iterator[Block]:
-        for line, lines, rest in layout.blocks():
-            block = self._plain_block(layout, line, lines)
-            yield block or self._block_of(layout, list(layout.parse(line, lines, rest)))
+    def _text_blocks(self, dialect: Dialect) -> Iterator[Block]:
+        for line, lines, rest in dialect.blocks():
+            block = self._plain_block(dialect, line, lines)
+            yield block or self._block_of(dialect, list(dialect.parse(line, lines, rest)))
 
-    def _plain_block(self, layout: Layout, line: int, lines: list[str]) -> Block | None:
+    def _plain_block(self, dialect: Dialect, line: int, lines: list[str]) -> Block | None:
         """Parse at Arrow's speed, if each line is a full row and has no quotes."""
         text = "".join(lines)
         if '"' in text or "\0" in text:
@@ -127,7 +127,7 @@ class ClickFile:
             table = pyarrow.csv.read_csv(
                 pa.BufferReader(text.encode()),
                 pyarrow.csv.ReadOptions(column_names=self.names, use_threads=False, block_size=1 << 26),
-                pyarrow.csv.ParseOptions(delimiter=layout.separator, quote_char=False),
+                pyarrow.csv.ParseOptions(delimiter=dialect.separator, quote_char=False),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.names, pa.string())),
             )
         except (pa.ArrowInvalid, UnicodeEncodeError):
@@ -136,12 +136,12 @@ class ClickFile:
             return None
         return Block(table, np.arange(line, line + len(lines)))
 
-    def _block_of(self, layout: Layout, rows: list[Row]) -> Block:
+    def _block_of(self, dialect: Dialect, rows: list[Row]) -> Block:
         width = len(self.names)
         for line, cells in rows:
             if len(cells) < width or any(cells[width:]):
-                cause = f"found {len(cells)} field(s) between {layout.separated_by}, expected {width}"
-                raise self.problem(line, f"{cause} as on line {layout.first.line}")
+                cause = f"found {len(cells)} field(s) between {dialect.separated_by}, expected {width}"
+                raise self.problem(line, f"{cause} as on line {dialect.first.line}")
         columns = [pa.array([row.cells[i] for row in rows], pa.string()) for i in range(width)]
         return Block(pa.table(columns, names=self.names), np.array([row.line for row in rows], np.int64))
 

@@ -29,7 +29,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class Dialect:
     path: Path
     separator: str
     header: list[str] | None  # in lower case
@@ -85,9 +85,9 @@ def trimmed(cells: list[str]) -> list[str]:
     return cells[: max((i + 1 for i, cell in enumerate(cells) if cell), default=0)]
 
 
-def find_layout(
+def find_dialect(
     path: Path, is_header: Callable[[list[str]], bool], is_data: Callable[[list[str]], bool], expected: str
-) -> Layout:
+) -> Dialect:
     """Find the separator, and the first row that is a header or data. Only a header may have a title."""
     with _open_text(path) as file:
         opening = list(itertools.islice(itertools.dropwhile(_blank, enumerate(file, 1)), _OPENING_LINES))
@@ -95,7 +95,7 @@ def find_layout(
         raise ValueError(f"{path}: the file has no rows, expected {expected}")
     start, lines = opening[0][0], [text for _, text in opening]
 
-    found: list[tuple[tuple[bool, int], Layout]] = []
+    found: list[tuple[tuple[bool, int], Dialect]] = []
     errors: list[ValueError] = []
     for separator in _SEPARATORS:
         rows: list[Row] = []
@@ -106,9 +106,9 @@ def find_layout(
         for row in rows:
             names = [cell.casefold() for cell in trimmed(row.cells)]
             if is_header(names) or is_data(row.cells):
-                layout = Layout(path, separator, names if is_header(names) else None, row)
+                dialect = Dialect(path, separator, names if is_header(names) else None, row)
                 fitting = sum(is_data(other.cells) or len(other.cells) == len(row.cells) for other in rows)
-                found.append(((layout.header is not None, fitting), layout))
+                found.append(((dialect.header is not None, fitting), dialect))
                 break
 
     # `max` keeps the first of equals: a value holds a comma more often than a tab or a semicolon.

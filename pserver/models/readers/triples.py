@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from pserver.models.readers.delimited import Layout, find_layout, problem, trimmed
+from pserver.models.readers.delimited import Dialect, find_dialect, problem, trimmed
 from pserver.models.recipe import digest
 
 Triples = NDArray[np.int64]  # (n, 3): head, relation, tail
@@ -52,10 +52,10 @@ class Graph:
 
 
 def read_graph(folder: Path) -> Graph:
-    layouts = [find_layout(_find(folder, split), _is_header, _is_triple, _EXPECTED) for split in _SPLITS]
-    _refuse_unclear_order(layouts)
-    splits = [_read(layout) for layout in layouts]
-    _refuse_unknown_headers(layouts, splits)
+    dialects = [find_dialect(_find(folder, split), _is_header, _is_triple, _EXPECTED) for split in _SPLITS]
+    _refuse_unclear_order(dialects)
+    splits = [_read(dialect) for dialect in dialects]
+    _refuse_unknown_headers(dialects, splits)
     entities = sorted({name for split in splits for head, _, tail in split for name in (head, tail)})
     relations = sorted({relation for split in splits for _, relation, _ in split})
     entity = {name: i for i, name in enumerate(entities)}
@@ -64,9 +64,11 @@ def read_graph(folder: Path) -> Graph:
     return Graph(entities, relations, *numbered)
 
 
-def _refuse_unclear_order(layouts: list[Layout]) -> None:
-    bare = [layout for layout in layouts if layout.header is None]
-    reordered = [each for each in layouts if each.header is not None and _positions(each.header) != [0, 1, 2]]
+def _refuse_unclear_order(dialects: list[Dialect]) -> None:
+    bare = [dialect for dialect in dialects if dialect.header is None]
+    reordered = [
+        each for each in dialects if each.header is not None and _positions(each.header) != [0, 1, 2]
+    ]
     if bare and reordered:
         raise ValueError(
             f"{bare[0].path} has no header, and {reordered[0].path.name} has the columns {reordered[0].header}, "
@@ -100,36 +102,36 @@ def _is_triple(cells: list[str]) -> bool:
     return len(trimmed(cells)) == 3
 
 
-def _read(layout: Layout) -> list[Names]:
-    if layout.header is not None and len(layout.header) > 3:
-        cause = f"found the columns {layout.header}, expected only a head, a relation and a tail"
-        raise problem(layout.path, layout.first.line, cause)
-    order = [0, 1, 2] if layout.header is None else _positions(layout.header)
+def _read(dialect: Dialect) -> list[Names]:
+    if dialect.header is not None and len(dialect.header) > 3:
+        cause = f"found the columns {dialect.header}, expected only a head, a relation and a tail"
+        raise problem(dialect.path, dialect.first.line, cause)
+    order = [0, 1, 2] if dialect.header is None else _positions(dialect.header)
     triples = []
-    for line, cells in layout.rows():
+    for line, cells in dialect.rows():
         names = cells if len(cells) == 3 else trimmed(cells)
         if len(names) != 3 or not all(names):
             cause = (
-                f"found {cells}, expected a head, a relation and a tail separated by {layout.separated_by}"
+                f"found {cells}, expected a head, a relation and a tail separated by {dialect.separated_by}"
             )
-            raise problem(layout.path, line, cause)
+            raise problem(dialect.path, line, cause)
         if any("\n" in name for name in names):
-            raise problem(layout.path, line, "found a line break in a name; is a closing quote missing?")
+            raise problem(dialect.path, line, "found a line break in a name; is a closing quote missing?")
         if _COLUMNS[0].fullmatch(names[order[0]].casefold()) and _is_header([x.casefold() for x in names]):
-            raise problem(layout.path, line, "found a header below rows of data; remove it, or those rows")
+            raise problem(dialect.path, line, "found a header below rows of data; remove it, or those rows")
         triples.append(tuple(names[i] for i in order))
     if not triples:
-        raise problem(layout.path, layout.first.line, "found a header and no triples")
+        raise problem(dialect.path, dialect.first.line, "found a header and no triples")
     return triples
 
 
-def _refuse_unknown_headers(layouts: list[Layout], splits: list[list[Names]]) -> None:
+def _refuse_unknown_headers(dialects: list[Dialect], splits: list[list[Names]]) -> None:
     """A first row whose names occur in no later row may be a header in words that we do not know."""
     later = Counter(name for split in splits for triple in split[1:] for name in triple)
-    for layout, split in zip(layouts, splits, strict=True):
-        if layout.header is None and len(split) > 1 and not any(later[name] for name in split[0]):
+    for dialect, split in zip(dialects, splits, strict=True):
+        if dialect.header is None and len(split) > 1 and not any(later[name] for name in split[0]):
             cause = (
                 f"{list(split[0])} may be a header, as no later row has these names; "
                 "if so call the columns head, relation and tail, and if not add that header above it"
             )
-            raise problem(layout.path, layout.first.line, cause)
+            raise problem(dialect.path, dialect.first.line, cause)

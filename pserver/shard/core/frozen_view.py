@@ -8,10 +8,10 @@ import numpy as np
 
 from pserver_kernels.arrays import Indices
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.formats.row_files import PART_BYTES
+from pserver_proto.formats.row_files import ROW_FILE_BYTES
 from pserver_proto.wire.payload import Records
 
-from ..tables.slot_maps import DenseDirectory, IndexedDirectory
+from ..tables.slot_maps import DenseSlotMap, IndexedSlotMap
 from ..tables.table import Table
 from .rounds import HeldPart
 
@@ -19,14 +19,14 @@ from .rounds import HeldPart
 class _Frozen:
     """The rows, or the waiting counts, of one table."""
 
-    def __init__(self, table: Table, directory: DenseDirectory | IndexedDirectory, content: int) -> None:
-        self.table, self.directory = table, directory
+    def __init__(self, table: Table, slot_map: DenseSlotMap | IndexedSlotMap, content: int) -> None:
+        self.table, self.slot_map = table, slot_map
         self._content, self._steps = content, table.steps
-        self._done = np.zeros(directory.end, np.bool_)
+        self._done = np.zeros(slot_map.end, np.bool_)
         self._cursor = 0
         self._queue: list[Records] = []
         self.backlog = 0
-        directory.watcher = self
+        slot_map.watcher = self
 
     def skip(self, slots: Indices) -> None:
         self._done[slots[slots < len(self._done)]] = True
@@ -35,9 +35,9 @@ class _Frozen:
         slots = slots[slots < len(self._done)]
         slots = slots[~self._done[slots]]
         self._done[slots] = True
-        for start in range(0, len(slots), self.table.rows_per_part):
+        for start in range(0, len(slots), self.table.rows_per_piece):
             records = self.table.records(
-                self._content, slots[start:][: self.table.rows_per_part], self._steps
+                self._content, slots[start:][: self.table.rows_per_piece], self._steps
             )
             self._queue.append(records)
             self.backlog += _size(records)
@@ -47,13 +47,13 @@ class _Frozen:
         return self._cursor >= len(self._done)
 
     def sweep(self) -> None:
-        stop = min(self._cursor + self.table.rows_per_part, len(self._done))
+        stop = min(self._cursor + self.table.rows_per_piece, len(self._done))
         self.preserve(np.arange(self._cursor, stop))
         self._cursor = stop
 
     def take(self) -> list[Records]:
         taken, size = [], 0
-        while self._queue and size < PART_BYTES // 2:
+        while self._queue and size < ROW_FILE_BYTES // 2:
             taken.append(self._queue.pop())
             size += _size(taken[-1])
         self.backlog -= size
@@ -64,7 +64,7 @@ def _size(records: Records) -> int:
     return sum(array.nbytes for array in records.values())
 
 
-class Image:
+class FrozenView:
     def __init__(self, state: pb.Snapshot, held: list[HeldPart], tables: list[Table]) -> None:
         self.state, self.held = state, held
         self._frozen = [_Frozen(table, table.rows, pb.Scan.ROWS) for table in tables]
@@ -81,11 +81,11 @@ class Image:
         if not self._frozen:
             return None
         frozen = max(self._frozen, key=lambda candidate: candidate.backlog)
-        if frozen.backlog < PART_BYTES // 2:
+        if frozen.backlog < ROW_FILE_BYTES // 2:
             frozen.sweep()
         pieces = frozen.take()
         if frozen.swept and not frozen.backlog:
-            frozen.directory.watcher = None
+            frozen.slot_map.watcher = None
             self._frozen.remove(frozen)
         return frozen.table.spec.name, [piece for piece in pieces if len(piece["ids"])]
 
@@ -93,5 +93,5 @@ class Image:
         """Let go of the tables. If pieces remain, the image is abandoned."""
         self.abandoned |= bool(self._frozen)
         for frozen in self._frozen:
-            frozen.directory.watcher = None
+            frozen.slot_map.watcher = None
         self._frozen = []

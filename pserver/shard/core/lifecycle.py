@@ -18,7 +18,7 @@ def on_bind(shard: ShardState, bind: pb.Bind, _: Payload) -> None:
     shard.log(bind=bind)
     shard.cluster = list(bind.cluster)
     if bind.reset:
-        shard.abandon_image()
+        shard.abandon_frozen_view()
         for table in shard.catalog:
             shard.catalog.drop(table.spec.name)
         shard.rounds.replace(pb.Job(run=shard.rounds.job.run + 1))
@@ -52,7 +52,7 @@ def on_drop_table(shard: ShardState, drop: pb.DropTable, _: Payload) -> None:
         if any(change.table is table for held in shard.rounds.held.values() for change in held.changes):
             raise JobConflict(f"{table.spec} is part of a step that is under way")
         shard.log(drop_table=drop, essential=True)
-        shard.abandon_image()
+        shard.abandon_frozen_view()
         shard.catalog.drop(drop.name)
         shard.rounds.forget_assigns(drop.name)
     elif _is_current(drop, shard.catalog.generation):
@@ -81,7 +81,7 @@ def on_begin_load(shard: ShardState, begin: pb.BeginLoad, _: Payload) -> None:
         shard.rounds.check_replaceable(begin.job)
     tables = [shard.catalog.to_load(info) for info in begin.tables]
     shard.log(begin_load=begin)
-    shard.abandon_image()
+    shard.abandon_frozen_view()
     if not begin.HasField("member"):
         shard.rounds.replace(begin.job)
     shard.load = begin.load

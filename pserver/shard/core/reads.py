@@ -61,7 +61,7 @@ def pull(
 
 
 def scan(request: pb.Scan, table: Table, reply: pb.Reply) -> Payload:
-    table.check_layout(request.layout)
+    table.check_spec_hash(request.layout)
     records, reply.cursor = table.scan(request.content, request.cursor)
     message, payload = encode_records(records)
     reply.records.CopyFrom(message)

@@ -17,7 +17,7 @@ from ..tables.catalog import UNLIMITED, Catalog
 from . import lifecycle as table_handlers
 from . import reads
 from . import writes as step_handlers
-from .frozen_view import Image
+from .frozen_view import FrozenView
 from .rounds import Rounds
 from .state import REFUSALS, ShardBroken, ShardState
 
@@ -167,12 +167,12 @@ class ShardCore(ShardState):
             if table.spec.name == count:
                 info.tables[-1].rows = self.usable(count).rows.count(table.steps)
 
-    def freeze(self) -> Image:
+    def freeze(self) -> FrozenView:
         """Start an image of the present state. Its `take` must not run beside `handle`."""
         state = pb.Snapshot(writers=self.writers.numbers(), parts=len(self.rounds.held))
         self.describe(state.info)
         state.info.job.CopyFrom(self.rounds.job)
-        self.image = Image(state, list(self.rounds.held.values()), list(self.catalog))
+        self.image = FrozenView(state, list(self.rounds.held.values()), list(self.catalog))
         return self.image
 
     def thaw(self, state: pb.Snapshot, now: float) -> None:

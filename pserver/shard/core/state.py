@@ -10,7 +10,7 @@ from pserver_proto.wire.payload import EMPTY, Payload
 from ..tables.catalog import Catalog
 from ..tables.table import Table
 from . import updates as changes
-from .frozen_view import Image
+from .frozen_view import FrozenView
 from .leases import Holds
 from .rounds import HeldPart, Rounds
 from .updates import Change
@@ -39,7 +39,7 @@ class ShardState:
         self.rounds, self.writers, self.holds = Rounds(), Writers(), Holds()
         self.load, self.needs_load = 0, False
         self.journal: Journal | None = None
-        self.image: Image | None = None
+        self.image: FrozenView | None = None
         self.now, self.replaying = 0.0, False
         self.acting = False
         """Whether a change is in the log but not yet in the tables."""
@@ -106,7 +106,7 @@ class ShardState:
         if self.catalog.growing:
             self.catalog.recount({change.table for change in applied})
 
-    def abandon_image(self) -> None:
+    def abandon_frozen_view(self) -> None:
         """An image would keep replaced tables in memory."""
         if self.image:
             self.image.close()

@@ -28,7 +28,7 @@ class Change(NamedTuple):
 def checked_ids(table: Table, rows: pb.Rows, payload: Payload) -> Indices:
     if rows.count > MAX_IDS:
         raise ValueError(f"{table.spec}: there are {rows.count} ids, over the limit of {MAX_IDS}")
-    table.check_layout(rows.layout)
+    table.check_spec_hash(rows.layout)
     ids = ids_of(rows, payload)
     table.check_ids(ids)
     return ids

@@ -49,7 +49,7 @@ class Access:
         matches = [role for expected, role in self._roles if hmac.compare_digest(given, expected)]
         return matches[0] if matches else Role.NONE
 
-    def _seal(self, commit: pb.Commit, signer: int) -> bytes:
+    def _signature(self, commit: pb.Commit, signer: int) -> bytes:
         """All shards have the read-write token and a reader does not, so it can pass a seal on but not make one."""
         facts = (
             signer,
@@ -62,11 +62,11 @@ class Access:
         )
         return hmac.digest(self._key, repr(facts).encode(), "sha256")
 
-    def seal(self, state: pb.Round) -> None:
+    def sign(self, state: pb.Round) -> None:
         if state.HasField("ready"):
-            state.ready.seal = self._seal(state.ready, self._shard)
+            state.ready.seal = self._signature(state.ready, self._shard)
         if state.HasField("last"):
-            state.last.seal = self._seal(state.last, _DECIDED)
+            state.last.seal = self._signature(state.last, _DECIDED)
 
     def check_read(self, request: pb.Request) -> None:
         """Refuse anything but a read, and the finishing of a round that is proven to be decided."""
@@ -83,11 +83,11 @@ class Access:
     def _proven(self, commit: pb.Commit) -> bool:
         offers = commit.evidence
         if len(offers) != self._shards:
-            return hmac.compare_digest(commit.seal, self._seal(commit, _DECIDED))
+            return hmac.compare_digest(commit.seal, self._signature(commit, _DECIDED))
         chosen = next((offer for offer in offers if offer.refusal), offers[0])
-        return self._seal(chosen, _DECIDED) == self._seal(commit, _DECIDED) and all(
+        return self._signature(chosen, _DECIDED) == self._signature(commit, _DECIDED) and all(
             (offer.run, offer.round, offer.attempts) == (commit.run, commit.round, commit.attempts)
-            and hmac.compare_digest(offer.seal, self._seal(offer, shard))
+            and hmac.compare_digest(offer.seal, self._signature(offer, shard))
             for shard, offer in enumerate(offers)
         )
 

@@ -13,13 +13,13 @@ from pserver_proto.limits import size_text
 from pserver_proto.wire.framing import CHUNK_BYTES
 from pserver_proto.wire.in_place import outgoing
 from pserver_proto.wire.payload import Payload
-from pserver_proto.wire.shared_memory import HALF_BYTES, Lane, create_lane
+from pserver_proto.wire.shared_memory import HALF_BYTES, SharedMemory, create_shared_memory
 
 from .stats import Stats
 
 STALL_SECONDS = 30.0
 """Well within a client's default timeout, so that a transfer that a stalled one holds up still goes through."""
-_LANE_SHARE = 4
+_SHARED_FRACTION = 4
 """No more lanes are offered once those in use have touched this fraction of the limit on pending bytes."""
 
 
@@ -30,61 +30,61 @@ class Overloaded(Exception):
 class Connection:
     def __init__(self, owner: "Connections") -> None:
         self._owner, self.task = owner, asyncio.current_task()
-        self._lane: Lane | None = None
-        self._descriptor, self._held = -1, 0
+        self._shared: SharedMemory | None = None
+        self._descriptor, self._accounted = -1, 0
         self._used = [0, 0]
         self.greeted = self.large_messages = False
         self.moved: float | None = None
         """When a chunk last moved, while a transfer waits for the client."""
 
-    def hold(self, size: int, *, waiting: bool = False) -> None:
-        self._owner.stats.pending_bytes += size - self._held
-        self._held, self.moved = size, time.monotonic() if waiting else None
+    def account(self, size: int, *, waiting: bool = False) -> None:
+        self._owner.stats.pending_bytes += size - self._accounted
+        self._accounted, self.moved = size, time.monotonic() if waiting else None
 
-    def offer_lane(self, reply: pb.Reply) -> None:
+    def offer_shared_memory(self, reply: pb.Reply) -> None:
         if (
-            self._lane is None
-            and self._owner.lane_bytes < self._owner.limit // _LANE_SHARE
-            and (made := create_lane())
+            self._shared is None
+            and self._owner.shared_bytes < self._owner.limit // _SHARED_FRACTION
+            and (made := create_shared_memory())
         ):
-            self._lane, self._descriptor = made[0], made[1].descriptor
+            self._shared, self._descriptor = made[0], made[1].descriptor
             reply.lane.CopyFrom(made[1])
 
-    def take_from_lane(self, size: int) -> Payload:
+    def take_from_shared_memory(self, size: int) -> Payload:
         """A private copy: what the shard has checked must not change under it."""
-        if self._lane is None or size > HALF_BYTES:
+        if self._shared is None or size > HALF_BYTES:
             raise ValueError(
                 f"a payload of {size} bytes is said to be in a lane, but this stream has none so large"
             )
         self._owner.admit(size)
         self._note(0, size)
         payload = aligned_bytes(size)
-        payload[:] = self._lane.requests[:size]
+        payload[:] = self._shared.requests[:size]
         return payload
 
     def allocate(self, size: int) -> Payload:
         """For a reply, which takes the request's place in the count of pending bytes."""
-        self._owner.admit(size, self._held)
+        self._owner.admit(size, self._accounted)
         return outgoing(size) if self.large_messages or size <= CHUNK_BYTES else aligned_bytes(size)
 
-    def allocate_in_lane(self, size: int) -> Payload:
-        if self._lane is None or size > HALF_BYTES:
+    def allocate_shared(self, size: int) -> Payload:
+        if self._shared is None or size > HALF_BYTES:
             return self.allocate(size)
         self._note(1, size)
-        return self._lane.replies[:size]
+        return self._shared.replies[:size]
 
-    def in_lane(self, payload: Payload) -> bool:
-        return self._lane is not None and payload.base is self._lane.replies
+    def is_shared(self, payload: Payload) -> bool:
+        return self._shared is not None and payload.base is self._shared.replies
 
     def _note(self, half: int, size: int) -> None:
         if size > self._used[half]:
-            self._owner.lane_bytes += size - self._used[half]
+            self._owner.shared_bytes += size - self._used[half]
             self._used[half] = size
 
     def close(self) -> None:
-        self.hold(0)
-        self._owner.lane_bytes -= sum(self._used)
-        self._lane = None
+        self.account(0)
+        self._owner.shared_bytes -= sum(self._used)
+        self._shared = None
         if self._descriptor >= 0:
             os.close(self._descriptor)
 
@@ -92,7 +92,7 @@ class Connection:
 class Connections:
     def __init__(self, limit: int, stats: Stats) -> None:
         self.limit, self.stats = limit, stats
-        self.lane_bytes = 0
+        self.shared_bytes = 0
         self._open: set[Connection] = set()
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ from .stats import LATENCY_BOUNDS, Stats
 
 if TYPE_CHECKING:
     from ..core.shard import ShardCore
-    from ..storage.data_dir import Storage
+    from ..storage.data_dir import DataDir
 
 
 def _family(kind: Any, name: str, meaning: str, label: str, values: Mapping[Any, float]) -> Metric:
@@ -28,7 +28,7 @@ def _family(kind: Any, name: str, meaning: str, label: str, values: Mapping[Any,
 class _ShardCollector(Collector):
     """Runs in the HTTP server's thread, so it reads copies and never waits for an operation."""
 
-    def __init__(self, core: "ShardCore", storage: "Storage | None", stats: Stats) -> None:
+    def __init__(self, core: "ShardCore", storage: "DataDir | None", stats: Stats) -> None:
         self._core, self._storage, self._stats = core, storage, stats
 
     def collect(self) -> Iterator[Metric]:
@@ -67,7 +67,7 @@ class _ShardCollector(Collector):
             yield gauge(f"pserver_{name}", meaning, value)
 
 
-def serve_metrics(address: str, core: "ShardCore", storage: "Storage | None", stats: Stats) -> None:
+def serve_metrics(address: str, core: "ShardCore", storage: "DataDir | None", stats: Stats) -> None:
     host, port = split_address(address, "--metrics")
     registry = CollectorRegistry()
     registry.register(_ShardCollector(core, storage, stats))

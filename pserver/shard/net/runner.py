@@ -13,11 +13,11 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload
 
 from ..core.shard import ShardBroken, ShardCore
-from . import slow_creates as builds
+from . import slow_creates
 from .stats import Stats
 
 if TYPE_CHECKING:
-    from ..storage.data_dir import Storage
+    from ..storage.data_dir import DataDir
 
 T = TypeVar("T")
 logger = logging.getLogger("pserver.shard")
@@ -36,13 +36,13 @@ _SNAPSHOT_RETRY_SECONDS = 10.0
 
 
 class Runner:
-    def __init__(self, core: ShardCore, storage: "Storage | None", stats: Stats) -> None:
+    def __init__(self, core: ShardCore, storage: "DataDir | None", stats: Stats) -> None:
         self.core, self._storage, self.stats = core, storage, stats
         self._on_cpu, self._admits_pulls = core.catalog.backend.name == "cpu", False
         self._lock = asyncio.Lock()
         self._worker = ThreadPoolExecutor(1, "pserver-core")
         self._waiters: set[asyncio.Future[None]] = set()
-        self._builds = builds.Builds(self._build)
+        self._slow_creates = slow_creates.SlowCreates(self._build)
         self._snapshot_wanted = asyncio.Event()
         self._round = 0, 0
         self.stopping = asyncio.Event()
@@ -53,10 +53,10 @@ class Runner:
     ) -> tuple[pb.Reply, Payload]:
         """Answer one operation, waiting for up to its `wait_ms` for an answer that lets the client go on."""
         name = request.WhichOneof("operation")
-        if request.wait_ms and (self._builds or name in builds.OPERATIONS):
+        if request.wait_ms and (self._slow_creates or name in slow_creates.OPERATIONS):
             if answer := self._peek(request, payload, allocate):
                 return answer
-            if failure := await self._builds.wait(request, min(request.wait_ms, _MAX_WAIT_MS) / 1000):
+            if failure := await self._slow_creates.wait(request, min(request.wait_ms, _MAX_WAIT_MS) / 1000):
                 return pb.Reply(failure=failure), EMPTY
         return await self._execute(request, name, payload, allocate)
 
@@ -203,16 +203,16 @@ class Runner:
                 if self._storage.log.written == written or not self._storage.wants_snapshot():
                     self._snapshot_wanted.clear()
 
-    async def _snapshot(self, storage: "Storage") -> None:
+    async def _snapshot(self, storage: "DataDir") -> None:
         await asyncio.to_thread(storage.log.flush)
         writer = await self._alone(storage.begin_snapshot, slow=lambda: True)
         try:
-            while part := await self._alone(writer.image.take):
+            while part := await self._alone(writer.view.take):
                 await asyncio.to_thread(writer.write, *part)
-            if not writer.image.abandoned:
+            if not writer.view.abandoned:
                 await asyncio.to_thread(storage.finish_snapshot, writer)
         except OSError:
-            await self._alone(writer.image.close)
+            await self._alone(writer.view.close)
             raise
         finally:
             if not asyncio.current_task().cancelling():  # type: ignore[union-attr]
@@ -223,9 +223,9 @@ class Runner:
         self._worker.shutdown()
 
 
-def _is_open(claim: pb.Part | pb.Poll, state: pb.Round) -> bool:
+def _is_open(identity: pb.Part | pb.Poll, state: pb.Round) -> bool:
     """Whether the round still waits for other ranks."""
-    return (claim.run, claim.round) == (state.run, state.number) and not state.HasField("ready")
+    return (identity.run, identity.round) == (state.run, state.number) and not state.HasField("ready")
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:

@@ -62,7 +62,7 @@ class Service:
                 self._access.check_read(request)
             reply, result = await runner.execute(request, payload, allocate)
             if role != Role.WRITE:
-                self._access.seal(reply.round)
+                self._access.sign(reply.round)
         except AccessDenied as error:
             reply, result = pb.Reply(failure=to_failure(error)), EMPTY
         except Overloaded:
@@ -89,7 +89,7 @@ class Service:
         with self._connections.open() as connection:
             try:
                 while await self._serve_one(context, role, assembler, connection):
-                    connection.hold(0)
+                    connection.account(0)
             except Overloaded as error:
                 self._stats.refusals["overloaded"] += 1
                 await _try_later(context, str(error))
@@ -106,23 +106,23 @@ class Service:
                 return False
             if operation := assembler.feed(data):
                 break
-            connection.hold(assembler.pending, waiting=True)
+            connection.account(assembler.pending, waiting=True)
             self._connections.check_pending()
         request, payload = operation
         connection.large_messages |= request.large_messages
         if request.in_lane:
-            payload = connection.take_from_lane(request.payload_size)
-        connection.hold(len(payload))
-        allocate = connection.allocate_in_lane if request.in_lane else connection.allocate
+            payload = connection.take_from_shared_memory(request.payload_size)
+        connection.account(len(payload))
+        allocate = connection.allocate_shared if request.in_lane else connection.allocate
         reply, result = await self._answer(request, payload, role, context, allocate)
-        reply.in_lane = connection.in_lane(result)
+        reply.in_lane = connection.is_shared(result)
         if not connection.greeted:
             reply.limit, connection.greeted = self._connections.limit, True
         if request.want_lane:
-            connection.offer_lane(reply)
+            connection.offer_shared_memory(reply)
         try:
             for frame in frames(reply, result)[1]:
-                connection.hold(len(result), waiting=True)
+                connection.account(len(result), waiting=True)
                 await context.write(frame)
         finally:
             self._catch_up()
@@ -137,7 +137,7 @@ class Service:
             operation = Assembler(pb.Request, _within(_MAX_CALL_PAYLOAD, "Call")).feed(data)
             if operation is None or operation[0].in_lane:
                 raise ValueError(
-                    "the payload is not all in the message; only Exchange takes chunks and lanes"
+                    "the payload is not all in the message; only Exchange takes chunks and shared memory"
                 )
         except _BAD_FRAMES as error:
             return self._refusal(error)

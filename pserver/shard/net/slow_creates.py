@@ -9,7 +9,7 @@ OPERATIONS = frozenset({"create_table", "begin_load"})
 _KEEP_FAILURE_SECONDS = 10.0
 
 
-class Builds:
+class SlowCreates:
     def __init__(self, execute: Callable[[pb.Request], Awaitable[pb.Reply]]) -> None:
         self._execute = execute
         self._tasks: dict[bytes, asyncio.Task[pb.Failure | None]] = {}

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.formats import atomic_files as files
+from pserver_proto.formats import atomic_files
 
 from ..core.shard import ShardCore, new_lineage
 from ..core.state import REFUSALS, ShardBroken
 from ..tables.catalog import Catalog
-from . import log_format as records
+from . import log_format
 from .log import Log
 from .log_format import RecordReader, StorageError
 from .snapshots import SnapshotWriter, read_snapshot
@@ -27,7 +27,7 @@ _LOCK_SECONDS = 2.0
 """A process that was just killed may hold the lock for a moment longer."""
 
 
-class Storage:
+class DataDir:
     """Opening it recovers `core`. Nothing in the folder changes until all of it has been read."""
 
     def __init__(
@@ -45,8 +45,8 @@ class Storage:
             self._segment = max(start, *self._numbers("log"), 0)
             self.core, end = self._recover(start)
             # The last process may have been killed between a rename and its sync.
-            files.sync_folder(folder)
-            files.sync_parent(folder)
+            atomic_files.sync_folder(folder)
+            atomic_files.sync_parent(folder)
             self.log = Log(folder / "reserve", fsync=fsync)
             self._resources.callback(self.log.close)
             self.log.open(self._path("log", self._segment), end)
@@ -59,8 +59,8 @@ class Storage:
 
     def _lock(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        descriptor = self._resources.enter_context(files.opened(self._folder, os.O_RDONLY))
-        if not files.try_lock(descriptor, _LOCK_SECONDS):
+        descriptor = self._resources.enter_context(atomic_files.opened(self._folder, os.O_RDONLY))
+        if not atomic_files.try_lock(descriptor, _LOCK_SECONDS):
             raise StorageError(
                 f"{str(self._folder)!r} is in use by another shard; give each its own --data-dir"
             )
@@ -78,8 +78,8 @@ class Storage:
         """A segment starts with whose it is, and how long the one before it is."""
         identity = pb.ShardInfo(index=self._catalog.shard, shards=self._catalog.shards, lineage=lineage)
         size = np.array([previous_size], "<u8").view(np.uint8)
-        pieces = [records.PREAMBLE, *records.encode(identity.SerializeToString(), size)]
-        files.write_atomically(self._path("log", number), pieces)
+        pieces = [log_format.PREAMBLE, *log_format.encode(identity.SerializeToString(), size)]
+        atomic_files.write_atomically(self._path("log", number), pieces)
         return sum(map(len, pieces))
 
     def _recover(self, start: int) -> tuple[ShardCore, int]:
@@ -118,7 +118,7 @@ class Storage:
     def _remove_before(self, number: int) -> None:
         for match in self._entries():
             if match[3] or int(match[2]) < number:
-                files.remove(self._folder / match[0])
+                atomic_files.remove(self._folder / match[0])
 
     @property
     def log_bytes(self) -> int:
@@ -154,8 +154,8 @@ class Storage:
         """The old segment goes on growing, so no file may claim to follow it."""
         try:
             if segment.exists():
-                files.remove(segment)
-                files.sync_folder(self._folder)
+                atomic_files.remove(segment)
+                atomic_files.sync_folder(self._folder)
         except OSError as error:
             raise ShardBroken(
                 f"{str(segment)!r} can be neither used nor removed: {error.strerror}"

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import OutOfSpace
-from pserver_proto.formats import atomic_files as files
+from pserver_proto.formats import atomic_files
 from pserver_proto.wire.payload import Payload
 
 from ..core.state import ShardBroken
-from . import log_format as records
+from . import log_format
 
 RESERVE_BYTES = 1 << 20
 _RESERVE_STEP = 64 << 10
@@ -68,14 +68,14 @@ class Log:
         return self._room
 
     def append(self, change: pb.Request, payload: Payload, *, essential: bool) -> None:
-        pieces = records.encode(change.SerializeToString(), payload)
+        pieces = log_format.encode(change.SerializeToString(), payload)
         while True:
             try:
                 if not essential and self._reserved < RESERVE_BYTES:
                     # Random, so that a file system that compresses cannot save the space.
                     filler = os.urandom(RESERVE_BYTES - self._reserved)
-                    self._reserved = files.write_at(self._reserve, self._reserved, [filler])
-                end = files.write_at(self._descriptor, self.size, pieces)
+                    self._reserved = atomic_files.write_at(self._reserve, self._reserved, [filler])
+                end = atomic_files.write_at(self._descriptor, self.size, pieces)
                 break
             except OSError as error:
                 self._room = 0

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.formats import atomic_files as files
-from pserver_proto.formats.row_files import read_ahead, read_part, write_part
+from pserver_proto.formats import atomic_files
+from pserver_proto.formats.row_files import read_ahead, read_row_file, write_row_file
 from pserver_proto.wire.payload import Records
 
-from ..core.frozen_view import Image
+from ..core.frozen_view import FrozenView
 from ..core.shard import ShardCore
 from ..core.state import REFUSALS
 from ..tables.catalog import Catalog
 from ..tables.table import Table
-from . import log_format as records
+from . import log_format
 from .log_format import RecordReader, StorageError
 
 _STATE = "state"
@@ -25,9 +25,9 @@ _STATE = "state"
 class SnapshotWriter:
     """Uses only what an image has handed over, so it can work while the shard does."""
 
-    def __init__(self, path: Path, image: Image) -> None:
-        self.path, self.image = path, image
-        self._temporary = path.with_name(path.name + files.TEMPORARY)
+    def __init__(self, path: Path, view: FrozenView) -> None:
+        self.path, self.view = path, view
+        self._temporary = path.with_name(path.name + atomic_files.TEMPORARY)
 
     def write(self, table: str, pieces: list[Records]) -> None:
         if pieces:
@@ -37,27 +37,27 @@ class SnapshotWriter:
                 if len(pieces) == 1
                 else {k: np.concatenate([p[k] for p in pieces]) for k in pieces[0]}
             )
-            name = f"{len(self.image.state.files):06d}.safetensors"
-            self.image.state.files.add(
-                name=name, table=table, checksum=write_part(self._temporary / name, joined)
+            name = f"{len(self.view.state.files):06d}.safetensors"
+            self.view.state.files.add(
+                name=name, table=table, checksum=write_row_file(self._temporary / name, joined)
             )
 
     def finish(self) -> None:
         self._temporary.mkdir(exist_ok=True)
-        pieces = [records.PREAMBLE, *records.encode(self.image.state.SerializeToString())]
-        for held in self.image.held:
-            pieces += records.encode(pb.Request(part=held.part).SerializeToString(), held.payload)
-        files.write_synced(self._temporary / _STATE, pieces)
-        files.sync_folder(self._temporary)
-        files.publish(self._temporary, self.path)
+        pieces = [log_format.PREAMBLE, *log_format.encode(self.view.state.SerializeToString())]
+        for held in self.view.held:
+            pieces += log_format.encode(pb.Request(part=held.part).SerializeToString(), held.payload)
+        atomic_files.write_synced(self._temporary / _STATE, pieces)
+        atomic_files.sync_folder(self._temporary)
+        atomic_files.publish(self._temporary, self.path)
 
     def discard(self) -> None:
-        files.remove(self._temporary)
+        atomic_files.remove(self._temporary)
 
 
 def _read_rows(path: Path, catalog: Catalog, file: pb.Snapshot.File) -> tuple[Table, Records]:
     """A part's table, and what is still to be restored. Dense rows in host memory can go in from any thread."""
-    table, part = catalog.get(file.table), read_part(path / os.path.basename(file.name), file.checksum)
+    table, part = catalog.get(file.table), read_row_file(path / os.path.basename(file.name), file.checksum)
     table.check_restorable(part)
     if table.spec.is_dense and catalog.backend.name == "cpu":
         table.restore(part)

@@ -24,7 +24,7 @@ class Watcher(Protocol):
     def skip(self, slots: Indices) -> None: ...
 
 
-class DenseDirectory:
+class DenseSlotMap:
     """Every id of the shard's section has a slot, for ever."""
 
     nbytes = 0
@@ -53,7 +53,7 @@ class DenseDirectory:
         return slots, {"ids": self._placement.ids_at(self._shard, slots)}
 
 
-class IndexedDirectory:
+class IndexedSlotMap:
     """Ids come, and with a lifetime they go.
 
     An id is gone as soon as it has been untouched for `lifetime` steps: every lookup compares its age. Its slot

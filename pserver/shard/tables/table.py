@@ -12,13 +12,13 @@ from pserver_kernels.cpu.index import MAX_SLOTS
 from pserver_kernels.cpu.threads import FairLock
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import TableConflict
-from pserver_proto.formats.row_files import PART_BYTES, check_records
+from pserver_proto.formats.row_files import ROW_FILE_BYTES, check_records
 from pserver_proto.tables.optimizers import coefficients
 from pserver_proto.tables.placement import Placement
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import Records
 
-from .slot_maps import DenseDirectory, IndexedDirectory
+from .slot_maps import DenseSlotMap, IndexedSlotMap
 
 _SWEPT_PER_ID = 4
 """Slots examined for each id of a step. At most about a third as many expired rows as live ones remain."""
@@ -36,34 +36,32 @@ class Table:
 
     def __init__(self, spec: TableSpec, shard: int, shards: int, backend: Backend) -> None:
         self.spec, self.form = spec, spec.row_format
-        self._subject, self._layout = f"{spec}: ids", spec.layout_key(shards)
+        self._subject, self._spec_hash = f"{spec}: ids", spec.spec_hash(shards)
         self.steps, self.written, self.load, self.generation = 0, False, 0, 0
         self._shard, self._placement = shard, Placement(spec, shards)
         self._lock = FairLock()
-        """A pull may run beside one write. This keeps it from the directories, a piece of the write at a time."""
-        self.rows, self.waiting = self._new_directories()
+        """A pull may run beside one write. This keeps it from the slot maps, a piece of the write at a time."""
+        self.rows, self.waiting = self._new_slot_maps()
         self.store = backend.store(self.form, self.rows.end if spec.is_dense else None)
-        self.rows_per_part = max(1, PART_BYTES // (self.form.row_bytes + 16))
+        self.rows_per_piece = max(1, ROW_FILE_BYTES // (self.form.row_bytes + 16))
 
-    def _new_directories(self) -> tuple[DenseDirectory | IndexedDirectory, IndexedDirectory | None]:
+    def _new_slot_maps(self) -> tuple[DenseSlotMap | IndexedSlotMap, IndexedSlotMap | None]:
         spec = self.spec
         rows = (
-            DenseDirectory(self._placement, self._shard)
-            if spec.is_dense
-            else IndexedDirectory(spec.expire_after)
+            DenseSlotMap(self._placement, self._shard) if spec.is_dense else IndexedSlotMap(spec.expire_after)
         )
-        return rows, IndexedDirectory(spec.expire_after, counted=True) if spec.admit_after > 1 else None
+        return rows, IndexedSlotMap(spec.expire_after, counted=True) if spec.admit_after > 1 else None
 
     def clear(self, steps: int, load: int) -> None:
         """Forget every id, for a load that will write all the rows again. The store's memory is reused."""
-        self.rows, self.waiting = self._new_directories()
+        self.rows, self.waiting = self._new_slot_maps()
         self.steps, self.written, self.load = steps, True, load
 
     def fill(self, check_memory: Callable[[], None], *, blank: bool = False) -> None:
         """Write a dense table's first values, or zeros where a load will follow."""
-        for start in range(0, self.rows.end, self.rows_per_part):
+        for start in range(0, self.rows.end, self.rows_per_piece):
             check_memory()
-            slots = np.arange(start, min(start + self.rows_per_part, self.rows.end))
+            slots = np.arange(start, min(start + self.rows_per_piece, self.rows.end))
             if blank:
                 widths = self.form.width, self.form.state_width
                 self.store.write(slots, *(np.zeros((len(slots), width), self.form.dtype) for width in widths))
@@ -79,7 +77,7 @@ class Table:
 
     def most_growth(self, count: int) -> int:
         """The host bytes that a write takes if all its `count` ids are new."""
-        if isinstance(self.rows, DenseDirectory):
+        if isinstance(self.rows, DenseSlotMap):
             return 0
         return self.store.growth(count) + count * (self.waiting or self.rows).entry_bytes
 
@@ -94,8 +92,8 @@ class Table:
             generation=self.generation,
         )
 
-    def check_layout(self, key: int) -> None:
-        if key and key != self._layout:
+    def check_spec_hash(self, key: int) -> None:
+        if key and key != self._spec_hash:
             raise TableConflict(f"{self.spec} has been made again with another spec; attach to it again")
 
     def check_ids(self, ids: Indices) -> None:
@@ -123,10 +121,10 @@ class Table:
             parts = [Contribution(g.staged, place) for g, place in zip(gradients, places, strict=True)]
         if len(ids):
             pieces = []
-            for start in range(0, len(ids), self.rows_per_part):
+            for start in range(0, len(ids), self.rows_per_piece):
                 with self._lock:
-                    some = ids[start : start + self.rows_per_part]
-                    pieces.append(self._claim(some, self.steps + 1, admit=self.waiting is not None))
+                    some = ids[start : start + self.rows_per_piece]
+                    pieces.append(self._slots_for(some, self.steps + 1, admit=self.waiting is not None))
             slots = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
             self.store.update(slots, parts, coefficients(self.spec.optimizer, lr, self.steps + 1, scale))
         self.steps, self.written = self.steps + 1, True
@@ -134,16 +132,18 @@ class Table:
 
     def assign(self, ids: Indices, values: HostArray) -> None:
         """Set distinct rows, admitting them at once. Their optimizer state stays."""
-        for start in range(0, len(ids), self.rows_per_part):
-            some = slice(start, start + self.rows_per_part)
+        for start in range(0, len(ids), self.rows_per_piece):
+            some = slice(start, start + self.rows_per_piece)
             with self._lock:
-                self.store.write(self._claim(ids[some], self.steps), values[some])
+                self.store.write(self._slots_for(ids[some], self.steps), values[some])
         self.written = True
 
-    def _claim(self, ids: Indices, step: Indices | int, *, admit: bool = False, fill: bool = True) -> Indices:
+    def _slots_for(
+        self, ids: Indices, step: Indices | int, *, admit: bool = False, fill: bool = True
+    ) -> Indices:
         """Slots, marked as touched at `step`, for distinct ids. With `admit`, -1 for those that still wait."""
         slots = self.rows.find(ids, self.steps)
-        if isinstance(self.rows, IndexedDirectory):
+        if isinstance(self.rows, IndexedSlotMap):
             new = np.flatnonzero(slots < 0)
             if self.waiting and len(new):
                 new = new[self._end_waits(self.waiting, ids[new], counting=admit)]
@@ -155,7 +155,7 @@ class Table:
         self.rows.touch(slots[slots >= 0] if admit else slots, step)
         return slots
 
-    def _end_waits(self, waiting: IndexedDirectory, ids: Indices, *, counting: bool) -> HostArray:
+    def _end_waits(self, waiting: IndexedSlotMap, ids: Indices, *, counting: bool) -> HostArray:
         """Count a step for each id, and say which are admitted."""
         slots = waiting.find(ids, self.steps)
         counts = waiting.counts(slots) + 1
@@ -164,20 +164,18 @@ class Table:
         self._set_waits(waiting, ids[~admitted], counts[~admitted], self.steps + 1)
         return admitted
 
-    def _set_waits(
-        self, waiting: IndexedDirectory, ids: Indices, counts: Indices, step: Indices | int
-    ) -> None:
+    def _set_waits(self, waiting: IndexedSlotMap, ids: Indices, counts: Indices, step: Indices | int) -> None:
         slots = waiting.find(ids, self.steps)
         slots[slots < 0] = waiting.add(ids[slots < 0])
         waiting.touch(slots, step)
         waiting.set_counts(slots, counts)
 
     def sweep(self, size: int) -> None:
-        for directory in (self.rows, self.waiting) if self.spec.expire_after else ():
-            if isinstance(directory, IndexedDirectory):
-                for left in range(min(size, directory.end), 0, -self.rows_per_part):
+        for slot_map in (self.rows, self.waiting) if self.spec.expire_after else ():
+            if isinstance(slot_map, IndexedSlotMap):
+                for left in range(min(size, slot_map.end), 0, -self.rows_per_piece):
                     with self._lock:
-                        directory.sweep(min(left, self.rows_per_part), self.steps)
+                        slot_map.sweep(min(left, self.rows_per_piece), self.steps)
 
     def newcomers(self, ids: Indices, *, counting: bool) -> tuple[int, int]:
         """How many new rows, and new waiting counts, a write to these distinct ids would make."""
@@ -189,7 +187,7 @@ class Table:
 
     def reserve(self, rows: int, waits: int, room: int) -> int:
         """The host bytes that these newcomers need. If that is within `room`, the store is made ready."""
-        assert isinstance(self.rows, IndexedDirectory)
+        assert isinstance(self.rows, IndexedSlotMap)
         end = self.rows.end_after(rows)
         if max(end, self.waiting.end_after(waits) if self.waiting else 0) > MAX_SLOTS:
             raise MemoryError(f"{self.spec} holds at most {MAX_SLOTS} ids on one shard; add shards")
@@ -217,12 +215,12 @@ class Table:
 
     def scan(self, content: int, cursor: int) -> tuple[Records, int]:
         """One piece, and the cursor of the next or 0."""
-        directory = self.waiting if content == pb.Scan.WAITING else self.rows
-        if directory is None:
+        slot_map = self.waiting if content == pb.Scan.WAITING else self.rows
+        if slot_map is None:
             return {}, 0
-        start = min(cursor, directory.end)
-        stop = min(start + self.rows_per_part, directory.end)
-        return self.records(content, np.arange(start, stop), self.steps), stop if stop < directory.end else 0
+        start = min(cursor, slot_map.end)
+        stop = min(start + self.rows_per_piece, slot_map.end)
+        return self.records(content, np.arange(start, stop), self.steps), stop if stop < slot_map.end else 0
 
     def check_restorable(self, records: Records) -> None:
         check_records(self.spec, records)
@@ -240,7 +238,7 @@ class Table:
             assert self.waiting
             self._set_waits(self.waiting, ids, records["counts"], touched)
             return
-        slots = self._claim(ids, touched, fill=False)
+        slots = self._slots_for(ids, touched, fill=False)
         if self.form.state_width and "state" not in records:
             self.store.initialize(slots, ids)
         self.store.write(slots, records["values"], records.get("state"))

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.wire import in_place as parcels
+from pserver_proto.wire import in_place
 from pserver_proto.wire.framing import Assembler, frames, parse
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)
@@ -32,12 +32,12 @@ def test_frames_are_plain_protobuf_and_join_up_again(data, chunk):
 
 
 def filled(size):
-    payload = parcels.outgoing(size)
+    payload = in_place.outgoing(size)
     payload[:] = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
     return payload
 
 
-@pytest.mark.parametrize("size", [parcels.SMALLEST, parcels.SMALLEST + 3, parcels.LARGEST])
+@pytest.mark.parametrize("size", [in_place.SMALLEST, in_place.SMALLEST + 3, in_place.LARGEST])
 def test_a_parcel_is_plain_protobuf_and_is_copied_at_neither_end(size):
     payload = filled(size)
     for sent in (pb.Request(lease=5, describe=pb.Describe(count="x" * 8000)), request()):
@@ -52,9 +52,9 @@ def test_a_parcel_is_plain_protobuf_and_is_copied_at_neither_end(size):
 
 @pytest.mark.parametrize("length", range(8168, 8184))
 def test_fields_that_fill_or_overflow_a_parcel_arrive_whole(length):
-    sent, payload = pb.Request(describe=pb.Describe(count="x" * length)), filled(parcels.SMALLEST)
+    sent, payload = pb.Request(describe=pb.Describe(count="x" * length)), filled(in_place.SMALLEST)
     _, (frame,) = frames(sent, payload)
-    assert frame.startswith(parcels.OPENING) == (sent.ByteSize() <= 8186)
+    assert frame.startswith(in_place.OPENING) == (sent.ByteSize() <= 8186)
     message, arrived = Assembler(pb.Request).feed(frame)
     assert message == sent and np.array_equal(arrived, payload)
 

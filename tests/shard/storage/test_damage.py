@@ -13,10 +13,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import pserver
-from pserver.shard.storage import data_dir as storage_module
-from pserver.shard.storage import log_format as records
+from pserver.shard.storage import data_dir, log_format
 from pserver.shard.storage.log_format import RecordReader, StorageError
-from pserver_proto.formats.row_files import read_part, write_part
+from pserver_proto.formats.row_files import read_row_file, write_row_file
 from pserver_trainer.checkpoint.manifest import read_manifest
 from tests.direct import (
     connect,
@@ -52,7 +51,7 @@ def data(tmp_path, quick_storage):
     train(client, tables, range(3))
     take_snapshot(storage)
     train(client, tables, [3])
-    storage.begin_snapshot().image.close()
+    storage.begin_snapshot().view.close()
     train(client, tables, [4])
     storage.close()
     return tmp_path / "data"
@@ -114,7 +113,7 @@ def test_any_file_but_the_open_log_must_be_there_and_whole(data):
 def test_a_newer_format_asks_for_an_upgrade(data, name):
     whole = (data / name).read_bytes()
     (data / name).write_bytes(
-        whole[:8] + struct.pack("<I", records.FORMAT + 1) + b"what a later release writes"
+        whole[:8] + struct.pack("<I", log_format.FORMAT + 1) + b"what a later release writes"
     )
     refuses(data, name, "has format 2, newer than 1; upgrade pserver")
 
@@ -131,7 +130,7 @@ def test_files_of_another_shard_are_refused(data, tmp_path):
 
 
 def test_a_folder_serves_one_shard_at_a_time(data, monkeypatch):
-    monkeypatch.setattr(storage_module, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr(data_dir, "_LOCK_SECONDS", 0)
     first = open_storage(data)
     refuses(data, data.name, "in use by another shard")
     first.close()
@@ -154,8 +153,8 @@ def damage(draw):
     st.lists(st.tuples(st.binary(max_size=30), st.binary(max_size=30)), max_size=5), damage(), st.booleans()
 )
 def test_the_log_parser_gives_only_records_that_were_written_in_order(tmp_path, written, spoil, may_be_torn):
-    pieces = [records.encode(message, np.frombuffer(payload, np.uint8))[0] for message, payload in written]
-    whole, path, found = records.PREAMBLE + b"".join(pieces), tmp_path / "log", []
+    pieces = [log_format.encode(message, np.frombuffer(payload, np.uint8))[0] for message, payload in written]
+    whole, path, found = log_format.PREAMBLE + b"".join(pieces), tmp_path / "log", []
     path.write_bytes(spoil(whole))
     reader = RecordReader(path, may_be_torn=may_be_torn)
     try:
@@ -172,12 +171,12 @@ def test_the_log_parser_gives_only_records_that_were_written_in_order(tmp_path, 
 @given(damage())
 def test_the_part_parser_refuses_damage_and_survives_it_under_a_matching_checksum(tmp_path, spoil):
     path, part = tmp_path / "part", {"ids": np.arange(3), "values": np.ones((3, 2), np.float32)}
-    checksum = write_part(path, part)
+    checksum = write_row_file(path, part)
     whole = path.read_bytes()
     path.write_bytes(spoil(whole))
     for expected in (checksum, xxhash.xxh3_64_hexdigest(spoil(whole))):
         try:
-            found = read_part(path, expected)
+            found = read_row_file(path, expected)
         except ValueError as error:
             assert str(path) in str(error) and spoil(whole) != whole
         else:

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import pserver
-from pserver.shard.core import frozen_view as image
-from pserver.shard.core import state
+from pserver.shard.core import frozen_view, state
 from pserver.shard.core.shard import ShardCore
 from pserver.shard.storage.snapshots import read_snapshot
 from pserver_proto import shard_pb2 as pb
@@ -33,11 +32,11 @@ def storage(tmp_path, quick_storage):
 
 @pytest.mark.parametrize("job", [None, "job"], ids=["async", "sync"])
 def test_a_snapshot_is_exact_while_steps_admission_and_expiry_go_on(storage, tmp_path, monkeypatch, job):
-    monkeypatch.setattr(image, "PART_BYTES", 256)
+    monkeypatch.setattr(frozen_view, "ROW_FILE_BYTES", 256)
     client, steps = connect([storage.core], job), itertools.count()
     tables = make_tables(client, height=200)
     for table in storage.core.catalog:
-        table.rows_per_part = 5
+        table.rows_per_piece = 5
 
     def step():
         train(client, tables, [number := next(steps)], count=40)
@@ -81,8 +80,8 @@ def test_writes_wait_for_a_slow_disk_rather_than_pile_up_copies(storage, monkeyp
     table.push(np.arange(100), np.ones((100, 8)))
     with pytest.raises(pserver.OutcomeUnknown, match="a snapshot is waiting for the disk"):
         table.push(np.arange(100, 200), np.ones((100, 8)))
-    assert writer.image.backlog == 100 * (8 + 32)
-    while writer.image.take():
+    assert writer.view.backlog == 100 * (8 + 32)
+    while writer.view.take():
         pass
     client.close()
     assert (table.pull(np.arange(200)) == -1).all()
@@ -92,9 +91,9 @@ def test_a_table_that_is_dropped_ends_the_snapshot_and_loses_nothing(storage, tm
     client = connect([storage.core])
     train(client, make_tables(client), range(3))
     writer = storage.begin_snapshot()
-    writer.write(*writer.image.take())
+    writer.write(*writer.view.take())
     client.drop_table("sparse")
-    assert writer.image.abandoned and writer.image.take() is None
+    assert writer.view.abandoned and writer.view.take() is None
     storage.close()
     assert recovered(tmp_path / "data") == contents(storage.core)
 

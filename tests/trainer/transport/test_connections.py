@@ -19,7 +19,7 @@ import pytest
 import pserver
 from pserver.launch.processes import PSERVER
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.wire import shared_memory as lanes
+from pserver_proto.wire.shared_memory import find_shared_memory
 from pserver_trainer.transport import streams
 from tests.reference import same_bits
 from tests.support import column, command, free_address, plain_table, raw_rows, stub, wait_until
@@ -276,13 +276,13 @@ def test_a_lane_that_cannot_be_found_falls_back_to_tcp(shared_cluster, monkeypat
 
     def elsewhere(offer):
         offers.append(offer)
-        return lanes.find_lane(pb.Lane(pid=os.getpid(), descriptor=1, name=offer.name))
+        return find_shared_memory(pb.Lane(pid=os.getpid(), descriptor=1, name=offer.name))
 
-    monkeypatch.setattr("pserver_trainer.transport.link.find_lane", elsewhere)
+    monkeypatch.setattr("pserver_trainer.transport.link.find_shared_memory", elsewhere)
     with pserver.connect(shared_cluster(2)) as client:
         plain_table(client).push([0, 11], [[1], [2]])
         assert client.table("t").pull([0, 11])[:, 0].tolist() == [-1, -2]
-        assert offers and not any(link._lane for link in client._transport._links)
+        assert offers and not any(link._shared for link in client._transport._links)
 
 
 @linux
@@ -300,13 +300,13 @@ def test_what_a_shard_has_checked_cannot_be_changed_or_shrunk_under_it(shared_cl
 
         def requests():
             yield pb.Request(want_lane=True)
-            for size in (len(payload), lanes.HALF_BYTES + 1):
+            for size in (len(payload), HALF_BYTES + 1):
                 ready.acquire()
                 yield pb.Request(in_lane=True, payload_size=size, part=pb.Part(rows=[rows], **claim))
 
         replies = stub(address).Exchange(requests())
         offer = next(replies).lane
-        lane = lanes.find_lane(offer)
+        lane = find_shared_memory(offer)
         lane.requests[: len(payload)] = np.frombuffer(payload, np.uint8)
         ready.release()
         assert next(replies).round.HasField("ready")

@@ -67,7 +67,7 @@ def _request(lookups: Sequence[_Lookup], shard: int, allocate: Callable[[int, in
             count=len(each),
             ids_at=size,
             number=router.wire_number,
-            layout=router.layout,
+            layout=router.spec_hash,
         )
         size += each.nbytes
     payload = allocate(shard, size)
@@ -96,12 +96,10 @@ def _result(
             addresses[shard] = address_of(widened[-1])
         else:
             addresses[shard] = start + rows.values_at
-    out, layout = (
-        np.empty((*shape, spec.dim), spec.dtype),
-        np.array([SHARD_SHIFT, row_bytes, *addresses], np.int64),
-    )
+    out = np.empty((*shape, spec.dim), spec.dtype)
+    block_table = np.array([SHARD_SHIFT, row_bytes, *addresses], np.int64)
     if bags is None:
-        gather(layout, 0, plan.slots, out.reshape(-1, spec.dim).view(np.uint8))
+        gather(block_table, 0, plan.slots, out.reshape(-1, spec.dim).view(np.uint8))
     else:
-        pool(layout, plan.slots, bags.bounds, factors_of(bags, spec.precision), as_real(out))
+        pool(block_table, plan.slots, bags.bounds, factors_of(bags, spec.precision), as_real(out))
     return finish(out) if finish else out

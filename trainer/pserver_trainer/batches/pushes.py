@@ -20,7 +20,7 @@ from pserver_kernels.arrays import (
 )
 from pserver_kernels.backend import backend_of
 from pserver_kernels.bags import Bags, factors_of
-from pserver_kernels.cpu.blocks import layout_of, scatter
+from pserver_kernels.cpu.blocks import block_table_of, scatter
 from pserver_kernels.cpu.ids import SHARD_SHIFT
 from pserver_kernels.cpu.plans import Plan
 from pserver_kernels.cpu.sums import accumulate, peak, peak_at, sum_squares, unpool
@@ -39,7 +39,7 @@ from pserver_proto.wire.payload import (
     storage_of,
 )
 
-from ..protocol.session import Parts, mark_of
+from ..protocol.session import ShardedWrite, fingerprint_of
 from .routing import Router
 
 _INDEX_BYTES = 64
@@ -49,7 +49,7 @@ class _Source(NamedTuple):
     """One table's rows as the caller gave them: a matrix in the table's precision, real or complex."""
 
     spec: TableSpec
-    layout: int
+    spec_hash: int
     plan: Plan
     values: HostArray
     number: "pb.Number"
@@ -96,7 +96,7 @@ def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
         )
     if isinstance(ids, Bags):
         values = _to_host(_matrix(spec, given, (len(ids),), "gradient's values"))
-        return _Source(spec, router.layout, router.plan(ids.ids), values, router.wire_number, lr, ids)
+        return _Source(spec, router.spec_hash, router.plan(ids.ids), values, router.wire_number, lr, ids)
     if is_cupy(given):
         from . import gpu
 
@@ -108,7 +108,7 @@ def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
     else:
         ids = as_ids(ids, router.subject)
         values = _matrix(spec, given, ids.shape, "gradient's values")
-    return _Source(spec, router.layout, router.plan(_to_host(ids)), values, router.wire_number, lr)
+    return _Source(spec, router.spec_hash, router.plan(_to_host(ids)), values, router.wire_number, lr)
 
 
 def _to_host(array: Array) -> HostArray:
@@ -120,15 +120,15 @@ class _Target(NamedTuple):
 
     source: _Source
     position: int
-    layout: Indices
+    block_table: Indices
 
 
 def _lay_out(
     sources: Sequence[_Source], shards: int, allocate: Callable[[int, int], Payload]
-) -> tuple[Parts, list[_Target]]:
+) -> tuple[ShardedWrite, list[_Target]]:
     """Payloads that hold the ids, and have room for the values."""
     row_bytes = [as_real(s.values).shape[1] * storage_of(s.number).itemsize for s in sources]
-    layouts = [[SHARD_SHIFT, size] for size in row_bytes]
+    block_tables = [[SHARD_SHIFT, size] for size in row_bytes]
     all_rows, payloads, need = [], [], 0
     for shard in range(shards):
         room, listed, growth, ids_at = PayloadPlan(), [], 0, 0
@@ -153,29 +153,31 @@ def _lay_out(
         payload = room.allocate(functools.partial(allocate, shard))
         put_ids(payload, ids)
         start = address_of(payload)
-        for layout, rows in zip(layouts, listed, strict=True):
-            layout.append(start + rows.values_at)
+        for block_table, rows in zip(block_tables, listed, strict=True):
+            block_table.append(start + rows.values_at)
         all_rows.append(listed)
         payloads.append(payload)
         need = max(need, growth, room.size + 4096)
-    arrays = np.array(layouts, np.int64)
-    return Parts(all_rows, payloads, need), [
+    arrays = np.array(block_tables, np.int64)
+    return ShardedWrite(all_rows, payloads, need), [
         _Target(source, k, arrays[k]) for k, source in enumerate(sources)
     ]
 
 
-def _views(parts: Parts, position: int) -> list[HostArray]:
+def _views(write: ShardedWrite, position: int) -> list[HostArray]:
     return [
-        components_of(rows[position], data) for rows, data in zip(parts.rows, parts.payloads, strict=True)
+        components_of(rows[position], data) for rows, data in zip(write.rows, write.payloads, strict=True)
     ]
 
 
-def _merge(source: _Source, layout: Indices) -> None:
+def _merge(source: _Source, block_table: Indices) -> None:
     plan, bags, values = source.plan, source.bags, as_real(source.values)
     if bags is None:
-        accumulate(layout, plan.slots, plan.first, values)
+        accumulate(block_table, plan.slots, plan.first, values)
     else:
-        unpool(layout, plan.slots, plan.first, bags.bounds, factors_of(bags, source.spec.precision), values)
+        unpool(
+            block_table, plan.slots, plan.first, bags.bounds, factors_of(bags, source.spec.precision), values
+        )
 
 
 def cut_gradients(
@@ -183,33 +185,33 @@ def cut_gradients(
     clip_norm: float | None,
     shards: int,
     allocate: Callable[[int, int], Payload],
-) -> Parts:
-    parts, targets = _lay_out([_gradient(*item) for item in gradients], shards, allocate)
+) -> ShardedWrite:
+    write, targets = _lay_out([_gradient(*item) for item in gradients], shards, allocate)
     if clip_norm is not None or any(is_half(target.source.number) for target in targets):
-        _merge_then_adjust(parts, targets, clip_norm)
-        return parts
-    for source, position, layout in targets:
-        _merge(source, layout)
-        size, (_, row_bytes, *addresses) = source.spec.precision.itemsize, layout.tolist()
+        _merge_then_adjust(write, targets, clip_norm)
+        return write
+    for source, position, block_table in targets:
+        _merge(source, block_table)
+        size, (_, row_bytes, *addresses) = source.spec.precision.itemsize, block_table.tolist()
         for shard, ids in enumerate(source.plan.ids):
             if not peak_at(addresses[shard], len(ids) * row_bytes // size, size) < source.spec.gradient_limit:
-                _check(source, ids, _views(parts, position)[shard])
-    return parts
+                _check(source, ids, _views(write, position)[shard])
+    return write
 
 
-def _merge_then_adjust(parts: Parts, targets: Sequence[_Target], clip_norm: float | None) -> None:
+def _merge_then_adjust(write: ShardedWrite, targets: Sequence[_Target], clip_norm: float | None) -> None:
     """For gradients that are clipped, or rounded to halves, between the merge and the check."""
     merged, squares = [], 0.0
     for source, position, _ in targets:
-        outs, precision = _views(parts, position), source.spec.precision
+        outs, precision = _views(write, position), source.spec.precision
         blocks = [np.empty(out.shape, precision) for out in outs] if is_half(source.number) else outs
         width = outs[0].shape[1]
-        layout = layout_of(blocks, SHARD_SHIFT, width * precision.itemsize)
-        _merge(source, layout)
+        block_table = block_table_of(blocks, SHARD_SHIFT, width * precision.itemsize)
+        _merge(source, block_table)
         if clip_norm is not None:
             # Of a complex gradient for a real table, only the real part counts.
             step = 2 if width > source.spec.row_format.width else 1
-            squares += sum_squares(layout, source.plan.distinct_slots, width, step, precision.type(0))
+            squares += sum_squares(block_table, source.plan.distinct_slots, width, step, precision.type(0))
         merged += [(source, *each) for each in zip(source.plan.ids, blocks, outs, strict=True)]
     for source, ids, block, out in merged:
         # A norm that is not finite leaves the gradient as it is, for the check to name the cause.
@@ -241,7 +243,7 @@ def _round_to_half(source: _Source, ids: Indices, block: HostArray, out: HostArr
 
 def cut_assign(
     router: Router, ids: Any, given: Any, shards: int, allocate: Callable[[int, int], Payload]
-) -> Parts:
+) -> ShardedWrite:
     spec = router.spec
     ids = _to_host(as_ids(ids, router.subject))
     values = _to_host(_matrix(spec, given, ids.shape, "values"))
@@ -250,7 +252,7 @@ def cut_assign(
     router.check(ids)
     check_finite(values, str(spec))
     flat, values = last_of_each(ids.reshape(-1), values)
-    source = _Source(spec, router.layout, router.plan(flat), values, number_of(spec.precision))
-    parts, (target,) = _lay_out([source], shards, allocate)
-    scatter(target.layout, 0, source.plan.slots, values.view(np.uint8))
-    return parts._replace(mark=mark_of(spec.name.encode(), flat.view(np.uint8).data))
+    source = _Source(spec, router.spec_hash, router.plan(flat), values, number_of(spec.precision))
+    write, (target,) = _lay_out([source], shards, allocate)
+    scatter(target.block_table, 0, source.plan.slots, values.view(np.uint8))
+    return write._replace(fingerprint=fingerprint_of(spec.name.encode(), flat.view(np.uint8).data))

@@ -15,7 +15,7 @@ class Router:
 
     def __init__(self, spec: TableSpec, shards: int, wire_number: "pb.Number") -> None:
         self.spec, self.placement, self.wire_number = spec, Placement(spec, shards), wire_number
-        self.subject, self.layout = f"{spec}: ids", spec.layout_key(shards)
+        self.subject, self.spec_hash = f"{spec}: ids", spec.spec_hash(shards)
         self._last: Plan | None = None
 
     def check(self, ids: Indices) -> None:

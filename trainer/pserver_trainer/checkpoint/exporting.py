@@ -13,7 +13,7 @@ import numpy as np
 from pserver_kernels.arrays import HostArray
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, LeaseLost
-from pserver_proto.formats import atomic_files as files
+from pserver_proto.formats import atomic_files
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import IDS, Records
 
@@ -32,7 +32,7 @@ def export_checkpoint(folder: Path, name: str, path: Path, seconds: float) -> in
         source = Source(folder, [name], optimizer_state=False)
         table = source.tables[0]
         with _replacing(path) as descriptor, _rows(descriptor, path, table.spec, table.rows) as take:
-            for records in source.records(table, table.parts):
+            for records in source.records(table, table.row_files):
                 take(records)
     return table.rows
 
@@ -61,17 +61,17 @@ def _replacing(path: Path) -> Iterator[int]:
     """A file that gets its name only once it is whole."""
     if path.suffix not in SUFFIXES:
         raise ValueError(f"the output is {str(path)!r}, expected a name that ends in {' or '.join(SUFFIXES)}")
-    temporary = path.with_name(f".pserver-{secrets.token_hex(8)}{files.TEMPORARY}")
+    temporary = path.with_name(f".pserver-{secrets.token_hex(8)}{atomic_files.TEMPORARY}")
     try:
-        with files.opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+        with atomic_files.opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
             yield descriptor
             os.fsync(descriptor)
-        files.publish(temporary, path)
+        atomic_files.publish(temporary, path)
     except OSError as error:
         raise CheckpointError(f"cannot export to {str(path)!r}: {error.strerror}") from error
     finally:
         with contextlib.suppress(OSError):
-            files.remove(temporary)
+            atomic_files.remove(temporary)
 
 
 @contextlib.contextmanager
@@ -80,10 +80,10 @@ def _rows(descriptor: int, path: Path, spec: TableSpec, count: int) -> Iterator[
     as_npy, row_bytes, done = path.suffix == ".npy", spec.dim * spec.dtype.itemsize, 0
     header = _npy_header(spec, count) if as_npy else _safetensors_header(spec, count)
     os.ftruncate(descriptor, 0)
-    start = files.write_at(descriptor, 0, [header])
+    start = atomic_files.write_at(descriptor, 0, [header])
 
     def put(offset: int, array: HostArray) -> None:
-        files.write_at(descriptor, start + offset, [array.reshape(-1).view(np.uint8).data])
+        atomic_files.write_at(descriptor, start + offset, [array.reshape(-1).view(np.uint8).data])
 
     def take(records: Records) -> None:
         nonlocal done

@@ -9,7 +9,7 @@ from typing import Any
 from tqdm import tqdm
 
 from pserver_proto.errors import CheckpointError
-from pserver_proto.formats import atomic_files as files
+from pserver_proto.formats import atomic_files
 
 
 @contextlib.contextmanager
@@ -17,12 +17,12 @@ def locked(folder: Path, seconds: float, *, shared: bool) -> Iterator[None]:
     """Keeps a save from removing the parts that a load, or another save, is using."""
     with contextlib.ExitStack() as stack:
         try:
-            descriptor = stack.enter_context(files.opened(folder, os.O_RDONLY))
+            descriptor = stack.enter_context(atomic_files.opened(folder, os.O_RDONLY))
         except OSError as error:
             raise CheckpointError(f"there is no checkpoint in {str(folder)!r}: {error.strerror}") from None
         # Some network file systems cannot lock a folder. Checksums still catch a load that meets a save.
         with contextlib.suppress(OSError):
-            if not files.try_lock(descriptor, seconds, shared=shared):
+            if not atomic_files.try_lock(descriptor, seconds, shared=shared):
                 raise CheckpointError(f"{str(folder)!r} has been in use by another process for {seconds:g} s")
         yield
 

@@ -55,7 +55,7 @@ def load(
             yield from session.mend()
         if not session.member:
             yield from _load_alone(session, source, lend, force=session.takeover or not intact)
-        elif not session.member.is_repeat(source.mark):
+        elif not session.member.is_repeat(source.fingerprint):
             yield from _load_together(shards, session.member, source, lend)
         return source.extra
 
@@ -104,22 +104,22 @@ def _round(shards: Shards, member: Member, **part: Any) -> Op[str]:
 def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -> Op[None]:
     job, _ = yield from newest_job(shards)
     refusal = ""
-    if job.loading != source.mark:
-        refusal = yield from _round(shards, member, kind=pb.Part.LOAD, mark=source.mark)
+    if job.loading != source.fingerprint:
+        refusal = yield from _round(shards, member, kind=pb.Part.LOAD, mark=source.fingerprint)
         job, _ = yield from newest_job(shards)
     if not refusal:
         veto = ""
         if member.rank == remaining_ranks(job)[0]:
             try:
                 begin = yield from _prepare(shards, source)
-                begin.member.CopyFrom(member.claim())
+                begin.member.CopyFrom(member.identity())
                 yield from _restore(shards, source, begin, lend)
             except ShardUnavailable:
                 raise
             except PServerError as error:
                 veto = veto_text(error)
         refusal = yield from _round(
-            shards, member, kind=pb.Part.LOADED, mark=source.mark, step=source.step, veto=veto
+            shards, member, kind=pb.Part.LOADED, mark=source.fingerprint, step=source.step, veto=veto
         )
     if refusal:
         raise CheckpointError(f"the load was refused: {refusal}")
@@ -176,7 +176,7 @@ def _restore(shards: Shards, source: Source, begin: pb.BeginLoad, lend: Lend) ->
     with progress("loading", sum(table.rows for table in source.tables)) as bar:
         for table, info in zip(source.tables, begin.tables, strict=True):
             placement = Placement(TableSpec.from_message(info.spec), shards.count)
-            for records in source.records(table, [*table.parts, *table.waiting]):
+            for records in source.records(table, [*table.row_files, *table.waiting]):
                 if not source.optimizer_state:
                     records = {
                         name: array for name, array in records.items() if name not in ("state", "touched")

@@ -1,4 +1,4 @@
-"""The manifest, which says what a checkpoint holds. Until it is in place, the parts are no checkpoint."""
+"""The manifest, which says what a checkpoint holds. Until it is in place, the row files are no checkpoint."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ import xxhash
 
 from pserver_kernels.arrays import as_integer
 from pserver_proto.errors import CheckpointError
-from pserver_proto.formats import atomic_files as files
+from pserver_proto.formats import atomic_files
 from pserver_proto.tables.initializers import INITIALIZERS
 from pserver_proto.tables.optimizers import OPTIMIZERS
 from pserver_proto.tables.spec import TableSpec
@@ -19,7 +19,7 @@ from pserver_proto.tables.spec import TableSpec
 FORMAT = 1
 NAME = "manifest.json"
 PARTS_FOLDER = re.compile(r"parts-[0-9a-f]{16}")
-_MARK = re.compile(r"[0-9a-f]{16}")
+_FINGERPRINT = re.compile(r"[0-9a-f]{16}")
 _KIND = "pserver checkpoint"
 _FILE = re.compile(PARTS_FOLDER.pattern + r"/\w[\w.-]*")
 
@@ -40,12 +40,12 @@ class File:
 class SavedTable:
     spec: TableSpec
     steps: int
-    parts: list[File] = field(default_factory=list)
+    row_files: list[File] = field(default_factory=list)
     waiting: list[File] = field(default_factory=list)
 
     @property
     def rows(self) -> int:
-        return sum(part.rows for part in self.parts)
+        return sum(file.rows for file in self.row_files)
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Manifest:
     tables: list[SavedTable] = field(default_factory=list)
     extra: File | None = None
     setup: list[list[str]] = field(default_factory=list)
-    """The marks of the job's set-up assigns, in hexadecimal."""
+    """The fingerprints of the job's set-up assigns, in hexadecimal."""
 
     @property
     def parts_folder(self) -> str:
@@ -72,11 +72,12 @@ class Manifest:
     def write(self, folder: Path) -> None:
         body: dict[str, Any] = {"kind": _KIND, "format": FORMAT} | dataclasses.asdict(self)
         for entry, table in zip(body["tables"], self.tables, strict=True):
+            entry["parts"] = entry.pop("row_files")
             entry["spec"]["dtype"] = table.spec.dtype.name
             for key in ("optimizer", "init"):
                 entry["spec"][key]["kind"] = type(getattr(table.spec, key)).__name__
         text = json.dumps(body | {"checksum": _checksum(body)}, indent=1)
-        files.write_atomically(folder / NAME, [text.encode() + b"\n"])
+        atomic_files.write_atomically(folder / NAME, [text.encode() + b"\n"])
 
 
 def _checksum(body: dict[str, Any]) -> str:
@@ -126,8 +127,8 @@ def _manifest(body: dict[str, Any]) -> Manifest:
     manifest = Manifest(body["id"], as_integer(body["step"], "step"), tables, extra, body["setup"])
     if len({table.spec.name for table in tables}) < len(tables):
         raise ValueError("it lists a table twice")
-    if not all(_MARK.fullmatch(mark) for marks in manifest.setup for mark in marks):
-        raise ValueError("a mark in setup is not 16 hexadecimal digits")
+    if not all(_FINGERPRINT.fullmatch(text) for group in manifest.setup for text in group):
+        raise ValueError("a fingerprint in setup is not 16 hexadecimal digits")
     return manifest
 
 
@@ -135,8 +136,8 @@ def _table(entry: dict[str, Any]) -> SavedTable:
     fields = entry["spec"]
     for key, kinds in (("optimizer", OPTIMIZERS), ("init", INITIALIZERS)):
         fields[key] = kinds[fields[key].pop("kind")](**fields[key])
-    parts, waiting = ([File(**file) for file in entry[key]] for key in ("parts", "waiting"))
-    table = SavedTable(TableSpec(**fields), as_integer(entry["steps"], "steps"), parts, waiting)
+    row_files, waiting = ([File(**file) for file in entry[key]] for key in ("parts", "waiting"))
+    table = SavedTable(TableSpec(**fields), as_integer(entry["steps"], "steps"), row_files, waiting)
     if table.spec.is_dense and table.rows != table.spec.height:
         raise ValueError(f"{table.spec} has {table.rows} rows, expected {table.spec.height}")
     return table

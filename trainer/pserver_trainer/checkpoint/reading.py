@@ -18,7 +18,7 @@ class StoredTable:
         ids = np.empty(table.rows, np.int64)
         values = np.empty((table.rows, self._format.width), self._format.dtype)
         done = 0
-        for records in source.records(table, table.parts):
+        for records in source.records(table, table.row_files):
             place = slice(done, done + len(records["ids"]))
             ids[place], values[place], done = records["ids"], records["values"], place.stop
         order = np.argsort(ids)

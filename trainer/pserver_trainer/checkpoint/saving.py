@@ -12,8 +12,8 @@ import xxhash
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, LeaseLost
-from pserver_proto.formats import atomic_files as files
-from pserver_proto.formats.row_files import write_part
+from pserver_proto.formats import atomic_files
+from pserver_proto.formats.row_files import write_row_file
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import Records
 
@@ -58,9 +58,9 @@ def _fetch(session: Session, folder: Path, lend: Lend, lease: int, state: pb.Rou
     ]
     rows = sum(section.rows for sections in tables for section in sections)
     with ThreadPoolExecutor(_WRITERS) as pool, progress("saving", rows) as bar:
-        writer = _PartWriter(folder / manifest.parts_folder, pool, bar.update)
+        writer = _RowFileWriter(folder / manifest.parts_folder, pool, bar.update)
         for table in manifest.tables:
-            for content, listing in ((pb.Scan.ROWS, table.parts), (pb.Scan.WAITING, table.waiting)):
+            for content, listing in ((pb.Scan.ROWS, table.row_files), (pb.Scan.WAITING, table.waiting)):
                 take = functools.partial(writer.add, listing)
                 yield from scan(session.shards, lend, lease, table.spec.name, content, take)
         writer.wait(0)
@@ -70,10 +70,10 @@ def _fetch(session: Session, folder: Path, lend: Lend, lease: int, state: pb.Rou
 def _switch(folder: Path, manifest: Manifest, extra: bytes | None) -> None:
     if extra is not None:
         manifest.extra = File(f"{manifest.parts_folder}/extra.bin", xxhash.xxh3_64_hexdigest(extra))
-        files.write_synced(folder / manifest.extra.file, [extra])
-    files.sync_folder(folder / manifest.parts_folder)
-    files.sync_folder(folder)
-    files.sync_parent(folder)
+        atomic_files.write_synced(folder / manifest.extra.file, [extra])
+    atomic_files.sync_folder(folder / manifest.parts_folder)
+    atomic_files.sync_folder(folder)
+    atomic_files.sync_parent(folder)
     manifest.write(folder)
 
 
@@ -82,12 +82,12 @@ def _remove_unused(folder: Path) -> None:
     with contextlib.suppress(OSError, CheckpointError):
         used = read_manifest(folder).parts_folder if (folder / NAME).exists() else None
         if unused := [path for path in folder.iterdir() if is_parts_folder(path) and path.name != used]:
-            files.sync_folder(folder)  # A power cut must not bring back the manifest that names them.
+            atomic_files.sync_folder(folder)  # A power cut must not bring back the manifest that names them.
             for path in unused:
-                files.remove(path)
+                atomic_files.remove(path)
 
 
-class _PartWriter:
+class _RowFileWriter:
     """Writes a few parts in the background while the next are fetched."""
 
     def __init__(self, folder: Path, pool: ThreadPoolExecutor, count_rows: Callable[[int], object]) -> None:
@@ -103,7 +103,7 @@ class _PartWriter:
 
     def _write(self, number: int, records: Records) -> File:
         path = self._folder / f"{number:06d}.safetensors"
-        return File(f"{self._folder.name}/{path.name}", write_part(path, records), len(records["ids"]))
+        return File(f"{self._folder.name}/{path.name}", write_row_file(path, records), len(records["ids"]))
 
     def wait(self, at_most: int) -> None:
         while len(self._running) > at_most:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pserver_kernels.arrays import check_range
 from pserver_proto.errors import CheckpointError
-from pserver_proto.formats.row_files import check_records, read_ahead, read_checked, read_part
+from pserver_proto.formats.row_files import check_records, read_ahead, read_checked, read_row_file
 from pserver_proto.wire.payload import Records
 
-from ..protocol.session import mark_of
+from ..protocol.session import fingerprint_of
 from .folders import progress
 from .manifest import File, SavedTable, read_manifest
 
@@ -24,7 +24,9 @@ class Source:
         )
         self.step = self.manifest.step if names is None else None
         self.extra = self._read(self.manifest.extra) if self.manifest.extra else None
-        self.mark = mark_of(json.dumps([self.manifest.id, names and sorted(names), optimizer_state]).encode())
+        self.fingerprint = fingerprint_of(
+            json.dumps([self.manifest.id, names and sorted(names), optimizer_state]).encode()
+        )
         self._verified = False
 
     def _read(self, file: File) -> bytes:
@@ -37,7 +39,7 @@ class Source:
         if not self._verified:
             with progress("verifying", sum(table.rows for table in self.tables)) as bar:
                 for table in self.tables:
-                    for records in self.records(table, [*table.parts, *table.waiting]):
+                    for records in self.records(table, [*table.row_files, *table.waiting]):
                         bar.update(len(records.get("values", ())))
             self._verified = True
 
@@ -46,7 +48,7 @@ class Source:
 
         def read(file: File) -> Records:
             try:
-                records = read_part(self.folder / file.file, file.checksum)
+                records = read_row_file(self.folder / file.file, file.checksum)
                 check_records(table.spec, records)
                 if len(records["ids"]) != file.rows:
                     raise ValueError(f"it has {len(records['ids'])} rows, expected {file.rows}")

@@ -27,7 +27,7 @@ class Member:
         self._left = False
         self._repeats: list[pb.Marks] = []
 
-    def claim(self) -> pb.Poll:
+    def identity(self) -> pb.Poll:
         return pb.Poll(run=self.job.run, round=self.round, rank=self.rank, client=self._client)
 
     def join(self, *, takeover: bool = False) -> Op[None]:
@@ -101,8 +101,13 @@ class Member:
                 break
             # A shard that lacks the part will never take it now, so the round cannot be decided with it. Until
             # there is such a shard, only one that has not offered a commit may let the part go.
-            claim = {"run": self.job.run, "round": jobs[0].round, "rank": self.rank, "client": self._client}
-            withdraw = pb.Withdraw(**claim, fence=self._attempt, force=not all(holding))
+            identity = {
+                "run": self.job.run,
+                "round": jobs[0].round,
+                "rank": self.rank,
+                "client": self._client,
+            }
+            withdraw = pb.Withdraw(**identity, fence=self._attempt, force=not all(holding))
             answers = yield from shards.ask(shards.each(withdraw=withdraw))
         self.job = max(jobs, key=lambda job: job.round)
         self.round, self.step = self.job.round, self.job.step
@@ -112,15 +117,15 @@ class Member:
             self._shards.owe(commit)
         return commit is not None
 
-    def earlier(self, mark: int) -> pb.Marks | None:
+    def earlier(self, fingerprint: int) -> pb.Marks | None:
         """The round in which the job made this assign or load before this process joined, if it did."""
-        return next((marks for marks in self._repeats if mark in marks.marks), None)
+        return next((noted for noted in self._repeats if fingerprint in noted.marks), None)
 
-    def is_repeat(self, mark: int) -> bool:
+    def is_repeat(self, fingerprint: int) -> bool:
         """Whether there is an `earlier` round, which this uses up."""
-        if (marks := self.earlier(mark)) is not None:
-            self._repeats.remove(marks)
-        return marks is not None
+        if (noted := self.earlier(fingerprint)) is not None:
+            self._repeats.remove(noted)
+        return noted is not None
 
     def settle(self) -> Op[None]:
         """Finish the round that was interrupted, if there is one."""
@@ -206,7 +211,7 @@ class Member:
                 raise StepTimeout(
                     f"step {self.step} is waiting for {_ranks(missing)}, and has been for {shards.step_timeout:g} s"
                 )
-            messages = shards.each(poll=self.claim())
+            messages = shards.each(poll=self.identity())
 
     def leave(self) -> Op[None]:
         """Send a leaving part. It takes effect with the others' next round, which this does not wait for."""

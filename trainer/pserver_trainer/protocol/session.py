@@ -29,14 +29,14 @@ _WORTH_A_MESSAGE = 256 << 10
 """The bytes for each shard from which applying a step takes longer than a message does."""
 
 
-class Parts(NamedTuple):
+class ShardedWrite(NamedTuple):
     """A write, cut by shard."""
 
     rows: list[list[pb.Rows]]
     payloads: list[Payload]
     need: int = 0
     """The most bytes of memory or disk that it can take on one shard."""
-    mark: int = 0
+    fingerprint: int = 0
     """Identifies an assign."""
 
 
@@ -48,7 +48,7 @@ class Seat(NamedTuple):
     world_size: int
 
 
-def mark_of(*pieces: bytes | memoryview) -> int:
+def fingerprint_of(*pieces: bytes | memoryview) -> int:
     digest = hashlib.sha256()
     for piece in pieces:
         digest.update(len(piece).to_bytes(8, "little"))
@@ -121,7 +121,7 @@ class Session:
     def settle(self) -> Op[None]:
         yield from (self.member or self.writer).settle()
 
-    def write(self, build: Callable[[], Parts], *, assign: bool = False) -> Op[None]:
+    def write(self, build: Callable[[], ShardedWrite], *, assign: bool = False) -> Op[None]:
         """One step or one assign. `build` checks and cuts it; what it raises becomes this rank's veto."""
         self.check_writable()
         yield from self.settle()
@@ -144,7 +144,7 @@ class Session:
             logger.info("skipping an assign that the job made before this rank was restarted")
         else:
             messages = {
-                s: Message(pb.Request(part=pb.Part(kind=kind, rows=r, mark=parts.mark)), data)
+                s: Message(pb.Request(part=pb.Part(kind=kind, rows=r, mark=parts.fingerprint)), data)
                 for s, (r, data) in cut
             }
             step, commit = self.member.step, (yield from self.member.run_round(messages))
@@ -155,17 +155,17 @@ class Session:
             if not self.member.rank and sum(map(len, parts.payloads)) >= _WORTH_A_MESSAGE * self.shards.count:
                 yield from self.shards.hasten_commit()
 
-    def _is_repeat(self, member: Member, parts: Parts) -> Op[bool]:
+    def _is_repeat(self, member: Member, parts: ShardedWrite) -> Op[bool]:
         """An assign is not one that the job has made if its table has been made anew since this rank joined."""
         name = parts.rows[0][0].table
-        if name in self._made_anew or member.earlier(parts.mark) is None:
+        if name in self._made_anew or member.earlier(parts.fingerprint) is None:
             return False
         if not any(
             table.written for table in sections_of((yield from self.shards.describe()), name).values()
         ):
             self._made_anew.add(name)
-        # The mark is used up last, so that it is still there for a retry if a shard has not answered.
-        return name not in self._made_anew and member.is_repeat(parts.mark)
+        # The fingerprint is used up last, so that it is still there for a retry if a shard has not answered.
+        return name not in self._made_anew and member.is_repeat(parts.fingerprint)
 
     def leave(self) -> Op[None]:
         """The network's share of a clean close. A rank with a round still open stays in the job."""

@@ -34,7 +34,7 @@ class Transport:
         addresses: Sequence[str],
         timeout: float,
         credentials: Credentials,
-        lanes: bool,
+        shared_memory: bool,
     ) -> None:
         keep_freed_memory()
         self._shards, self._timeout, self._pid = (
@@ -42,7 +42,7 @@ class Transport:
             timeout,
             os.getpid(),
         )
-        self._credentials, self._lanes = credentials, lanes
+        self._credentials, self._shared_memory = credentials, shared_memory
         self._links: list[Link] = []
         self._idle: list[list[Link]] = []
         self._closed = threading.Event()
@@ -70,7 +70,9 @@ class Transport:
         try:
             links = self._idle.pop()
         except IndexError:
-            links = [Link(*shard, self._credentials, want_lane=self._lanes) for shard in self._shards]
+            links = [
+                Link(*shard, self._credentials, shared_memory=self._shared_memory) for shard in self._shards
+            ]
             self._links += links
         operation = start(lambda shard, size: links[shard].allocate(size))
         try:

@@ -12,7 +12,7 @@ from pserver_proto.limits import size_text
 from pserver_proto.wire.framing import Assembler, frames
 from pserver_proto.wire.in_place import outgoing
 from pserver_proto.wire.payload import Payload
-from pserver_proto.wire.shared_memory import HALF_BYTES, Lane, find_lane
+from pserver_proto.wire.shared_memory import HALF_BYTES, SharedMemory, find_shared_memory
 
 from ..protocol.shards import Answer, Message
 from .credentials import Credentials
@@ -31,10 +31,15 @@ _FINAL = {
 class Link:
     """A transfer of any length may go on while chunks keep moving. `tick` and `cancel` are for other threads."""
 
-    def __init__(self, name: str, address: str, credentials: Credentials, *, want_lane: bool) -> None:
-        self._name, self._address, self._credentials, self._want_lane = name, address, credentials, want_lane
+    def __init__(self, name: str, address: str, credentials: Credentials, *, shared_memory: bool) -> None:
+        self._name, self._address, self._credentials, self._wants_shared_memory = (
+            name,
+            address,
+            credentials,
+            shared_memory,
+        )
         self._stream: Stream | None = None
-        self._lane: Lane | None = None
+        self._shared: SharedMemory | None = None
         self._message: Message | None = None
         self._frames = _NO_FRAMES
         self._assembler = Assembler(pb.Reply)
@@ -49,13 +54,13 @@ class Link:
         """How many of the frames have yet to be sent."""
 
     def allocate(self, size: int) -> Payload:
-        """A buffer for the next message, which will need no copying if it can be in the lane."""
+        """A buffer for the next message, which will need no copying if it can be in shared memory."""
         if size > self._limit:
             raise ValueError(
                 f"{self._name} would be sent {size_text(size)}, over its limit of {size_text(self._limit)}; "
                 "send fewer rows at once, or raise --max-pending"
             )
-        return self._lane.requests[:size] if self._lane and size <= HALF_BYTES else outgoing(size)
+        return self._shared.requests[:size] if self._shared and size <= HALF_BYTES else outgoing(size)
 
     def start(self, message: Message, patience: float) -> None:
         self._patience, self._silence, self._most_chunks = patience, 0.0, 0
@@ -77,8 +82,8 @@ class Link:
             raise PServerError("the client has been closed")
         request, self._message, self._chunks = message.request, message, 0
         request.large_messages = is_first = self._stream is None
-        request.want_lane = self._want_lane and is_first
-        request.in_lane = self._lane is not None and message.payload.base is self._lane.requests
+        request.want_lane = self._wants_shared_memory and is_first
+        request.in_lane = self._shared is not None and message.payload.base is self._shared.requests
         # A new channel also looks the name up again, so a shard that has moved is found.
         self._stream = self._stream or open_stream(
             self._credentials.channel(self._address), self._credentials.metadata
@@ -114,10 +119,10 @@ class Link:
 
     def _finish(self, reply: pb.Reply, payload: Payload) -> Answer:
         self._message, self._limit = None, reply.limit or self._limit
-        if reply.in_lane and self._lane:
-            payload = self._lane.replies[: reply.payload_size]
+        if reply.in_lane and self._shared:
+            payload = self._shared.replies[: reply.payload_size]
         elif reply.HasField("lane"):
-            self._lane = find_lane(reply.lane)
+            self._shared = find_shared_memory(reply.lane)
         return Answer(reply, payload)
 
     def _retry(self, error: StreamBroken) -> None:
@@ -144,7 +149,7 @@ class Link:
             self.close()
 
     def close(self) -> None:
-        stream, self._stream, self._lane, self._unwanted = self._stream, None, None, 0
+        stream, self._stream, self._shared, self._unwanted = self._stream, None, None, 0
         self._frames = _NO_FRAMES
         if stream:
             stream.close()

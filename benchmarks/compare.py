@@ -100,7 +100,7 @@ def draw(results, path):
         panel.bar_label(bars, fmt="%.3g", padding=3)
         _, dim, count = WORKLOADS[workload]
         panel.set(
-            title=f"{workload}: {count:,} ids, dim {dim}", xlabel="ms a step (less is better)", xticks=[]
+            title=f"{workload}: {count:,} ids, dim {dim}", xlabel="ms per step (less is better)", xticks=[]
         )
         panel.margins(x=0.17)
         panel.spines[["top", "right", "bottom"]].set_visible(False)

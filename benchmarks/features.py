@@ -76,7 +76,7 @@ def main():
     args = parser.parse_args()
     batches, grad = make_batches(args.workload)
     print(
-        f"| Feature | ms without | ms with | ratio | CPU ratio | longest ms | MB to disk a step |\n|---|{'--:|' * 6}"
+        f"| Feature | ms without | ms with | ratio | CPU ratio | longest ms | MB to disk per step |\n|---|{'--:|' * 6}"
     )
     for feature in args.features or FEATURES:
         if feature not in FEATURES:

@@ -22,7 +22,8 @@ SOURCES = [str(ROOT / folder) for folder in ("", "trainer", "kernels", "proto")]
 sys.path[:0] = SOURCES
 
 import pserver  # noqa: E402
-from pserver_kernels.backend import DeviceError, get_backend  # noqa: E402
+from pserver_kernels.devices import get_backend  # noqa: E402
+from pserver_kernels.errors import DeviceError  # noqa: E402
 from pserver_kernels.rules import FirstValues, RowFormat, Rule  # noqa: E402
 from pserver_proto.tables.optimizers import coefficients  # noqa: E402
 

@@ -1,4 +1,4 @@
-"""A table without a height as it grows: memory a row, the longest push, and a step at two sizes in one run."""
+"""A table without a height as it grows: memory per row, the longest push, and a step at two sizes in one run."""
 
 import argparse
 import contextlib
@@ -29,7 +29,7 @@ def fill(stack, rows, grad, rng):
     assert table.count() == rows
     beyond = (memory_bytes(pids) - idle) / rows - ROW_BYTES
     print(
-        f"{rows:,} rows: {beyond:.1f} bytes a row beyond values and state; "
+        f"{rows:,} rows: {beyond:.1f} bytes per row beyond values and state; "
         f"a push of {COUNT:,} new ids took {np.median(times):.1f} ms, at most {max(times):.1f} ms",
         flush=True,
     )

@@ -48,7 +48,7 @@ def with_threads(args):
         take_turns(timings.values(), 2 * args.seconds)
     for threads, timed in timings.items():
         print(
-            f"`wide` on one shard with --threads {threads}: {timed.ms:.3g} ms a step, {timed.cpu_ms:.3g} of CPU"
+            f"`wide` on one shard with --threads {threads}: {timed.ms:.3g} ms per step, {timed.cpu_ms:.3g} of CPU"
         )
 
 
@@ -95,14 +95,14 @@ def main():
     parser.add_argument("--seconds", type=float, default=2)
     args = parser.parse_args()
     print(
-        f"| `ctr` over TCP | ms a step | CPU ms | of that, shards | shards' MiB over idle |\n|---|{'--:|' * 4}"
+        f"| `ctr` over TCP | ms per step | CPU ms | of that, shards | shards' MiB over idle |\n|---|{'--:|' * 4}"
     )
     for shards in (1, 2, 4, 8):
         one_trainer(f"{shards} shards", args, shards=shards)
     one_trainer("2 shards, 10 times the ids", args, count=10 * COUNT)
     one_trainer("2 shards, 10 times the height", args, height=10 * HEIGHT)
 
-    print(f"\n| Sync trainers, {TRAINER_IDS} ids each | shards' CPU ms a step | a trainer |\n|--:|--:|--:|")
+    print(f"\n| Sync trainers, {TRAINER_IDS} ids each | shards' CPU ms per step | a trainer |\n|--:|--:|--:|")
     batches, grad = make_batches("ctr", count=TRAINER_IDS, batches=256)
     with pserver.LocalCluster(2) as cluster:
         for trainers in (1, 4, 16, 64):

@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, required=True, help="a folder that every rank can read")
     parser.add_argument("--data", type=Path, help="a file in Criteo's format (default: made-up clicks)")
     parser.add_argument("--steps", type=int, help="default: one pass over the data")
-    parser.add_argument("--batch", type=int, default=128, help="examples a rank")
+    parser.add_argument("--batch", type=int, default=128, help="examples per rank")
     parser.add_argument("--save-every", type=int, default=20, metavar="STEPS")
     args = parser.parse_args()
     dist.init_process_group("gloo")

@@ -15,6 +15,7 @@ from pserver_proto.errors import (
     PServerError,
     ShardUnavailable,
     StepRefused,
+    StepSkipped,
     StepTimeout,
     TableConflict,
     TableNotFound,
@@ -27,6 +28,7 @@ from pserver_trainer.transport.credentials import TLS
 if TYPE_CHECKING:
     from pserver.launch.local_cluster import LocalCluster
     from pserver_kernels.hashing import hash_ids
+    from pserver_trainer.checkpoint.reading import Checkpoint, CheckpointTable, open_checkpoint
     from pserver_trainer.client import Client
     from pserver_trainer.table import Table
 
@@ -34,10 +36,13 @@ __version__ = "0.1.0"
 
 # Loaded at first use, which keeps Numba and gRPC out of `import pserver`.
 _LAZY = {
+    "Checkpoint": "pserver_trainer.checkpoint.reading",
+    "CheckpointTable": "pserver_trainer.checkpoint.reading",
     "Client": "pserver_trainer.client",
     "LocalCluster": "pserver.launch.local_cluster",
     "Table": "pserver_trainer.table",
     "hash_ids": "pserver_kernels.hashing",
+    "open_checkpoint": "pserver_trainer.checkpoint.reading",
 }
 _SUBMODULES = ("aio", "autograd", "ray", "torch")
 
@@ -49,7 +54,9 @@ __all__ = [
     "Adagrad",
     "Adam",
     "Bags",
+    "Checkpoint",
     "CheckpointError",
+    "CheckpointTable",
     "Client",
     "ClusterMismatch",
     "JobConflict",
@@ -62,6 +69,7 @@ __all__ = [
     "SelectedRows",
     "ShardUnavailable",
     "StepRefused",
+    "StepSkipped",
     "StepTimeout",
     "Table",
     "TableConflict",
@@ -73,6 +81,7 @@ __all__ = [
     "connect",
     "hash_ids",
     "merge_rows",
+    "open_checkpoint",
     "split_selected_rows",
 ]
 

@@ -33,8 +33,8 @@ def shared_cluster(_clusters):
         with pserver.connect(
             addresses, mode="sync", job=f"clean-{os.urandom(8).hex()}", takeover=True
         ) as client:
-            for table in client._describe()[0].tables:
-                client.drop_table(table.spec.name)
+            for name in client.tables():
+                client.drop_table(name)
         return addresses
 
     return get

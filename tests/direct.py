@@ -5,13 +5,16 @@ import time
 import numpy as np
 
 import pserver
+from pserver.shard.core.dispatch import handle
 from pserver.shard.core.shard import ShardCore, new_lineage
 from pserver.shard.storage.data_dir import DataDir
 from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.arrays import aligned_bytes
-from pserver_kernels.backend import get_backend
+from pserver_kernels.devices import get_backend
 from pserver_proto import shard_pb2 as pb
+from pserver_proto.wire.payload import EMPTY
 from pserver_trainer.client import Client
+from pserver_trainer.connection import Connection
 from pserver_trainer.protocol.session import Seat, Session
 from pserver_trainer.protocol.shards import Answer, Shards
 
@@ -31,9 +34,10 @@ def open_storage(folder, shard=0, shards=1, **options):
 class DirectTransport:
     usable = True
 
-    def __init__(self, cores):
+    def __init__(self, cores, before):
         self.cores = cores
-        self.before = lambda shard, request: None
+        self.before = before
+        """Sees each request first. It may return a reply to give in the core's place."""
 
     def check_usable(self):
         pass
@@ -53,27 +57,28 @@ class DirectTransport:
 
     def _ask(self, shard, message):
         request = pb.Request.FromString(message.request.SerializeToString())
-        self.before(shard, request)
-        return Answer(*self.cores[shard].handle(request, message.payload.copy(), time.monotonic()))
+        if isinstance(reply := self.before(shard, request), pb.Reply):
+            return Answer(reply, EMPTY)
+        answer = Answer(*handle(self.cores[shard], request, message.payload.copy(), time.monotonic()))
+        self.cores[shard].catch_up()
+        return answer
 
 
-def connect(cores, job=None, *, rank=0, world_size=1, takeover=False):
+def connect(cores, job=None, *, rank=0, world_size=1, takeover=False, before=lambda shard, request: None):
     """Synchronous if there is a `job`. Nothing else runs while it waits, so its waits are short."""
     shards = Shards([f"direct:{i}" for i in range(len(cores))], time.monotonic, 1.0, 0.05)
     seat = Seat(job, rank, world_size) if job else None
-    session, transport = (
-        Session(shards, "sync" if job else "async", seat, takeover=takeover),
-        DirectTransport(cores),
-    )
+    session = Session(shards, "sync" if job else "async", seat, takeover=takeover)
+    transport = DirectTransport(cores, before)
     transport.run(lambda _: session.open())
-    return Client(session, transport)
+    return Client(Connection(session, transport))
 
 
 def take_snapshot(storage, between=lambda: None):
     writer = storage.begin_snapshot()
     try:
-        while part := writer.view.take():
-            writer.write(*part)
+        while piece := writer.view.take():
+            writer.write(*piece)
             between()
         storage.finish_snapshot(writer)
     finally:
@@ -102,8 +107,8 @@ def contents(core):
     info.durable = False
     for table in info.tables:
         table.rows = table.bytes = 0
-    held = {rank: (held.part, held.payload.tobytes()) for rank, held in core.rounds.held.items()}
-    return info, core.writers.numbers(), held, core.rounds.ready, stored_rows(core)
+    parts = {rank: (each.part, each.payload.tobytes()) for rank, each in core.rounds.parts.items()}
+    return info, core.writers.numbers(), parts, core.rounds.ready, stored_rows(core)
 
 
 def recovered(folder, *place):

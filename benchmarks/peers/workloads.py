@@ -2,7 +2,7 @@
 
 import numpy as np
 
-# Height, width and ids a step.
+# Height, width and ids per step.
 WORKLOADS = {"ctr": (4_000_000, 16, 106_496), "wide": (1_000_000, 128, 16_384), "small": (1_000_000, 64, 256)}
 LR, ACC0 = 0.05, 0.1
 

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from .errors import BadType, BadValue
+
 Array: TypeAlias = Any
 """A NumPy or a CuPy array."""
 HostArray: TypeAlias = npt.NDArray[Any]
@@ -51,29 +53,46 @@ def address_of(array: HostArray) -> int:
 
 def as_integer(value: object, subject: str, low: int = 0, high: int = MAX_HEIGHT) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise TypeError(f"{subject} is {value!r}, expected an integer")
+        raise BadType(f"{subject} is {value!r}, expected an integer")
     if not low <= value <= high:
         bounds = f"at least {low}" if value < low else f"at most {high}"
-        raise ValueError(f"{subject} is {value}, expected {bounds}")
+        raise BadValue(f"{subject} is {value}, expected {bounds}")
     return int(value)
+
+
+def as_array(given: Any, subject: str) -> Array:
+    """A caller's value as a NumPy array, or as the CuPy array that it is."""
+    try:
+        return given if is_cupy(given) else np.asarray(given)
+    except (ValueError, TypeError) as error:
+        kind = BadValue if isinstance(error, ValueError) else BadType
+        raise kind(f"{subject} cannot be read as an array: {error}") from error
+
+
+def as_values(values: Any, subject: str = "values") -> Array:
+    array = as_array(values, subject)
+    if array.dtype.kind not in "iufc":
+        raise BadType(f"{subject} have dtype {array.dtype}, expected numbers")
+    return array
+
+
+def flat(values: Array) -> Array:
+    return values.astype(values.dtype, order="C", copy=False).reshape(-1)
 
 
 def as_ids(ids: Any, subject: str = "ids") -> Array:
     """`ids` as a C-contiguous int64 array of the same shape. A uint64 keeps its bits."""
     if type(ids) is np.ndarray and ids.dtype is _INT64 and ids.flags.c_contiguous:
         return ids
-    if is_cupy(ids):
-        array = ids
-    else:
-        array = np.asarray(ids)
-        if not hasattr(ids, "dtype") and (array.dtype.kind in "fO" or array.size == 0):
-            # NumPy makes floats of a list that mixes -1 and 2**63, and of an empty one.
-            array = _exact_ids(np.array(ids, dtype=object), subject)
-        elif array.dtype.kind == "O":
-            array = _exact_ids(array, subject)
+    array = as_array(ids, subject)
+    if not hasattr(ids, "dtype") and (array.dtype.kind in "fO" or array.size == 0):
+        # NumPy makes floats of a list that mixes -1 and 2**63, and of an empty one.
+        array = _exact_ids(np.array(ids, dtype=object), subject)
+    elif array.dtype.kind == "O":
+        array = _exact_ids(array, subject)
     if array.dtype.kind not in "iu":
         if array.size:
-            raise TypeError(f"{subject}[0] is {array.ravel()[0]!r}: ids must be integers, not {array.dtype}")
+            raise BadType(f"{subject}[0] is {array.ravel()[0]!r}: ids must be integers, not {array.dtype}")
         return array.real.astype(np.int64)
     return array.astype(np.int64, order="C", copy=False)
 
@@ -92,4 +111,4 @@ def check_range(ids: Array, height: int, subject: str = "ids", remedy: str = "")
     if unsigned.size and int(unsigned.max()) >= height:
         first = int((unsigned >= np.uint64(height)).argmax())
         position = ", ".join(str(axis) for axis in np.unravel_index(first, ids.shape or (1,)))
-        raise ValueError(f"{subject}[{position}] is {int(ids.ravel()[first])}, outside [0, {height}){remedy}")
+        raise BadValue(f"{subject}[{position}] is {int(ids.ravel()[first])}, outside [0, {height}){remedy}")

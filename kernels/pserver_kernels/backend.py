@@ -4,16 +4,11 @@ Every implementation rounds each operation to the arrays' own precision, in the 
 never fuses a multiply with an add. That is what makes results independent of device and sharding.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from .arrays import Array, HostArray, Indices, is_cupy
+from .arrays import Array, HostArray, Indices
 from .rules import Coefficients, RowFormat
-
-
-class DeviceError(RuntimeError):
-    """A device cannot be used. The message gives the remedy."""
 
 
 class Staged(NamedTuple):
@@ -30,7 +25,7 @@ class Contribution(NamedTuple):
 
     gradient: Staged
     positions: Indices | None = None
-    """For each gradient row, a distinct index into the update's slots. None: one row a slot, in order."""
+    """For each gradient row, a distinct index into the update's slots. None: one row per slot, in order."""
 
 
 class RowStore(Protocol):
@@ -108,24 +103,3 @@ class Backend(Protocol):
 
     def warm_up(self) -> None:
         """Compile or load every kernel that a shard uses, so that no request waits for a compiler."""
-
-
-@functools.cache
-def get_backend(device: str) -> Backend:
-    """The kernels of "cpu", "cuda" or "cuda:K"."""
-    if device == "cpu":
-        from .cpu.backend import CpuBackend
-
-        return CpuBackend()
-    kind, colon, number = device.partition(":")
-    if kind != "cuda" or (colon and not number.isdecimal()):
-        raise ValueError(f"device is {device!r}, expected 'cpu', 'cuda' or 'cuda:K'")
-    from .cuda import open_device
-
-    return open_device(int(number or 0))
-
-
-def backend_of(*arrays: object) -> Backend:
-    """The kernels of the first array that is on a GPU, else those of the CPU."""
-    gpu: Any = next(filter(is_cupy, arrays), None)
-    return get_backend("cpu" if gpu is None else f"cuda:{gpu.device.id}")

@@ -8,6 +8,8 @@ from .arrays import DType
 
 
 class Rule(enum.IntEnum):
+    """The update that a table's optimizer makes. The kernels know each by its number."""
+
     SGD = 0
     MOMENTUM = 1
     ADAGRAD = 2
@@ -17,6 +19,8 @@ class Rule(enum.IntEnum):
 
 
 class Distribution(enum.IntEnum):
+    """What a table's first values are drawn from."""
+
     ZEROS = 0
     NORMAL = 1
     UNIFORM = 2

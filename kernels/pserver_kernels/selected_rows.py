@@ -1,14 +1,26 @@
-"""Selected rows, and the operations that merge, split and add them. All work on NumPy or CuPy arrays."""
+"""Selected rows, and the operations on them and on dense gradients. All work on NumPy or CuPy arrays."""
 
 import math
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from .arrays import TABLE_DTYPES, Array, DType, as_ids, as_integer, as_real, check_range, is_cupy
-from .backend import backend_of
-from .dense import as_values, flat
+from .arrays import (
+    TABLE_DTYPES,
+    Array,
+    DType,
+    as_ids,
+    as_integer,
+    as_real,
+    as_values,
+    check_range,
+    flat,
+    is_cupy,
+)
+from .devices import backend_of
+from .errors import BadType, BadValue
 
 
 class SelectedRows:
@@ -25,11 +37,12 @@ class SelectedRows:
         self.values: Array = as_values(values)
         if is_cupy(self.rows) != is_cupy(self.values):
             xp = backend_of(self.values, self.rows).xp
-            self.rows, self.values = xp.asarray(self.rows), xp.asarray(self.values)
+            self.rows = xp.asarray(self.rows)
+            self.values = xp.asarray(self.values)
         if self.rows.ndim != 1:
-            raise ValueError(f"rows have shape {self.rows.shape}, expected one dimension")
+            raise BadValue(f"rows have shape {self.rows.shape}, expected one dimension")
         if self.values.shape[:1] != self.rows.shape:
-            raise ValueError(f"there are {len(self.rows)} rows, but values have shape {self.values.shape}")
+            raise BadValue(f"there are {len(self.rows)} rows, but values have shape {self.values.shape}")
         if self.height is not None:
             check_range(self.rows, self.height, "rows")
 
@@ -49,7 +62,7 @@ class SelectedRows:
 
     def to_dense(self) -> Array:
         if self.height is None:
-            raise ValueError("selected rows without a height have no dense form")
+            raise BadValue("selected rows without a height have no dense form")
         merged = merge_rows(self)
         dense = backend_of(self.values).xp.zeros(self.shape, self.dtype)
         dense[merged.rows] = merged.values
@@ -66,7 +79,7 @@ def _matrix(x: SelectedRows) -> Array:
 def merge_rows(x: SelectedRows) -> SelectedRows:
     """Sum repeats in the order given. The result's ids ascend, and a row that sums to zero stays."""
     if not isinstance(x, SelectedRows):
-        raise TypeError(f"merge_rows takes SelectedRows, not {type(x).__name__}")
+        raise BadType(f"merge_rows takes SelectedRows, not {type(x).__name__}")
     x = x.with_values(x.values)  # Kernels trust the arrays, which the caller may have replaced.
     backend = backend_of(x.values)
     if x.dtype in TABLE_DTYPES and x.values.size:
@@ -79,7 +92,7 @@ def merge_rows(x: SelectedRows) -> SelectedRows:
 
 
 def split_selected_rows(x: SelectedRows | Array, height_sections: Iterable[int]) -> list[Any]:
-    """Cut `x` into one part a section, with ids renumbered from the section's start.
+    """Cut `x` into one part per section, with ids renumbered from the section's start.
 
     Order and repeats survive, and empty sections are returned too. A dense array splits at the same bounds.
     """
@@ -87,13 +100,14 @@ def split_selected_rows(x: SelectedRows | Array, height_sections: Iterable[int])
     x = x.with_values(x.values) if isinstance(x, SelectedRows) else as_values(x)
     height = x.shape[0] if x.shape else None
     if not heights or sum(heights) != height:
-        raise ValueError(f"height_sections {heights} sum to {sum(heights)}, expected the height, {height}")
+        raise BadValue(f"height_sections {heights} sum to {sum(heights)}, expected the height, {height}")
     starts = np.cumsum([0, *heights[:-1]], dtype=np.int64)
     if not isinstance(x, SelectedRows):
         return [x[start : start + size] for start, size in zip(starts.tolist(), heights, strict=True)]
     backend = backend_of(x.values)
     order, counts = backend.split(x.rows, starts)
-    rows, values = x.rows[order], backend.take(_matrix(x), order).reshape(x.values.shape)
+    rows = x.rows[order]
+    values = backend.take(_matrix(x), order).reshape(x.values.shape)
     ends = np.cumsum(counts).tolist()
     return [
         SelectedRows(rows[begin:end] - start, values[begin:end], size)
@@ -108,12 +122,10 @@ def add_n(xs: Iterable[SelectedRows | Array]) -> SelectedRows | Array:
     """
     inputs = [x if isinstance(x, SelectedRows) else as_values(x) for x in xs]
     if not inputs:
-        raise ValueError("add_n needs at least one input")
+        raise BadValue("add_n needs at least one input")
     for position, x in enumerate(inputs):
         if x.shape != inputs[0].shape:
-            raise ValueError(
-                f"add_n: input {position} has shape {x.shape}, but input 0 has {inputs[0].shape}"
-            )
+            raise BadValue(f"add_n: input {position} has shape {x.shape}, but input 0 has {inputs[0].shape}")
     dtype = np.result_type(*(x.dtype for x in inputs))
     backend = backend_of(*(x.values if isinstance(x, SelectedRows) else x for x in inputs))
     xp = backend.xp
@@ -125,7 +137,8 @@ def add_n(xs: Iterable[SelectedRows | Array]) -> SelectedRows | Array:
     ]
     sparse = [term for term in terms if isinstance(term, SelectedRows)]
     if len(sparse) == len(terms):
-        rows, values = xp.concatenate([x.rows for x in sparse]), xp.concatenate([x.values for x in sparse])
+        rows = xp.concatenate([x.rows for x in sparse])
+        values = xp.concatenate([x.values for x in sparse])
         return merge_rows(SelectedRows(rows, values, sparse[0].height))
     if not sparse and dtype in TABLE_DTYPES:
         return backend.add([as_real(flat(term)) for term in terms]).view(dtype).reshape(inputs[0].shape)
@@ -136,3 +149,35 @@ def add_n(xs: Iterable[SelectedRows | Array]) -> SelectedRows | Array:
         else:
             total += term
     return total
+
+
+def complex_to_real(grad: SelectedRows | Array, dtype: npt.DTypeLike) -> SelectedRows | Array:
+    """`grad` as the gradient of a value of `dtype`.
+
+    A real value keeps the real part of a complex gradient. A complex value keeps a complex gradient, and a
+    real gradient gains a zero imaginary part. Values that already have `dtype` are not copied.
+    """
+    if isinstance(grad, SelectedRows):
+        return grad.with_values(complex_to_real(grad.values, dtype))
+    values, target = as_values(grad), np.dtype(dtype)
+    if target.kind not in "fc":
+        raise BadType(f"dtype is {target}, expected a floating-point or complex dtype")
+    if values.dtype.kind == "c" and target.kind == "f":
+        if values.dtype in TABLE_DTYPES:
+            values = backend_of(values).real_part(flat(values)).reshape(values.shape)
+        else:
+            values = values.real
+    return values.astype(target, copy=False)
+
+
+def check_finite(x: SelectedRows | Array, subject: str) -> None:
+    """Raise ValueError, naming `subject` and the first bad element, if either component is NaN or infinite."""
+    values = x.values if isinstance(x, SelectedRows) else as_values(x)
+    backend = backend_of(values)
+    if values.dtype in TABLE_DTYPES and np.isfinite(backend.peak(as_real(flat(values)))):
+        return
+    host = backend.to_host(values)
+    bad = np.argwhere(~np.isfinite(host))
+    if len(bad):
+        position = tuple(int(axis) for axis in bad[0])
+        raise BadValue(f"{subject}: element {list(position)} is {host[position]}, expected a finite number")

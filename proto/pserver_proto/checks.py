@@ -1,24 +1,21 @@
-"""What optimizers and initializers share: checked numbers, and their form on the wire."""
+"""Checks of the numbers, names and addresses that users give."""
 
-import dataclasses
 import math
 import numbers
-from collections.abc import Mapping
-from typing import Any, TypeVar
 
-from .shard_pb2 import Setting
+from pserver_kernels.errors import BadType, BadValue
 
-S = TypeVar("S")
+from .limits import MAX_NAME_LENGTH
 
 
 def as_number(value: object, subject: str, low: float = 0.0, below: float = math.inf) -> float:
     if getattr(value, "shape", None) == ():
         value = value.item()  # type: ignore[attr-defined]
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{subject} is {value!r}, expected a number")
+        raise BadType(f"{subject} is {value!r}, expected a number")
     if not (math.isfinite(value) and low <= float(value) < below):
         bounds = "" if low == -math.inf else f" in [{low:g}, {below:g})"
-        raise ValueError(f"{subject} is {value}, expected a finite number{bounds}")
+        raise BadValue(f"{subject} is {value}, expected a finite number{bounds}")
     return float(value)
 
 
@@ -29,19 +26,24 @@ def check_fields(setting: object, *names: str, low: float = 0.0, below: float = 
         object.__setattr__(setting, name, value)
 
 
-def to_setting(setting: Any) -> Setting:
-    fields = dataclasses.asdict(setting)
-    if "betas" in fields:
-        fields["beta1"], fields["beta2"] = fields.pop("betas")
-    return Setting(kind=type(setting).__name__, seed=fields.pop("seed", 0), numbers=fields)
+def check_name(name: object, subject: str) -> str:
+    """Names are never used as paths, and messages show them with `repr`, so any printable text will do."""
+    if not isinstance(name, str):
+        raise BadType(f"{subject} is {name!r}, expected a string")
+    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
+        raise BadValue(
+            f"{subject} is {name[: MAX_NAME_LENGTH + 1]!r}, expected 1 to {MAX_NAME_LENGTH} printable characters"
+        )
+    return name
 
 
-def from_setting(message: Setting, kinds: Mapping[str, type[S]]) -> S:
-    if message.kind not in kinds:
-        raise ValueError(f"kind is {message.kind[:50]!r}, expected one of {', '.join(kinds)}")
-    fields: dict[str, Any] = dict(message.numbers)
-    if "beta1" in fields and "beta2" in fields:
-        fields["betas"] = fields.pop("beta1"), fields.pop("beta2")
-    if message.seed:
-        fields["seed"] = message.seed
-    return kinds[message.kind](**fields)
+def split_address(address: str, subject: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if (
+        not host
+        or not (port.isascii() and port.isdecimal())
+        or int(port) > 65535
+        or host != "".join(host.split())
+    ):
+        raise BadValue(f"{subject} is {address!r}, expected HOST:PORT")
+    return host, int(port)

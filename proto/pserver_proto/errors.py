@@ -1,5 +1,7 @@
 """The errors that users catch, and how they cross the wire."""
 
+from pserver_kernels.errors import BadInput
+
 from .shard_pb2 import Failure
 
 
@@ -27,8 +29,12 @@ class OutOfSpace(StepRefused):
     """A shard has too little memory or disk."""
 
 
+class StepSkipped(StepRefused):
+    """Another rank has called `skip_step`, so this rank's push changed nothing."""
+
+
 class TableNotFound(StepRefused, ValueError):
-    pass
+    """The shards have no table of this name."""
 
 
 class TableConflict(PServerError, ValueError):
@@ -52,23 +58,27 @@ class AccessDenied(PServerError):
 
 
 class InvalidValue(StepRefused, ValueError):
-    pass
+    """A write or a request was refused because of a bad value."""
 
 
 class InvalidType(StepRefused, TypeError):
-    pass
+    """A write was refused because an argument has the wrong type."""
 
 
 class Busy(PServerError):
-    pass
+    """A shard cannot take a request yet. The client sends it again, so users never see this."""
 
 
 class WriterExpired(PServerError):
-    pass
+    """A shard does not know an asynchronous writer. The client registers again."""
 
 
 class LeaseLost(PServerError):
-    pass
+    """A shard has not stood still for a save or an export, which then starts again."""
+
+
+REFUSALS = (PServerError, BadInput, MemoryError)
+"""What a shard's checks raise to turn a request down. Any other error is a bug in pserver."""
 
 
 _BY_CODE: dict["Failure.Code", type[PServerError]] = {

@@ -1,6 +1,8 @@
-"""Stated limits, and the check that every user-chosen name passes."""
+"""The limits that clients and shards both enforce. docs/operations.md lists them."""
 
 MAX_NAME_LENGTH = 200
+MAX_REASON_LENGTH = 1000
+"""The characters of a veto or a refusal. A longer one is cut."""
 MAX_TABLES = 4096
 MAX_DIM = 1 << 24
 MAX_SHARDS = 4096
@@ -12,17 +14,6 @@ MAX_STREAMS = 16384
 """Open calls on one shard. A client has one for each of its threads that is in an operation."""
 MAX_MESSAGE_BYTES = 64 << 20
 """One gRPC message. An operation may span many."""
-
-
-def check_name(name: object, subject: str) -> str:
-    """Names are never used as paths, and messages show them with `repr`, so any printable text will do."""
-    if not isinstance(name, str):
-        raise TypeError(f"{subject} is {name!r}, expected a string")
-    if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
-        raise ValueError(
-            f"{subject} is {name[: MAX_NAME_LENGTH + 1]!r}, expected 1 to {MAX_NAME_LENGTH} printable characters"
-        )
-    return name
 
 
 def size_text(size: float) -> str:

@@ -173,7 +173,7 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[_Union[Failure.Code, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class TableSpec(_message.Message):
-    __slots__ = ("name", "height", "dim", "dtype", "optimizer", "init", "sections", "reduce", "placement", "admit_after", "expire_after")
+    __slots__ = ("name", "height", "dim", "dtype", "optimizer", "init", "sections", "reduce", "placement", "admit_after", "expire_after", "tag")
     NAME_FIELD_NUMBER: _ClassVar[int]
     HEIGHT_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
@@ -185,6 +185,7 @@ class TableSpec(_message.Message):
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
     EXPIRE_AFTER_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
     name: str
     height: int
     dim: int
@@ -196,7 +197,8 @@ class TableSpec(_message.Message):
     placement: str
     admit_after: int
     expire_after: int
-    def __init__(self, name: _Optional[str] = ..., height: _Optional[int] = ..., dim: _Optional[int] = ..., dtype: _Optional[str] = ..., optimizer: _Optional[_Union[Setting, _Mapping]] = ..., init: _Optional[_Union[Setting, _Mapping]] = ..., sections: _Optional[_Iterable[int]] = ..., reduce: _Optional[str] = ..., placement: _Optional[str] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ...) -> None: ...
+    tag: str
+    def __init__(self, name: _Optional[str] = ..., height: _Optional[int] = ..., dim: _Optional[int] = ..., dtype: _Optional[str] = ..., optimizer: _Optional[_Union[Setting, _Mapping]] = ..., init: _Optional[_Union[Setting, _Mapping]] = ..., sections: _Optional[_Iterable[int]] = ..., reduce: _Optional[str] = ..., placement: _Optional[str] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., tag: _Optional[str] = ...) -> None: ...
 
 class Setting(_message.Message):
     __slots__ = ("kind", "numbers", "seed")
@@ -451,7 +453,7 @@ class Join(_message.Message):
     def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., rank: _Optional[int] = ..., client: _Optional[int] = ..., fence: _Optional[int] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("run", "round", "rank", "client", "attempt", "kind", "rows", "veto", "out_of_space", "mark", "step")
+    __slots__ = ("run", "round", "rank", "client", "attempt", "kind", "rows", "veto", "out_of_space", "mark", "step", "skip")
     class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PUSH: _ClassVar[Part.Kind]
@@ -475,6 +477,7 @@ class Part(_message.Message):
     OUT_OF_SPACE_FIELD_NUMBER: _ClassVar[int]
     MARK_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    SKIP_FIELD_NUMBER: _ClassVar[int]
     run: int
     round: int
     rank: int
@@ -486,7 +489,8 @@ class Part(_message.Message):
     out_of_space: bool
     mark: int
     step: int
-    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., client: _Optional[int] = ..., attempt: _Optional[int] = ..., kind: _Optional[_Union[Part.Kind, str]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., veto: _Optional[str] = ..., out_of_space: bool = ..., mark: _Optional[int] = ..., step: _Optional[int] = ...) -> None: ...
+    skip: bool
+    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., client: _Optional[int] = ..., attempt: _Optional[int] = ..., kind: _Optional[_Union[Part.Kind, str]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., veto: _Optional[str] = ..., out_of_space: bool = ..., mark: _Optional[int] = ..., step: _Optional[int] = ..., skip: bool = ...) -> None: ...
 
 class Poll(_message.Message):
     __slots__ = ("run", "round", "rank", "client")
@@ -517,7 +521,7 @@ class Withdraw(_message.Message):
     def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., client: _Optional[int] = ..., fence: _Optional[int] = ..., force: bool = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("run", "round", "attempts", "refusal", "out_of_space", "step", "seal", "evidence")
+    __slots__ = ("run", "round", "attempts", "refusal", "out_of_space", "step", "seal", "evidence", "skipped")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
@@ -526,6 +530,7 @@ class Commit(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     SEAL_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
     run: int
     round: int
     attempts: _containers.RepeatedScalarFieldContainer[int]
@@ -534,7 +539,8 @@ class Commit(_message.Message):
     step: int
     seal: bytes
     evidence: _containers.RepeatedCompositeFieldContainer[Commit]
-    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., attempts: _Optional[_Iterable[int]] = ..., refusal: _Optional[str] = ..., out_of_space: bool = ..., step: _Optional[int] = ..., seal: _Optional[bytes] = ..., evidence: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ...) -> None: ...
+    skipped: bool
+    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., attempts: _Optional[_Iterable[int]] = ..., refusal: _Optional[str] = ..., out_of_space: bool = ..., step: _Optional[int] = ..., seal: _Optional[bytes] = ..., evidence: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., skipped: bool = ...) -> None: ...
 
 class Round(_message.Message):
     __slots__ = ("run", "number", "step", "load", "ready", "last", "waiting_for")

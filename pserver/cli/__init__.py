@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pserver import __version__
-from pserver_kernels.backend import DeviceError
+from pserver_kernels.errors import DeviceError
 from pserver_proto.errors import PServerError
 
 from . import checkpoints, demo, launch, predict, serve, status, train
@@ -16,7 +16,7 @@ _INTERRUPTED = 130
 
 
 class _Parser(argparse.ArgumentParser):
-    """Takes no abbreviated flags, which a later flag could make ambiguous. Subcommands inherit the class."""
+    """A parser that takes no abbreviated flags, which a later flag could make ambiguous."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)

@@ -83,12 +83,12 @@ def run_load(args: argparse.Namespace) -> int:
 
 
 def run_export(args: argparse.Namespace) -> int:
-    from pserver_trainer.checkpoint.exporting import export_checkpoint, export_live
+    from pserver_trainer.checkpoint.exporting import export_checkpoint
 
     if args.checkpoint:
         rows = export_checkpoint(args.checkpoint, args.table, args.output, args.timeout)
     else:
         with _reader(args) as client:
-            rows = client._alone(lambda lend: export_live(client._shards, args.table, args.output, lend))
+            rows = client.export(args.table, args.output)
     print(f"exported table {args.table!r} ({rows:,} rows) to {str(args.output)!r}")
     return 0

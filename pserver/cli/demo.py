@@ -1,4 +1,4 @@
-"""`pserver demo`. The demonstration is in `demo_run`, so that other commands need not import it."""
+"""`pserver demo`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from pserver.launch.job import second_rank
     from pserver.models.demo import demonstrate
 
-    return demonstrate()
+    return demonstrate(second_rank)

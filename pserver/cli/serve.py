@@ -29,7 +29,12 @@ _FLAGS: dict[str, tuple[Any, str, Any, str]] = {
     "shard": (int, "I", 0, "this shard's index, from 0 (default: 0)"),
     "shards": (int, "N", 1, "how many shards the cluster has (default: 1)"),
     "listen": (str, "HOST:PORT", None, f"port 0 picks a free one (default: 127.0.0.1:{DEFAULT_PORT}+I)"),
-    "data_dir": (Path, "DIR", None, "keep a log and snapshots here, to survive a crash; one folder a shard"),
+    "data_dir": (
+        Path,
+        "DIR",
+        None,
+        "keep a log and snapshots here, to survive a crash; one folder per shard",
+    ),
     "fsync": (bool, "", False, "sync the log before each reply, to survive a power cut too"),
     "log_limit": (
         size,
@@ -89,6 +94,8 @@ def _setting(args: argparse.Namespace, name: str) -> Any:
 
 
 class _JsonLines(logging.Formatter):
+    """A log format with one JSON object per line."""
+
     def __init__(self, shard: int) -> None:
         super().__init__()
         self._shard = shard

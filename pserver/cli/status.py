@@ -1,23 +1,15 @@
 """`pserver status` and `pserver health`. They change nothing, and load no kernels."""
 
 import argparse
-import contextlib
 import json
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from pserver.cli import cluster_flags
-from pserver_proto import shard_pb2 as pb
-from pserver_proto.jobs import is_running
 from pserver_proto.limits import size_text
-from pserver_proto.tables.spec import TableSpec
-from pserver_proto.wire.grpc_options import SERVICE
 from pserver_trainer.connect import parse_addresses
-from pserver_trainer.protocol.shards import decided
-from pserver_trainer.protocol.tables import sections_of
-from pserver_trainer.transport.credentials import Credentials
 
 _WATCH_SECONDS = 1.0
 
@@ -43,125 +35,27 @@ def register(commands: Any) -> None:
         cluster_flags.add_timeout(each, 3.0)
 
 
-def _reason(error: Any, timeout: float) -> str:
-    """Why a call failed, without gRPC's account of its attempts."""
-    if error.code().name == "DEADLINE_EXCEEDED":
-        return f"no answer in {timeout:g} s"
-    details: str = error.details() or "no answer"
-    return "connection refused; is it running?" if "Connection refused" in details else details
-
-
 def run_health(args: argparse.Namespace) -> int:
-    import grpc
-    from grpc_health.v1 import health_pb2, health_pb2_grpc
+    from pserver_trainer.survey import is_serving
 
     listed = parse_addresses(args.address)
     if len(listed) > 1:
         raise ValueError(f"health takes one shard, not {len(listed)}; `pserver status` asks several")
-    with Credentials.resolve().channel(listed[0]) as channel:
-        stub: Any = health_pb2_grpc.HealthStub(channel)
-        try:
-            reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=args.timeout)
-        except grpc.RpcError as error:
-            raise ValueError(f"{args.address}: {_reason(error, args.timeout)}") from None
-    serving = reply.status == reply.SERVING
+    serving = is_serving(listed[0], args.timeout)
     print("serving" if serving else "not serving")
     return 0 if serving else 1
 
 
 def run_status(args: argparse.Namespace) -> int:
-    addresses, credentials = cluster_flags.addresses(args), Credentials.resolve()
-    with contextlib.ExitStack() as stack:
-        calls = [
-            stack.enter_context(credentials.channel(address)).unary_unary(
-                f"/{SERVICE}/Call", pb.Request.SerializeToString, pb.Reply.FromString
-            )
-            for address in addresses
-        ]
-        while True:
-            request = pb.Request(describe=pb.Describe())
-            asked = [
-                call.future(request, timeout=args.timeout, metadata=credentials.metadata) for call in calls
-            ]
-            report = summarize(
-                addresses,
-                [_reason(each, args.timeout) if each.exception() else each.result() for each in asked],
-            )
-            clear = "\033[H\033[J" if args.watch and not args.json and sys.stdout.isatty() else ""
-            print(clear + (json.dumps(report) if args.json else render(report)), flush=True)
-            if not args.watch:
-                return 1 if any(shard["problem"] for shard in report["shards"]) else 0
-            time.sleep(_WATCH_SECONDS)
+    from pserver_trainer.survey import reports
 
-
-def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[str, Any]:
-    answer = answers[index]
-    entry: dict[str, Any] = {
-        "shard": index,
-        "address": address,
-        "device": None,
-        "durable": None,
-        "bytes": None,
-    }
-    if isinstance(answer, str) or answer.HasField("failure"):
-        return entry | {"problem": answer if isinstance(answer, str) else answer.failure.message}
-    info, problem = answer.info, None
-    clusters = [other.info.cluster for other in answers if not isinstance(other, str)]
-    if (info.index, info.shards) != (index, len(answers)):
-        problem = f"it is shard {info.index} of {info.shards}; list every shard, in order"
-    elif any(len(cluster) > index and cluster[index] != info.lineage for cluster in clusters):
-        problem = "it has come back without its tables"
-    elif info.needs_load or any(table.load for table in info.tables):
-        problem = "a load has not finished"
-    size = sum(table.bytes for table in info.tables)
-    return entry | {"device": info.device, "durable": info.durable, "bytes": size, "problem": problem}
-
-
-def _table(found: Mapping[int, pb.TableInfo], shards: int) -> dict[str, Any]:
-    sections = list(found.values())
-    spec, rows = TableSpec.from_message(sections[0].spec), [section.rows for section in sections]
-    return {
-        "name": spec.name,
-        "height": spec.height,
-        "dim": spec.dim,
-        "dtype": spec.dtype.name,
-        "optimizer": type(spec.optimizer).__name__,
-        "steps": max(section.steps for section in sections),
-        "rows": sum(rows),
-        "rows_by_shard": [found[shard].rows if shard in found else None for shard in range(shards)],
-        "skew": round(max(rows) * len(rows) / sum(rows), 3) if sum(rows) else 1.0,
-        "bytes": sum(section.bytes for section in sections),
-    }
-
-
-def _job(replies: Sequence[pb.Reply], shards: int) -> dict[str, Any] | None:
-    job = max(
-        (reply.info.job for reply in replies), key=lambda each: (each.run, each.round), default=pb.Job()
-    )
-    if not job.members:
-        return None
-    rounds = [reply.round for reply in replies]
-    commit = decided(rounds) if len(rounds) == shards else None
-    return {
-        "name": job.name or None,
-        "world_size": len(job.members),
-        "step": job.step if commit is None else commit.step,
-        "running": is_running(job),
-        "waiting_for": sorted({rank for state in rounds for rank in state.waiting_for}),
-        "left": [rank for rank, member in enumerate(job.members) if member.left],
-    }
-
-
-def summarize(addresses: Sequence[str], answers: Sequence[pb.Reply | str]) -> dict[str, Any]:
-    """`answers` holds each shard's reply to Describe, or why there is none."""
-    replies = [answer for answer in answers if not isinstance(answer, str)]
-    infos = [reply.info for reply in replies]
-    names = sorted({table.spec.name for info in infos for table in info.tables})
-    return {
-        "shards": [_shard(index, address, answers) for index, address in enumerate(addresses)],
-        "tables": [_table(sections_of(infos, name), len(addresses)) for name in names],
-        "job": _job(replies, len(addresses)),
-    }
+    clear = "\033[H\033[J" if args.watch and not args.json and sys.stdout.isatty() else ""
+    for report in reports(cluster_flags.addresses(args), args.timeout):
+        print(clear + (json.dumps(report) if args.json else render(report)), flush=True)
+        if not args.watch:
+            break
+        time.sleep(_WATCH_SECONDS)
+    return 1 if any(shard["problem"] for shard in report["shards"]) else 0
 
 
 def _columns(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import json
 import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pserver.cli.job_flags import add_job_flags, at_least, given_flags, refuse_flags
+
+if TYPE_CHECKING:
+    from pserver.models.training import Task
 
 _SAVE_SECONDS = 30
 _LOCAL_SHARD_FLAGS = ("shards", "data_dir", "device")
@@ -39,7 +43,7 @@ def register(commands: Any) -> None:
         metavar="W",
         help="weight of the N3 penalty (default: 0.005 for complex, 0 for rotate)",
     )
-    _add_shared_flags(kge, rank=100, rank_help="complex numbers a row", epochs=20, batch_size=100, lr=0.1)
+    _add_shared_flags(kge, rank=100, rank_help="complex numbers per row", epochs=20, batch_size=100, lr=0.1)
 
     ctr = tasks.add_parser(
         "ctr",
@@ -52,7 +56,7 @@ def register(commands: Any) -> None:
     add("--model", choices=["lr", "fm"], default="lr", help="logistic regression (default) or an FM")
     add("--label", metavar="COLUMN", help="the label's name in the header (default: label, click, ...)")
     add("--numeric", metavar="A,B", help="the columns to bucket as numbers (default: I1, I2, ...)")
-    _add_shared_flags(ctr, rank=8, rank_help="factors an id, for fm", epochs=1, batch_size=128, lr=0.05)
+    _add_shared_flags(ctr, rank=8, rank_help="factors per id, for fm", epochs=1, batch_size=128, lr=0.05)
 
 
 def _add_shared_flags(
@@ -61,7 +65,7 @@ def _add_shared_flags(
     for flag, kind, default, letter, text in [
         ("--rank", at_least(1), rank, "R", rank_help),
         ("--epochs", at_least(0), epochs, "E", "passes over the training data"),
-        ("--batch-size", at_least(1), batch_size, "B", "examples a step, shared among the trainers"),
+        ("--batch-size", at_least(1), batch_size, "B", "examples per step, shared among the trainers"),
         ("--lr", at_least(0, float), lr, "RATE", "Adagrad's learning rate"),
         ("--seed", at_least(0), 0, "S", "decides everything random"),
     ]:
@@ -94,16 +98,51 @@ def run(args: argparse.Namespace) -> int:
         require_pyarrow()
     if args.out is None:
         refuse_flags(args, ["save_every"], "train: nothing is saved without --out")
-    from pserver.models import trainer as train_rank
+    from pserver.models.trainer import check_folder
 
     if "RANK" in os.environ and (args.addresses or os.environ.get("PSERVER_ADDRESSES")):
         refuse_flags(args, _JOB_FLAGS, "train: RANK is set, so this process is one trainer of a running job")
-        train_rank.run_rank(args, _SAVE_SECONDS if args.save_every is None else args.save_every)
+        _run_rank(args)
         return 0
     if args.addresses:
         refuse_flags(args, _LOCAL_SHARD_FLAGS, "train: --addresses names shards that are already running")
-    train_rank.check_before_starting(args)
+    task = _read_task(args)  # A bad file is told once, before any process starts.
+    if args.out:
+        check_folder(task, args.out, args.trainers or 1)
+    del task  # This process only waits from here on, and a graph may be large.
     return _start_job(args)
+
+
+def _read_task(args: argparse.Namespace) -> Task:
+    if args.task == "kge":
+        from pserver.models.kge.model import MODELS, KgeSettings
+        from pserver.models.kge.task import GraphTask
+
+        weight = MODELS[args.model].regularization if args.regularization is None else args.regularization
+        return GraphTask(
+            args.data, KgeSettings(args.model, args.rank, args.batch_size, weight, args.lr, args.seed)
+        )
+    from pserver.models.ctr.model import CtrSettings
+    from pserver.models.ctr.task import ClickTask
+
+    numeric = None if args.numeric is None else [name for name in args.numeric.split(",") if name]
+    settings = CtrSettings(args.model, args.rank, args.batch_size, args.lr, args.seed)
+    return ClickTask(args.train, args.test, args.label, numeric, settings)
+
+
+def _run_rank(args: argparse.Namespace) -> None:
+    from pserver.models.trainer import run_rank
+
+    metrics = run_rank(
+        _read_task(args),
+        addresses=args.addresses,
+        epochs=args.epochs,
+        out=args.out,
+        save_every=_SAVE_SECONDS if args.save_every is None else args.save_every,
+        terminal=args.terminal,
+    )
+    if metrics and args.json:
+        print(json.dumps(metrics))
 
 
 def require_pyarrow() -> None:

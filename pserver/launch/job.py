@@ -20,7 +20,6 @@ from pserver_proto.errors import ShardUnavailable
 from pserver_proto.formats import atomic_files
 
 _POLL_SECONDS = 0.05
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 def launch(
@@ -54,12 +53,25 @@ def launch(
         return job.run([rank_environment(env, rank, trainers) for rank in range(trainers)])
 
 
+@contextlib.contextmanager
+def second_rank(words: Sequence[str], addresses: Sequence[str], job: str) -> Iterator[None]:
+    """Run a `pserver` command as rank 1 of a job of two, while this process is rank 0."""
+    env = {**processes.pserver_environment(), "PSERVER_ADDRESSES": ",".join(addresses), "PSERVER_JOB": job}
+    rank = Rank([*processes.PSERVER, *words], rank_environment(env, 1, 2), quiet=True)
+    try:
+        yield
+        processes.wait_for_all([rank.process])
+    finally:
+        rank.finish()
+        rank.show_errors()
+
+
 def rank_environment(env: Mapping[str, str], rank: int, world_size: int) -> dict[str, str]:
     """Return `env` with a rank's place in the job and, unless the user chose, its share of the cores."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    defaults = {"PSERVER_MODE": "sync", "PYTHONUNBUFFERED": "1"}
     # A lone trainer may be a launcher such as torchrun, which shares out the cores only if nobody else has.
-    defaults = dict.fromkeys(_THREAD_VARIABLES if world_size > 1 else (), str(max(1, cores // world_size)))
-    defaults |= {"PSERVER_MODE": "sync", "PYTHONUNBUFFERED": "1"}
+    if world_size > 1:
+        defaults["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // world_size))
     return {**defaults, **env, "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
 
 
@@ -108,6 +120,8 @@ class Rank(processes.ProcessGroup):
 
 
 class _Job:
+    """The ranks and shards of one launch, watched until they end and restarted if they die."""
+
     def __init__(self, command: Sequence[str], max_restarts: int, quiet: bool) -> None:
         self.cluster: LocalCluster | None = None
         self._command = command

@@ -1,4 +1,4 @@
-"""Child processes that end when this one does, however it ends. POSIX only."""
+"""Child processes that end when this one does, however it ends."""
 
 from __future__ import annotations
 
@@ -121,8 +121,7 @@ class ProcessGroup:
 
     def send_signal(self, number: int) -> None:
         if self._guard.returncode is None:
-            # macOS answers EPERM for a group that holds only zombies.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
+            with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._guard.pid, number)
                 os.killpg(self._guard.pid, signal.SIGCONT)
 

@@ -30,6 +30,8 @@ _LOOKUP_SECONDS = 5.0
 
 
 class _Report(NamedTuple):
+    """A shard's state, as its actor tells it."""
+
     address: str
     failure: str  # why there is no address
     emptied: bool  # it was restarted away from its data, or never had any on disk
@@ -57,7 +59,9 @@ class RayCluster:
         planned = shard_options("RayCluster", shards, data_dir, device, serve_args)
         if not ray.is_initialized():
             raise ValueError("RayCluster: this process is not connected to Ray; call ray.init first")
-        self._token, self._timeout, self._owner = token or secrets.token_hex(), timeout, True
+        self._token = token or secrets.token_hex()
+        self._timeout = timeout
+        self._owner = True
         self._closed = False
         self._actors: list[Any] = []
         bundle = {"CPU": 1.0, "GPU": float(device != "cpu"), **(resources or {})}
@@ -182,14 +186,17 @@ class _Shard:
         os.environ.pop("PSERVER_TOKEN_FILE", None)
         self._options, self._index = options, options.shard
         self._shard: ShardProcess | None = None
-        self._address, self._stopping, self._emptied = "", False, False
+        self._address = ""
+        self._stopping = False
+        self._emptied = False
         self._failure = self._start()
 
     def report(self) -> _Report:
         """Each call gives a shard that failed to restart another try."""
         if not self._address and not self._failure:
             self._failure = self._start()
-        failure, self._failure = self._failure, ""
+        failure = self._failure
+        self._failure = ""
         return _Report(self._address, failure, self._emptied)
 
     def stop(self) -> None:

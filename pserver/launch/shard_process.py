@@ -24,6 +24,8 @@ _READY = re.compile(r"shard \d+ of \d+ listening on (\S+)")
 
 
 class ShardOptions(NamedTuple):
+    """What one shard of a cluster is started with."""
+
     shard: int
     flags: list[str]
     folder: Path | None

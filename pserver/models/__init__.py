@@ -1,1 +1,1 @@
-"""The models of `pserver train`, and the readers of their files. None of this is public."""
+"""The models of `pserver train`. They are an application: they use pserver's public names, and add none."""

@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import signal
 import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
+from typing import TypeAlias
 
 import pserver
-from pserver.launch.job import Rank, rank_environment
-from pserver.launch.local_cluster import LocalCluster
-from pserver.launch.processes import PSERVER, pserver_environment, wait_for_all
+from pserver import LocalCluster
 from pserver.models.kge.model import ComplEx, KgeSettings
+from pserver.models.kge.task import describe_ranking
 from pserver.models.kge.toy_graph import write_toy_graph
 from pserver.models.readers.triples import Graph, read_graph
-from pserver.models.tasks import describe_ranking
 from pserver.models.training import train
 
 _SETTINGS = KgeSettings(model="complex", rank=16, batch_size=128, regularization=0.01, lr=0.3, seed=0)
 _EPOCHS = 20
 _PATIENCE_SECONDS = 180.0
 
+StartPartner: TypeAlias = Callable[[list[str], list[str], str], AbstractContextManager[None]]
+"""Runs a `pserver` command as rank 1 of 2 for a `with` block, given its words, the addresses and the job."""
 
-def demonstrate() -> int:
+
+def demonstrate(start_partner: StartPartner) -> int:
     with tempfile.TemporaryDirectory(prefix="pserver-demo-") as folder:
         data = Path(folder, "graph")
         write_toy_graph(data)
@@ -36,9 +39,9 @@ def demonstrate() -> int:
         _say(f"and {len(graph.test)} held out to predict. The model is ComplEx, in complex64.")
 
         _say("\n1. Training on 2 shards and 2 trainers (a first run compiles the kernels)")
-        undisturbed = _run(data, graph, Path(folder, "first"), kill=False)
+        undisturbed = _run(data, graph, Path(folder, "first"), start_partner, kill=False)
         _say("\n2. The same again, with a crash")
-        disturbed = _run(data, graph, Path(folder, "second"), kill=True)
+        disturbed = _run(data, graph, Path(folder, "second"), start_partner, kill=True)
     if disturbed != undisturbed:
         _say("\nThe two results differ. That is a bug in pserver; please report it.")
         return 1
@@ -46,35 +49,28 @@ def demonstrate() -> int:
     return 0
 
 
-def _run(data: Path, graph: Graph, data_dir: Path, *, kill: bool) -> str:
+def _run(data: Path, graph: Graph, data_dir: Path, start_partner: StartPartner, *, kill: bool) -> str:
     """Train with this process as rank 0, and return a digest of the tables."""
-    with contextlib.ExitStack() as stack:
-        cluster = stack.enter_context(LocalCluster(2, data_dir=data_dir))
-        partner = _start_partner(data, cluster)
-        stack.callback(partner.show_errors)
-        stack.callback(partner.finish)
-        with pserver.connect(
+    flags = {**asdict(_SETTINGS), "epochs": _EPOCHS, "data": data}
+    words = ["train", "kge", *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items())]
+    with (
+        LocalCluster(2, data_dir=data_dir) as cluster,
+        start_partner(words, cluster.addresses, "demo"),
+        pserver.connect(
             cluster.addresses, mode="sync", job="demo", rank=0, world_size=2, step_timeout=_PATIENCE_SECONDS
-        ) as client:
-            model = ComplEx(client, graph, _SETTINGS)
-            total = _EPOCHS * model.steps_per_epoch
-            _say(f"   before    {describe_ranking(model.evaluate(graph.test))}")
-            for _ in train(client, (step for epoch in range(_EPOCHS) for step in model.epoch(epoch))):
-                if kill and client.step == total // 2:
-                    _crash(cluster, f"step {client.step} of {total}")
-            _say(f"   after     {describe_ranking(model.evaluate(graph.test))}")
-            tables = model.entities.to_dense().tobytes() + model.relations.to_dense().tobytes()
-        wait_for_all([partner.process])
+        ) as client,
+    ):
+        model = ComplEx(client, graph, _SETTINGS)
+        total = _EPOCHS * model.steps_per_epoch
+        _say(f"   before    {describe_ranking(model.evaluate(graph.test))}")
+        for _ in train(client, (step for epoch in range(_EPOCHS) for step in model.epoch(epoch))):
+            if kill and client.step == total // 2:
+                _crash(cluster, f"step {client.step} of {total}")
+        _say(f"   after     {describe_ranking(model.evaluate(graph.test))}")
+        tables = model.entities.to_dense().tobytes() + model.relations.to_dense().tobytes()
     digest = hashlib.sha256(tables).hexdigest()
     _say(f"   SHA-256   {digest}")
     return digest
-
-
-def _start_partner(data: Path, cluster: LocalCluster) -> Rank:
-    options = {**asdict(_SETTINGS), "epochs": _EPOCHS, "data": data}
-    command = [*PSERVER, "train", "kge", *(f"--{k.replace('_', '-')}={v}" for k, v in options.items())]
-    env = {**pserver_environment(), "PSERVER_ADDRESSES": ",".join(cluster.addresses), "PSERVER_JOB": "demo"}
-    return Rank(command, rank_environment(env, 1, 2), quiet=True)
 
 
 def _crash(cluster: LocalCluster, moment: str) -> None:

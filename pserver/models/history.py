@@ -11,7 +11,10 @@ _MOST_POINTS = 128
 
 @dataclass
 class History:
-    """Losses are sums over one rank's examples, each beside the number of those examples."""
+    """The losses and the validation results of a run so far.
+
+    Losses are sums over one rank's examples, each beside the number of those examples.
+    """
 
     epochs: list[dict[str, Any]] = field(default_factory=list)
     running: list[float] = field(default_factory=lambda: [0, 0.0, 0])  # an epoch, its loss, its examples

@@ -12,6 +12,8 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 600, 40, 230
 
 
 class Chart(NamedTuple):
+    """One curve, with its title and the name of its horizontal axis."""
+
     title: str
     x_label: str  # x is a count
     points: Sequence[tuple[float, float]]
@@ -37,7 +39,8 @@ def _elements(chart: Chart) -> Iterator[str]:
     if not points:
         return
     xs, ys = zip(*points, strict=True)
-    across, up = _ticks(0, max(xs), least_gap=1), _ticks(min(ys), max(ys), least_gap=1e-3)
+    across = _ticks(0, max(xs), least_gap=1)
+    up = _ticks(min(ys), max(ys), least_gap=1e-3)
     for tick in across:
         x = _place(tick, across, _LEFT, _RIGHT)
         yield f'<path d="M{x} {_TOP}V{_BOTTOM}" stroke="#ddd"/>'

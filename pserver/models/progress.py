@@ -1,4 +1,4 @@
-"""Training progress: a line an epoch on stdout, and a bar on the terminal if there is one."""
+"""Training progress: a line per epoch on stdout, and a bar on the terminal if there is one."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ class Progress:
         self.start_epoch(0)
 
     def start_epoch(self, epoch: int) -> None:
-        self._title, self._state, self._seen = f"epoch {epoch}/{self._epochs}", "", 0
+        self._title = f"epoch {epoch}/{self._epochs}"
+        self._state = ""
+        self._seen = 0
         self._started = self._reported = time.monotonic()
 
     def add_step(self, examples: int, loss: float) -> None:

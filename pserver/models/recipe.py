@@ -11,7 +11,10 @@ import xxhash
 
 @dataclass(frozen=True)
 class Recipe:
-    """Runs' folders store this, so its keys and digests never change."""
+    """A run's task, settings and data.
+
+    Runs' folders store this, so its keys and digests never change.
+    """
 
     task: str
     settings: dict[str, Any]  # by flag, with _ for -

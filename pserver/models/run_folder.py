@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
+import os
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from pserver import Checkpoint, open_checkpoint
+from pserver.models.files import TEMPORARY, replace_file, sync_folder
 from pserver.models.history import History
 from pserver.models.plot import Chart, draw
 from pserver.models.recipe import Recipe, digest
-from pserver.models.run_tag import MARK_TABLE, mark_of
+from pserver.models.run_tag import is_of_run
 from pserver.models.spreadsheet import write_csv
-from pserver_proto.errors import CheckpointError
-from pserver_proto.formats import atomic_files
-from pserver_trainer.checkpoint import manifest
-from pserver_trainer.checkpoint.folders import locked
-from pserver_trainer.checkpoint.source import Source
 
 FORMAT = 1
 _KIND = "pserver run"
@@ -26,14 +26,17 @@ _RECIPE, _NAMES, _METRICS, _CURVE = "run.json", "names.json", "metrics.json", "c
 _NAME_LISTS = ("entities", "relations")
 _GRAPH_FILES = (_NAMES, *(f"{kind}.csv" for kind in _NAME_LISTS))
 _DYING_SECONDS = 1.0  # how long a run that was just killed may still hold its lock
-_SAVING_SECONDS = 1800.0
 
 
 class RunFolder:
-    """`run.json` is written first and makes the folder ours. The checkpoint alone says how far the run is."""
+    """The folder that keeps one run. `run.json` is written first, and makes it ours.
+
+    The checkpoint alone says how far the run has come.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.path, self.checkpoint = path, path / "checkpoint"
+        self.path = path
+        self.checkpoint = path / "checkpoint"
 
     @contextlib.contextmanager
     def locked(self, recipe: Recipe, names: Mapping[str, list[str]]) -> Iterator[None]:
@@ -41,13 +44,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file, expected a folder for the results")
         self.path.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(locked(self.path, _DYING_SECONDS, shared=False))
-            except CheckpointError:
-                raise ValueError(
-                    f"{self.path} is in use by another run; stop it, or choose another --out"
-                ) from None
+        with _exclusive(self.path):
             if self._has_results():
                 self._check(recipe)
             else:
@@ -82,24 +79,22 @@ class RunFolder:
         return names
 
     @contextlib.contextmanager
-    def source(self) -> Iterator[Source]:
+    def open_checkpoint(self) -> Iterator[Checkpoint]:
         """The last checkpoint, which no save replaces meanwhile."""
         if not self._has_checkpoint():
             raise ValueError(f"{self.path} has no checkpoint yet; let its `pserver train` run until it saves")
-        with locked(self.checkpoint, _SAVING_SECONDS, shared=True):
-            source = Source(self.checkpoint, None, optimizer_state=False)
-            marks = [table.spec.init for table in source.manifest.tables if table.spec.name == MARK_TABLE]
-            if marks != [mark_of(self.recipe())]:
+        with open_checkpoint(self.checkpoint) as checkpoint:
+            if not is_of_run(checkpoint, self.recipe()):
                 raise ValueError(f"{self.checkpoint} is not of the run that {self.path / _RECIPE} describes")
-            yield source
+            yield checkpoint
 
     def progress(self) -> tuple[int, History]:
         """The step of the last checkpoint, and the history up to it."""
         if not self._has_checkpoint():
             return 0, History()
-        with self.source() as source:
+        with self.open_checkpoint() as checkpoint:
             try:
-                return source.manifest.step, History.from_bytes(source.extra or b"")
+                return checkpoint.step, History.from_bytes(checkpoint.extra or b"")
             except (ValueError, TypeError):
                 raise ValueError(f"{self.checkpoint} was not saved by `pserver train`") from None
 
@@ -112,7 +107,7 @@ class RunFolder:
         charts = [Chart("Training loss", "step", curve)]
         if valid := [(each["epoch"], each["valid"]["mrr"]) for each in history.epochs if each["valid"]]:
             charts.append(Chart("MRR of the valid triples", "epoch", valid))
-        atomic_files.write_atomically(self.path / _CURVE, [draw(charts).encode()])
+        replace_file(self.path / _CURVE, [draw(charts).encode()])
 
     def owns(self, path: Path) -> bool:
         """Whether `path`, which is resolved, is part of the stored run."""
@@ -120,14 +115,14 @@ class RunFolder:
         return any(path.is_relative_to((self.path / name).resolve()) for name in parts)
 
     def _has_checkpoint(self) -> bool:
-        return (self.checkpoint / manifest.NAME).exists()
+        return (self.checkpoint / "manifest.json").exists()
 
     def _has_results(self) -> bool:
         """Raises if the folder is someone else's."""
         if (self.path / _RECIPE).exists():
             self.recipe()
             return self._has_checkpoint() or (self.path / _METRICS).exists()
-        if others := sorted({path.name for path in self.path.iterdir()} - {_RECIPE + atomic_files.TEMPORARY}):
+        if others := sorted({path.name for path in self.path.iterdir()} - {_RECIPE + TEMPORARY}):
             raise ValueError(
                 f"{self.path} holds {others[0]!r} and no run of `pserver train`; choose a new or empty folder"
             )
@@ -145,12 +140,34 @@ class RunFolder:
             (self.path / name).unlink(missing_ok=True)
         body = {"kind": _KIND, "format": FORMAT, **asdict(recipe)}
         self._write_json(_RECIPE, body | {"checksum": digest(body)})
-        atomic_files.sync_parent(self.path)
+        with contextlib.suppress(PermissionError):
+            sync_folder(self.path.resolve().parent)
 
     def _write_json(self, name: str, body: Mapping[str, Any]) -> None:
-        atomic_files.write_atomically(
-            self.path / name, [json.dumps(body, indent=1, ensure_ascii=False).encode(), b"\n"]
-        )
+        replace_file(self.path / name, [json.dumps(body, indent=1, ensure_ascii=False).encode(), b"\n"])
+
+
+@contextlib.contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`, where its file system can lock one."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        deadline = time.monotonic() + _DYING_SECONDS
+        while _is_locked_by_another(descriptor):
+            if time.monotonic() > deadline:
+                raise ValueError(f"{folder} is in use by another run; stop it, or choose another --out")
+            time.sleep(_DYING_SECONDS / 20)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _is_locked_by_another(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,46 +1,52 @@
-"""Ties tables to the run that trained them, so that no run goes on from another's rows."""
+"""Ties tables to the run that trained them, so that no run goes on from another's rows.
 
-from __future__ import annotations
+A run gives each of its tables a tag that is made from its recipe. Release 1 had no tags, and kept 32 bits of the
+same digest as the seed of an extra table, which is still recognised.
+"""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
+from pserver import Checkpoint, CheckpointTable, Client, Normal, Table
 from pserver.models.recipe import Recipe, digest
-from pserver_proto.errors import TableConflict
-from pserver_proto.tables.initializers import Normal
-from pserver_proto.tables.optimizers import SGD
 
-if TYPE_CHECKING:
-    from pserver_trainer.client import Client
-
-MARK_TABLE = "train-settings"
-_OTHER_RUN = (
-    "the shards hold a run with other data or settings; repeat its command "
-    "(--epochs may grow), or use a new --data-dir or fresh shards"
-)
+_PREFIX = "pserver train "
+_SEED_TABLE = "train-settings"
 
 
-def mark_of(recipe: Recipe) -> Normal:
-    """The mark is the seed in the spec of a one-row table, which shards and checkpoints keep for us."""
-    return Normal(seed=int(digest(asdict(recipe))[:8], 16))
+def tag_of(recipe: Recipe) -> str:
+    return _PREFIX + digest(asdict(recipe))
 
 
-def inspect(reader: Client, recipe: Recipe, names: Collection[str], *, saving: bool) -> bool:
+def check_shards(reader: Client, recipe: Recipe, names: Collection[str], *, saving: bool) -> bool:
     """Refuse shards that the run must not join, since joining ends their last job. Say if they have trained it."""
-    tables = {info.spec.name: info for info in reader._describe()[0].tables}
-    if MARK_TABLE in tables and tables[MARK_TABLE].spec.init.seed != mark_of(recipe).seed:
-        raise ValueError(_OTHER_RUN)
-    if saving and (others := sorted(tables.keys() - {MARK_TABLE, *names})):
+    tables = {name: reader.table(name) for name in reader.tables()}
+    if not all(_verdicts(recipe, [table.tag for table in tables.values()], tables.get(_SEED_TABLE))):
+        raise ValueError(
+            "the shards hold a run with other data or settings; repeat its command "
+            "(--epochs may grow), or use a new --data-dir or fresh shards"
+        )
+    if saving and (others := sorted(tables.keys() - {_SEED_TABLE, *names})):
         raise ValueError(
             f"the shards also hold table {others[0]!r}, which --out would save and a resumed run would rewind; "
             "use shards of the run's own"
         )
-    return any(tables[name].steps for name in names if name in tables)
+    return any(tables[name].steps() for name in names if name in tables)
 
 
-def claim(client: Client, recipe: Recipe) -> None:
-    try:
-        client.table(MARK_TABLE, height=1, dim=1, optimizer=SGD(), init=mark_of(recipe))
-    except TableConflict:
-        raise ValueError(_OTHER_RUN) from None
+def is_of_run(checkpoint: Checkpoint, recipe: Recipe) -> bool:
+    names = checkpoint.tables()
+    seed_table = checkpoint.table(_SEED_TABLE) if _SEED_TABLE in names else None
+    verdicts = _verdicts(recipe, map(checkpoint.tag, names), seed_table)
+    return bool(verdicts) and all(verdicts)
+
+
+def _verdicts(
+    recipe: Recipe, tags: Iterable[str | None], seed_table: Table | CheckpointTable | None
+) -> list[bool]:
+    """For each sign that some run has left, whether that run is `recipe`'s."""
+    ours = tag_of(recipe)
+    verdicts = [tag == ours for tag in tags if tag and tag.startswith(_PREFIX)]
+    if seed_table:
+        verdicts.append(seed_table.init == Normal(seed=int(ours.removeprefix(_PREFIX)[:8], 16)))
+    return verdicts

@@ -11,7 +11,7 @@ import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pserver_proto.formats import atomic_files
+from pserver.models.files import replace_file
 
 Cell = str | int | float
 
@@ -39,14 +39,8 @@ def csv_pieces(header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Iterato
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     """Replace `path` once the file is whole. Without its byte-order mark, Excel would misread other scripts."""
-    temporary = path.with_name(
-        f".pserver-{secrets.token_hex(8)}{atomic_files.TEMPORARY}"
-    )  # never a file of the user's
-    try:
-        atomic_files.write_synced(temporary, itertools.chain([codecs.BOM_UTF8], csv_pieces(header, rows)))
-        atomic_files.publish(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    pieces = itertools.chain([codecs.BOM_UTF8], csv_pieces(header, rows))
+    replace_file(path, pieces, f".pserver-{secrets.token_hex(8)}")  # That name is never a file of the user's.
 
 
 def _guarded(cell: Cell) -> Cell:

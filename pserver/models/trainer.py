@@ -2,70 +2,74 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import json
 import math
 import os
 import time
+from pathlib import Path
+from typing import Any
 
 import pserver
+from pserver import Client
 from pserver.models.history import History
 from pserver.models.progress import Progress, showing_progress
 from pserver.models.run_folder import RunFolder
-from pserver.models.run_tag import claim, inspect
-from pserver.models.tasks import read_task
-from pserver.models.training import Model, train
-from pserver_trainer.client import Client
+from pserver.models.run_tag import check_shards, tag_of
+from pserver.models.training import Model, Task, train
 
 
-def check_before_starting(args: argparse.Namespace) -> None:
+def check_folder(task: Task, out: Path, trainers: int) -> None:
     """Raise now what the ranks would raise once the shards have started."""
-    task = read_task(args)
-    if args.out:
-        with RunFolder(args.out).locked(task.recipe(args.trainers or 1), task.names):
-            pass
+    with RunFolder(out).locked(task.recipe(trainers), task.names):
+        pass
 
 
-def run_rank(args: argparse.Namespace, save_every: float) -> None:
-    task, folder = read_task(args), RunFolder(args.out) if args.out else None
-    rank, trainers = _from_environment("RANK"), _from_environment("WORLD_SIZE")
-    recipe = task.recipe(trainers)
+def run_rank(
+    task: Task,
+    *,
+    addresses: str | None,
+    epochs: int,
+    out: Path | None,
+    save_every: float,
+    terminal: str | None,
+) -> dict[str, Any] | None:
+    """Train as the rank that the environment names. Rank 0 returns the final metrics."""
+    folder = RunFolder(out) if out else None
+    rank = _from_environment("RANK")
+    recipe = task.recipe(_from_environment("WORLD_SIZE"))
     with contextlib.ExitStack() as stack:
         if folder and rank == 0:
             stack.enter_context(folder.locked(recipe, task.names))
         # Read before joining: a checkpoint that is saved later is never ahead of the job, so the ranks agree.
         saved, history = folder.progress() if folder else (0, History())
         job = os.environ.get("PSERVER_JOB") or "train"
-        with pserver.connect(args.addresses, mode="read") as reader:
-            trained = inspect(reader, recipe, task.table_names, saving=folder is not None)
-        client = stack.enter_context(pserver.connect(args.addresses, mode="sync", job=job))
+        with pserver.connect(addresses, mode="read") as reader:
+            trained = check_shards(reader, recipe, task.table_names, saving=folder is not None)
+        client = stack.enter_context(pserver.connect(addresses, mode="sync", job=job))
         if trained and not (client.step or saved):
             client.close()  # Every rank finds the same, so the job ends and blocks no other.
             raise ValueError(
                 "the shards hold this model's trained tables, but another job has run since, so their step is "
                 "lost; give the --out that has its checkpoint, or use a new --data-dir or fresh shards"
             )
-        claim(client, recipe)
-        model = task.build(client)
+        model = task.build(client, tag_of(recipe))
         if folder and saved > client.step:
             client.load(folder.checkpoint)
         if rank == 0:
             print(task.summary, flush=True)
-            _Leader(client, model, history, folder, save_every).train(args.epochs, args.terminal)
+            _Leader(client, model, history, folder, save_every).train(epochs, terminal)
         else:
-            _follow(client, model, args.epochs)
-        if client.step > args.epochs * model.steps_per_epoch:
-            raise ValueError(f"the run is at step {client.step:,}, past --epochs {args.epochs}; raise it")
+            _follow(client, model, epochs)
+        if client.step > epochs * model.steps_per_epoch:
+            raise ValueError(f"the run is at step {client.step:,}, past --epochs {epochs}; raise it")
         if rank:
-            return
+            return None
         metrics, text = task.measure()
         metrics["steps"] = client.step
         if folder:
             folder.write_metrics(client.step, history, metrics)
         print(text)
-        if args.json:
-            print(json.dumps(metrics))
+        return metrics
 
 
 def _follow(client: Client, model: Model, epochs: int) -> None:
@@ -80,7 +84,8 @@ class _Leader:
     def __init__(
         self, client: Client, model: Model, history: History, folder: RunFolder | None, save_every: float
     ) -> None:
-        self._client, self._model, self._history, self._folder = client, model, history, folder
+        self._client, self._model = client, model
+        self._history, self._folder = history, folder
         self._save_every = save_every if folder else math.inf
         self._saved_at = time.monotonic()
 
@@ -97,7 +102,9 @@ class _Leader:
             self._save()
 
     def _train_epoch(self, epoch: int, progress: Progress) -> None:
-        client, model, history = self._client, self._model, self._history
+        client = self._client
+        model = self._model
+        history = self._history
         progress.start_epoch(epoch)
         for step in train(client, model.epoch(epoch - 1)):
             history.add_step(epoch, client.step, float(step.loss.value), step.examples)

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from pserver_trainer.autograd.ops import lookup
-from pserver_trainer.autograd.tensor import Array, Tensor
-
-if TYPE_CHECKING:
-    from pserver_trainer.client import Client
-    from pserver_trainer.table import Table
+from pserver import Client, Table
+from pserver.autograd import Tensor, lookup
+from pserver.models.arrays import Array
+from pserver.models.recipe import Recipe
 
 
 class Step(NamedTuple):
+    """One rank's share of a batch, after its forward pass."""
+
     loss: Tensor  # summed over this rank's examples
     examples: int  # of this rank
     whole: int  # of all ranks
 
 
 class Model(Protocol):
+    """What the training loop needs of a model."""
+
     steps_per_epoch: int  # may be 0 until the first epoch has been gone through
 
     def epoch(self, number: int) -> Iterator[Step]:
@@ -29,8 +31,24 @@ class Model(Protocol):
         """Measure the model on data that is set aside for choosing settings, if there is any."""
 
 
+class Task(Protocol):
+    """A model together with its data: what `train kge` and `train ctr` each read, build and measure."""
+
+    summary: str  # one line about the data
+    names: dict[str, list[str]]  # a graph's entities and relations
+    table_names: tuple[str, ...]
+
+    def recipe(self, trainers: int) -> Recipe: ...
+
+    def build(self, client: Client, tag: str) -> Model:
+        """Create or attach the model's tables, and give them the run's tag."""
+
+    def measure(self) -> tuple[dict[str, Any], str]:
+        """The built model's metrics, and the same as text for people."""
+
+
 def pull_tensors(client: Client, wanted: dict[Table, Array]) -> list[Tensor]:
-    """Look up several tables with one message a shard."""
+    """Look up several tables with one message per shard."""
     rows = client.pull(wanted)
     return [lookup(table, ids, rows=rows[table]) for table, ids in wanted.items()]
 

@@ -1,1 +1,1 @@
-"""The server: tables, rounds, the log and the gRPC service."""
+"""The server, in four layers from top to bottom: net, storage, core and tables."""

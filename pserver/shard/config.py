@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pserver_kernels.arrays import as_integer
+from pserver_proto.checks import split_address
 from pserver_proto.errors import PServerError
 from pserver_proto.limits import MAX_SHARDS
-from pserver_proto.wire.grpc_options import split_address
 
 _MAX_DEFAULT_THREADS = 8
 
 
 @dataclass(frozen=True)
 class Config:
-    """One field a flag of `pserver serve`."""
+    """How a shard is to run, with one field for each flag of `pserver serve`."""
 
     shard: int
     shards: int
@@ -70,7 +70,7 @@ class Config:
 
     def kernel_threads(self, *, loopback: bool) -> int:
         """On loopback, every shard and the trainers share this host, so a shard takes only its share of cores."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = len(os.sched_getaffinity(0))
         return self.threads or max(
             1, min(cores // (self.shards + 1 if loopback else 2), _MAX_DEFAULT_THREADS)
         )

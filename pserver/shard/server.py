@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import grpc
 
-from pserver_kernels.backend import get_backend
+from pserver_kernels.devices import get_backend
 from pserver_proto.errors import PServerError
 from pserver_proto.limits import MAX_STREAMS
-from pserver_proto.wire.grpc_options import SERVER_OPTIONS, SERVICE, keep_freed_memory
+from pserver_proto.wire.allocator import keep_freed_memory
+from pserver_proto.wire.grpc_options import SERVER_OPTIONS, SERVICE
 from pserver_proto.wire.tokens import find_token, read_pem
 
 from .config import Config
@@ -77,12 +78,12 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 
 def _tune_process() -> None:
     keep_freed_memory()
-    # Each client takes a socket, and a lane two more descriptors.
+    # Each client takes a socket, and its shared memory two more descriptors.
     with contextlib.suppress(ValueError, OSError):
         _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     # A shard that wakes must not take the core from a trainer that has yet to write to the other shards.
-    with contextlib.suppress(AttributeError, OSError):
+    with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
@@ -135,7 +136,7 @@ def _listen(server: grpc.aio.Server, config: Config) -> str:
 
 
 class _StandardServices:
-    """Health and reflection. A source tree without their packages still serves."""
+    """The health and reflection services of gRPC. A source tree without their packages still serves."""
 
     def __init__(self, server: grpc.aio.Server) -> None:
         self._health: Any = None
@@ -159,7 +160,8 @@ class _StandardServices:
 async def _run(config: Config, access: Access, threads: int) -> None:
     stats = Stats()
     connections = Connections(config.max_pending or memory.total_memory() // 2, stats)
-    service, gates = Service(access, connections), [Gate(access, stats)] if access.has_tokens else []
+    service = Service(access, connections)
+    gates = [Gate(access, stats)] if access.has_tokens else []
     server = grpc.aio.server(None, [service.handler()], gates, SERVER_OPTIONS, MAX_STREAMS)
     standard, address = _StandardServices(server), _listen(server, config)
     await standard.report(serving=False)
@@ -175,7 +177,7 @@ async def _run(config: Config, access: Access, threads: int) -> None:
             from .net.metrics import serve_metrics
 
             serve_metrics(config.metrics, core, storage, stats)
-        core.operation_limit = connections.limit
+        core.pull_limit = connections.limit
         service.runner = runner = Runner(core, storage, stats)
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, runner.stopping.set)

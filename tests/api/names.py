@@ -72,7 +72,7 @@ def _class(kind, public):
     ]
     facts = {f"is a {base}": {} for base in sorted(bases)}
     members = {name: value for base in reversed(own) for name, value in _members(base).items()}
-    if (kind.__doc__ or "").startswith("Made by"):
+    if "Made by" in (kind.__doc__ or ""):
         del members["__init__"]
     for name, value in sorted(members.items()):
         if name.startswith("_") and name not in {"__init__", *SPECIAL}:

@@ -2,7 +2,8 @@ import os
 
 import pytest
 
-from pserver_kernels.backend import DeviceError, get_backend
+from pserver_kernels.devices import get_backend
+from pserver_kernels.errors import DeviceError
 
 
 @pytest.fixture(scope="session")

@@ -123,7 +123,7 @@ def test_every_cupy_name_in_the_launch_code_exists():
 
 
 def test_a_machine_without_a_driver_is_told_so():
-    script = "from pserver_kernels.backend import get_backend; get_backend('cuda')"
+    script = "from pserver_kernels.devices import get_backend; get_backend('cuda')"
     hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run([sys.executable, "-c", script], env=hidden, capture_output=True, text=True)
     assert re.search(r"DeviceError: device cuda:0: CUDA finds no usable GPU .*nvidia-smi", result.stderr)

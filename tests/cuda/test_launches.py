@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from pserver_kernels.backend import Contribution, get_backend
+from pserver_kernels.backend import Contribution
 from pserver_kernels.cuda import open_device
 from pserver_kernels.cuda.sources import KERNELS
+from pserver_kernels.devices import get_backend
 from pserver_kernels.rules import Coefficients, Distribution, FirstValues, RowFormat, Rule
 from tests.reference import random_values, same_bits
 

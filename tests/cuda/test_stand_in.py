@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import pserver
-from pserver_kernels.backend import Contribution, DeviceError, get_backend
+from pserver_kernels.backend import Contribution
 from pserver_kernels.cuda import open_device
+from pserver_kernels.devices import get_backend
+from pserver_kernels.errors import DeviceError
 from pserver_kernels.rules import RowFormat, Rule
 from tests.cuda.test_launches import CPU, NORMAL, NUMBERS, assert_same, compute, train
 

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from pserver_kernels.backend import get_backend
+from pserver_kernels.devices import get_backend
 
 
 @pytest.fixture

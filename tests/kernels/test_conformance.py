@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from pserver_kernels.backend import Contribution, get_backend
+from pserver_kernels.backend import Contribution
+from pserver_kernels.devices import get_backend
 from pserver_kernels.rules import Coefficients, Distribution, FirstValues, RowFormat, Rule
 from tests.reference import OPTIMIZERS, merged, power, random_values, same_bits, summed, update_row
 

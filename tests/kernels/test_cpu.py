@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import pserver_kernels
-from pserver_kernels.backend import get_backend
 from pserver_kernels.cpu import halves, threads
 from pserver_kernels.cpu.ids import distinct, shuffle
 from pserver_kernels.cpu.index import IdIndex
+from pserver_kernels.devices import get_backend
 from tests.kernels.test_conformance import splitmix
 
 

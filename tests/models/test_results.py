@@ -7,12 +7,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-import pserver
 from pserver.models.history import History
 from pserver.models.plot import Chart, draw
 from pserver.models.spreadsheet import csv_pieces
-from pserver_trainer.checkpoint.reading import StoredTable
-from pserver_trainer.checkpoint.source import Source
 
 
 def test_the_curve_stays_short_and_keeps_each_span_s_mean():
@@ -58,15 +55,3 @@ def test_text_in_a_csv_is_guarded_where_it_must_be_and_can_be_had_back():
     text = b"".join(csv_pieces(["name", "n"], [[name, -1.5] for name in plain + risky])).decode()
     found = list(csv.reader(io.StringIO(text, newline="")))[1:]
     assert found == [[name, "-1.5"] for name in plain + [f"'{name}" for name in risky]]
-
-
-@pytest.mark.parametrize("dtype", ["float32", "complex64"])
-@pytest.mark.parametrize("trained", [[], [-5, 2**62, 3]])
-def test_a_stored_table_answers_as_the_shards_do(trained, dtype, client, tmp_path):
-    table = client.table(
-        "t", height=None, dim=2, dtype=dtype, optimizer=pserver.SGD(1), init=pserver.Normal(1, 3)
-    )
-    table.push(np.array(trained, np.int64), np.ones((len(trained), 2), dtype))
-    client.save(tmp_path)
-    ids = np.array([[3, 4], [2**63 - 1, -5], [2**62, -6]])
-    np.testing.assert_array_equal(StoredTable(Source(tmp_path, None, False), "t").pull(ids), table.pull(ids))

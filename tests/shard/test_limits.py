@@ -8,13 +8,14 @@ import pytest
 import pserver
 from pserver.launch.processes import PSERVER
 from pserver.shard.config import Config
+from pserver.shard.core.dispatch import handle
 from pserver.shard.core.shard import ShardCore
 from pserver.shard.net import connections
 from pserver.shard.net.runner import Runner
 from pserver.shard.net.stats import Stats
 from pserver.shard.tables import memory
 from pserver.shard.tables.catalog import Catalog
-from pserver_kernels.backend import get_backend
+from pserver_kernels.devices import get_backend
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import EMPTY
@@ -91,7 +92,7 @@ def test_the_limit_on_rows_is_checked_before_anything_is_logged(monkeypatch):
     core = core_with(height=None, dim=1)
     rows, payload = raw_rows(range(3), np.ones((3, 1)))
     write = pb.Request(write=pb.Write(writer=1, number=1, rows=[rows]))
-    assert "at most 2 ids" in core.handle(write, np.frombuffer(payload, np.uint8), 0)[0].failure.message
+    assert "at most 2 ids" in handle(core, write, np.frombuffer(payload, np.uint8), 0)[0].failure.message
 
 
 @pytest.mark.parametrize(
@@ -144,7 +145,7 @@ def creation(name="t", *, height, dim):
 def core_with(**spec):
     core = ShardCore(Catalog(0, 1, get_backend("cpu")), 1)
     for request in (creation(**spec), pb.Request(register=pb.Register(writer=1))):
-        core.handle(request, EMPTY, 0)
+        handle(core, request, EMPTY, 0)
     return core
 
 
@@ -166,7 +167,7 @@ class GatedJournal:
     def __init__(self):
         self.entered, self.released = threading.Event(), threading.Event()
 
-    def append(self, change, payload, *, essential):
+    def append(self, record, payload, *, essential):
         self.entered.set()
         assert self.released.wait(60)
 

@@ -13,6 +13,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import pserver
+from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import values_of
@@ -23,6 +24,7 @@ from pserver_trainer.protocol.session import Seat, ShardedWrite
 from pserver_trainer.protocol.shards import Message
 from pserver_trainer.protocol.tables import open_table
 
+from .invariants import Invariant, require
 from .simulator import HOP, World
 
 STEPS, RANKS, SAVED_STEP = 4, 3, 2
@@ -32,7 +34,7 @@ _SAVED = np.zeros((STEPS, RANKS))
 _SAVED[:SAVED_STEP] = 5
 
 
-def _parts(world, values, mark=0):
+def _sharded(world, values, fingerprint=0):
     """The same `values[table]` for that table's row on every shard."""
     rows, payloads = [], []
     for shard in range(world.count):
@@ -43,7 +45,7 @@ def _parts(world, values, mark=0):
             data += np.int64(shard).tobytes() + row.tobytes()
         rows.append(listed)
         payloads.append(np.frombuffer(data, np.uint8).copy())
-    return ShardedWrite(rows, payloads, 4096, mark)
+    return ShardedWrite(rows, payloads, 4096, fingerprint)
 
 
 def _create(world, session, names=("ledger", "counter")):
@@ -64,7 +66,7 @@ def _pull(session, table="ledger"):
 
 
 def _one(rows):
-    assert (rows == rows[0]).all(), f"the shards show a mixture: {rows}"
+    require((rows == rows[0]).all(), Invariant.WHOLE, f"the shards show a mixture: {rows}")
     return rows[0]
 
 
@@ -75,10 +77,10 @@ def _again(start):
             return (yield from start())
 
 
-def _write(session, build, *, assign=False):
+def _write(operation, session):
     """False if the write is known not to be applied, True if it is known to be, and None if it was in doubt."""
     try:
-        yield from session.write(build, assign=assign)
+        yield from operation
     except pserver.OutcomeUnknown:
         yield from _again(session.settle)
         return None
@@ -96,15 +98,20 @@ class Ledger:
         row = np.zeros((STEPS, RANKS))
         token = row[step, rank] = next(self._tokens)
         self.sent[step, rank].add(token)
-
-        def build():
-            if bad:
-                raise ValueError("a bad batch")
-            return _parts(self.world, {"ledger": -row, "counter": -np.ones(1)})
-
-        outcome = yield from _write(session, build)
-        if outcome:
-            assert (step, rank) not in self.acknowledged, f"rank {rank} has made step {step} twice"
+        if not bad:
+            operation = session.write(_sharded(self.world, {"ledger": -row, "counter": -np.ones(1)}))
+        elif self.world.random.random() < 0.5:
+            operation = session.refuse(BadValue("a bad batch"))
+        else:
+            operation = session.skip_step("a bad batch")
+            self.world.seen["skip"] += 1
+        outcome = yield from _write(operation, session)
+        if outcome and not bad:
+            require(
+                (step, rank) not in self.acknowledged,
+                Invariant.ONCE,
+                f"rank {rank} has made step {step} twice",
+            )
             self.acknowledged[step, rank] = token
         elif outcome is False:
             self.sent[step, rank].remove(token)
@@ -113,9 +120,8 @@ class Ledger:
     def read(self, session):
         acknowledged = dict(self.acknowledged)
         row = _one((yield from _again(lambda: _pull(session))))
-        assert all(row[place] == token for place, token in acknowledged.items()), (
-            "a read misses a decided step"
-        )
+        for place, token in acknowledged.items():
+            require(row[place] == token, Invariant.FRESH, f"a read misses push {place}: {row}")
         self.readings.append(row)
 
     def reader(self, session):
@@ -127,12 +133,13 @@ class Ledger:
     def check(self, final, expected):
         """`expected` says which pushes must have been applied."""
         for place in np.ndindex(STEPS, RANKS):
-            assert final[place] in (self.sent[place] if expected[place] else {0}), f"push {place}: {final}"
-            assert final[place] == self.acknowledged.get(place, final[place])
+            allowed = self.sent[place] if expected[place] else {0}
+            if place in self.acknowledged:
+                allowed = allowed & {self.acknowledged[place]}
+            require(final[place] in allowed, Invariant.ONCE, f"push {place} is not one of {allowed}: {final}")
         for row in self.readings:
-            assert any(_is_start_of(row, final, steps) for steps in range(STEPS + 1)), (
-                f"not whole steps: {row}"
-            )
+            whole = any(_is_start_of(row, final, steps) for steps in range(STEPS + 1))
+            require(whole, Invariant.WHOLE, f"a read showed {row}")
 
 
 def _is_start_of(row, final, steps):
@@ -158,9 +165,11 @@ def _final(world, *, job_has_ended=True):
     world.alone(look, mode="read")
     for shard in world.shards:
         shard.start()
-        assert not (job_has_ended and shard.core.rounds.running), "the job has not ended"
+        require(
+            not (job_has_ended and shard.core.rounds.running), Invariant.PROGRESS, "the job has not ended"
+        )
     world.alone(look, mode="read")
-    assert all(map(np.array_equal, *found)), "a restart has changed the tables"
+    require(all(map(np.array_equal, *found)), Invariant.DURABLE, found)
     return found[0]
 
 
@@ -175,11 +184,11 @@ def training(world, folders):
     world.random.shuffle(counts)
     bad_step = world.random.choice([0, 2, STEPS, STEPS])
 
-    def assign(session, table, row, mark):
-        while not (
-            outcome := (yield from _write(session, lambda: _parts(world, {table: row}, mark), assign=True))
-        ):
-            if outcome is None and not session.shards._commit.refusal:
+    def assign(session, table, row, fingerprint):
+        while True:
+            operation = session.write(_sharded(world, {table: row}, fingerprint), assign=True)
+            outcome = yield from _write(operation, session)
+            if outcome or (outcome is None and not session.shards._commit.refusal):
                 return
 
     def rank(session):
@@ -259,7 +268,7 @@ def write_checkpoint(folder, shards):
         yield from session.open()
         yield from _create(world, session)
         for _ in range(SAVED_STEP):
-            yield from session.write(lambda: _parts(world, {"ledger": -_SAVED / SAVED_STEP}))
+            yield from session.write(_sharded(world, {"ledger": -_SAVED / SAVED_STEP}))
         yield from save(session, folder, b"dense")
 
     world.alone(script, mode="async")
@@ -272,7 +281,7 @@ def resuming(world, folders):
     def litter(session):
         yield from session.open()
         yield from _create(world, session)
-        yield from session.write(lambda: _parts(world, {"ledger": np.full(STEPS * RANKS, 9.0)}), assign=True)
+        yield from session.write(_sharded(world, {"ledger": np.full(STEPS * RANKS, 9.0)}), assign=True)
 
     def rank(session):
         yield from _connect(session)
@@ -364,6 +373,9 @@ def asynchronous(world, folders):
             with contextlib.suppress(pserver.OutOfSpace):
                 yield from ledger.push(session, step, me)
             outcomes[step, me] = session.step - before
+            if token := ledger.acknowledged.get((step, me)):
+                seen = (yield from _again(lambda: _pull(session)))[:, step, me]
+                require(seen.all(), Invariant.FRESH, f"a read misses push {token}: {seen}")
         with contextlib.suppress(*_WAITS):
             yield from session.writer.leave()
 
@@ -376,7 +388,7 @@ def asynchronous(world, folders):
             allowed = {0: {0}, 1: ledger.sent[place], "open": {0, *ledger.sent[place]}}[
                 outcomes.get(place, 0)
             ]
-            assert row[place] in allowed, f"push {place} is {row[place]}, expected one of {allowed}"
+            require(row[place] in allowed, Invariant.ONCE, f"push {place} is {row[place]}, not in {allowed}")
     assert all(outcomes[place] == 1 for place in ledger.acknowledged)
 
 

@@ -6,13 +6,16 @@ import random
 from collections import Counter
 from dataclasses import dataclass
 
+from pserver.shard.core.dispatch import handle, replay
 from pserver.shard.core.shard import ShardCore
 from pserver.shard.tables.catalog import Catalog
-from pserver_kernels.backend import get_backend
+from pserver_kernels.devices import get_backend
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import OutOfSpace, ShardUnavailable
 from pserver_trainer.protocol.session import Session
 from pserver_trainer.protocol.shards import Answer, Shards
+
+from .invariants import Invariant, Violation, require
 
 HOP = 0.01
 """Seconds that a message usually takes."""
@@ -20,11 +23,7 @@ _MAX_MESSAGES = 6000
 
 
 class Killed(BaseException):
-    pass
-
-
-class Stuck(AssertionError):
-    pass
+    """A shard dies at this point."""
 
 
 class SimulatedShard:
@@ -36,18 +35,20 @@ class SimulatedShard:
         self.start()
 
     def start(self):
-        world, self.life, self.taking = self.world, self.life + 1, None
+        world = self.world
+        self.life += 1
+        self.taking = None
         core = self.core = ShardCore(Catalog(self.index, world.count, get_backend("cpu")), self.index + 1)
         if self.snapshot:
-            state, parts, held = self.snapshot
+            state, row_files, parts = self.snapshot
             core.thaw(pb.Snapshot.FromString(state), world.now)
-            for name, pieces in parts:
+            for name, pieces in row_files:
                 for records in pieces:
                     core.catalog.get(name).restore(records)
-            for part in held:
-                core.rehold(part.part, part.payload)
+            for part in parts:
+                core.thaw_part(part.part, part.payload)
         for change, payload in self.log:
-            core.replay(pb.Request.FromString(change), payload, world.now)
+            replay(core, pb.Request.FromString(change), payload, world.now)
         core.journal = self
 
     def room(self):
@@ -64,18 +65,28 @@ class SimulatedShard:
         if self.world.fault("shard kill", change):
             raise Killed
 
+    def catch_up(self, life):
+        """What a real shard does once it has sent the answer to a write, unless a request or a kill comes first."""
+        if life != self.life or not self.core.newest_logged:
+            return
+        if self.world.fault("kill before apply"):
+            self.start()
+        else:
+            self.core.catch_up()
+
     def work_on_snapshot(self):
         if self.taking is None:
             if self.world.random.random() < 0.1:
                 self.taking = self.core.freeze(), len(self.log), []
             return
-        image, covered, parts = self.taking
-        if part := image.take():
-            parts.append(part)
+        view, covered, row_files = self.taking
+        if piece := view.take():
+            row_files.append(piece)
             return
-        if not image.abandoned:
-            self.snapshot, self.log = (image.state.SerializeToString(), parts, image.held), self.log[covered:]
-            self.world.seen["snapshot mid-round" if image.held else "snapshot"] += 1
+        if not view.abandoned:
+            self.snapshot = view.state.SerializeToString(), row_files, view.parts
+            self.log = self.log[covered:]
+            self.world.seen["snapshot mid-round" if view.parts else "snapshot"] += 1
         self.taking = None
 
 
@@ -167,7 +178,7 @@ class World:
         self.step_timeout = self.random.choice([1800.0, 1800.0, 60 * HOP])
         # Each schedule has its own mix, so that rare combinations come up.
         rates = {"rank kill": 0.1, "shard kill": 0.03, "lost": 0.03, "repeat": 0.1, "timeout": 0.03}
-        rates |= {"full disk": 0.05, "kill at exit": 0.4}
+        rates |= {"full disk": 0.05, "kill at exit": 0.4, "kill before apply": 0.2}
         self._rates = {name: rate * self.random.choice([0, 0.3, 1, 1]) for name, rate in rates.items()}
         self._faults_left = Counter(dict.fromkeys(rates, 0 if calm else 6))
         self._weights = dict.fromkeys(["describe", "look", "create_table", "poll", "pull"], 0.15)
@@ -206,11 +217,16 @@ class World:
         self.later(after, process.resume)
 
     def deliver(self, packet):
-        shard, answer, wait = self.shards[packet.shard], None, self.delay(slow=self.slow)
+        shard, answer = self.shards[packet.shard], None
+        wait = self.delay(slow=self.slow)
         request = pb.Request.FromString(packet.request)
         if packet.life == shard.life and not self.fault("lost"):
             try:
-                answer = Answer(*shard.core.handle(request, packet.payload, self.now))
+                self.seen["request before apply"] += bool(shard.core.newest_logged)
+                answer = Answer(*handle(shard.core, request, packet.payload, self.now))
+                self._check_commit(shard, request)
+                if shard.core.newest_logged:
+                    self.later(self.delay(slow=0.5), shard.catch_up, shard.life)
                 shard.work_on_snapshot()
                 if self.fault("shard kill", request):
                     raise Killed
@@ -219,10 +235,15 @@ class World:
                 answer = answer if self.random.random() < 0.5 else None
             # A real shard holds these replies for a while.
             if answer and answer.reply.failure.code == pb.Failure.BUSY:
-                wait += 0.5 if shard.core.holds.loading(self.now) else 10 * HOP
+                wait += 0.5 if shard.core.leases.loader_is_alive(self.now) else 10 * HOP
             elif answer and request.HasField("poll"):
                 wait += HOP
         self.later(wait, packet.sender.receive, packet, None if self.fault("lost") else answer)
+
+    def _check_commit(self, shard, request):
+        job, commit = shard.core.rounds.job, request.commit
+        if request.HasField("commit") and commit.run == job.run:
+            require(job.round > commit.round, Invariant.FINAL, f"shard {shard.index} cannot apply {commit}")
 
     def run(self):
         for _ in range(2 * _MAX_MESSAGES):
@@ -230,7 +251,7 @@ class World:
                 return
             self.now, _, action, arguments = heapq.heappop(self._events)
             action(*arguments)
-        raise Stuck(f"the processes are still going after {_MAX_MESSAGES} messages")
+        raise Violation(Invariant.PROGRESS, f"the processes are still going after {_MAX_MESSAGES} messages")
 
     def alone(self, script, **options):
         """Run a script to its end without faults."""

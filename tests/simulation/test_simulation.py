@@ -1,14 +1,18 @@
+import dataclasses
 from collections import Counter
 
 import pytest
 
+from pserver.shard.core import dispatch
+from pserver.shard.core.operations import OPERATIONS
 from pserver.shard.core.rounds import Rounds
 from pserver.shard.core.writers import Writers
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import PServerError
 from pserver_trainer.protocol.member import Member
 
-from . import scenarios
+from . import scenarios, simulator
+from .invariants import Invariant, Violation
 from .scenarios import Folders, simulate
 
 POINTS = [
@@ -29,6 +33,9 @@ EVENTS = [
     "timeout",
     "full disk",
     "kill at exit",
+    "kill before apply",
+    "request before apply",
+    "skip",
     "snapshot mid-round",
     "checkpoint mid-job",
 ]
@@ -66,7 +73,7 @@ def without_attempt_lists(monkeypatch):
 
 
 def without_fencing(monkeypatch):
-    def anyone(rounds, claim):
+    def anyone(rounds, identity):
         return pb.Member()
 
     monkeypatch.setattr(Rounds, "check_member", anyone)
@@ -97,19 +104,49 @@ def without_write_numbers(monkeypatch):
     monkeypatch.setattr(Writers, "get", forgetful)
 
 
+def without_catching_up_before_a_pull(monkeypatch):
+    handle = simulator.handle
+
+    def hasty(core, request, payload, now):
+        return dispatch.peek(core, request, payload) or handle(core, request, payload, now)
+
+    monkeypatch.setattr(simulator, "handle", hasty)
+
+
+def without_logging_writes(monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "write", dataclasses.replace(OPERATIONS["write"], logged=False))
+
+
 RULES = {
-    without_attempt_lists: scenarios.contention,
-    without_fencing: scenarios.contention,
-    without_finishing_first: scenarios.contention,
-    without_conditional_withdrawal: scenarios.contention,
-    without_write_numbers: scenarios.asynchronous,
+    without_attempt_lists: (scenarios.contention, Invariant.FINAL),
+    without_fencing: (scenarios.contention, Invariant.FINAL),
+    without_finishing_first: (scenarios.contention, Invariant.FINAL),
+    without_conditional_withdrawal: (scenarios.contention, Invariant.FINAL),
+    without_write_numbers: (scenarios.asynchronous, Invariant.ONCE),
+    without_catching_up_before_a_pull: (scenarios.asynchronous, Invariant.FRESH),
+    without_logging_writes: (scenarios.asynchronous, Invariant.DURABLE),
 }
 
 
+def first_seed_that_breaks(invariant, scenario, folders):
+    """A schedule that fails in any other way proves nothing about this invariant."""
+    for seed in range(2000):
+        try:
+            simulate(seed, folders, scenario)
+        except Violation as violation:
+            if violation.invariant is invariant:
+                return seed
+        except PServerError:
+            pass
+    pytest.fail(f"no schedule breaks {invariant.value!r}")
+
+
 @pytest.mark.parametrize("remove_rule", RULES)
-def test_a_schedule_fails_without_the_rule_and_passes_with_it(folders, monkeypatch, remove_rule):
-    with monkeypatch.context() as patch, pytest.raises((AssertionError, PServerError)):
+def test_a_schedule_breaks_an_invariant_without_the_rule_and_passes_with_it(
+    folders, monkeypatch, remove_rule
+):
+    scenario, invariant = RULES[remove_rule]
+    with monkeypatch.context() as patch:
         remove_rule(patch)
-        for seed in range(2000):
-            simulate(seed, folders, RULES[remove_rule])
-    simulate(seed, folders, RULES[remove_rule])
+        seed = first_seed_that_breaks(invariant, scenario, folders)
+    simulate(seed, folders, scenario)

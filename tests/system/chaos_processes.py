@@ -10,7 +10,7 @@ import numpy as np
 
 import pserver
 from pserver.cli import main
-from pserver_kernels.backend import get_backend
+from pserver_kernels.devices import get_backend
 
 get_backend("cpu").warm_up()
 for module in (

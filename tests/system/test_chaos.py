@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pserver
+from pserver_trainer.connection import connection_of
 
 from . import chaos_processes
 from .chaos_processes import KEYS, RANKS, run_shard, run_trainer
@@ -68,8 +69,8 @@ class Job:
 
     def step(self):
         """Asks without finishing a round, so that recovery is left to the trainers."""
-        shards = self._watcher._shards
-        return self._watcher._alone(lambda _: shards.ask(shards.each([0])))[0].reply.round.step
+        shards = connection_of(self._watcher).shards
+        return connection_of(self._watcher).read(shards.ask(shards.each([0])))[0].reply.round.step
 
     def wait_for_steps(self, count):
         goal, deadline = self.step() + count, time.monotonic() + 200

@@ -5,7 +5,6 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +12,7 @@ import pytest
 
 import pserver
 from pserver.launch.processes import PSERVER
+from pserver_trainer.connection import connection_of
 from tests.direct import make_tables, train
 
 from .relay import Relay
@@ -66,7 +66,6 @@ def test_a_client_rides_through_a_restart_in_the_middle_of_a_call(durable):
         assert table.pull([0]) == -3
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 @pytest.mark.parametrize("mode", ["async", "sync"])
 def test_a_shard_that_cannot_write_refuses_the_push_and_keeps_serving(durable, folder, mode):
     with pserver.connect(durable.addresses, mode=mode) as client:
@@ -130,7 +129,7 @@ def test_a_shard_that_returns_empty_is_named_and_load_is_the_way_back(forgetful,
     kill_and_restart(forgetful, 1)
     refuses_everything(clients[0], tables)
     if loader != "old client":
-        clients[-1]._transport.close()
+        connection_of(clients[-1]).transport.close()
         clients[-1] = connect(len(clients) - 1)
         with pytest.raises(pserver.ClusterMismatch, match=r"shard 1 \(.*come back without its tables"):
             make_tables(clients[-1])

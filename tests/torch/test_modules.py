@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pserver
 from pserver.torch import Embedding, EmbeddingBag, EmbeddingCollection, Optimizer
+from pserver_trainer.connection import connection_of, router_of
 
 from .helpers import calls, close, table_of, weights
 
@@ -156,7 +157,7 @@ def test_26_features_take_one_message_a_shard(client):
     tables = [table_of(client, torch.randn(10, 2 + i), f"t{i}") for i in range(5)]
     collection = EmbeddingCollection({f"C{i}": Embedding(tables[i % 5]) for i in range(26)})
     inputs = {f"C{i}": T([0, i % 10, 9]) for i in range(26)}
-    with calls(client._shards, "ask") as asked:
+    with calls(connection_of(client).shards, "ask") as asked:
         rows = collection(inputs)
     assert [sorted(messages) for (messages,) in asked] == [[0, 1]]
     for feature, ids in inputs.items():
@@ -182,7 +183,7 @@ def test_rows_are_not_copied_and_the_push_reuses_the_routing_of_the_pull(client,
     rows, table = collection({"b": T([1, 2]), "a": T([9, 1])}), collection["a"].table
     assert rows["a"].data_ptr() == pulled[0][table].ctypes.data
     (rows["a"] * rows["b"]).sum().backward()
-    with calls(table._router.placement, "plan") as planned:
+    with calls(router_of(table).placement, "plan") as planned:
         Optimizer(client, collection).step()
         assert not planned and client.step == 1
         table.pull([3])

@@ -10,6 +10,7 @@ import pytest
 
 import pserver
 import pserver.aio
+from pserver_trainer.connection import connection_of
 
 SPEC = {"height": 10, "dim": 1, "optimizer": pserver.SGD(lr=1)}
 
@@ -103,7 +104,7 @@ async def test_pulls_run_side_by_side_and_each_gets_its_own_rows(aio):
     table = await aio.table("t", **SPEC)
     await table.assign(np.arange(10), np.arange(10.0)[:, None])
     batches = np.random.default_rng(0).integers(10, size=(100, 5))
-    with held(aio._blocking, "pull") as began:
+    with held(aio._connection, "pull") as began:
         pulls = asyncio.gather(*map(table.pull, batches))
         await until(lambda: len(began) == 8)
     assert np.array_equal(np.stack(await pulls)[..., 0], batches)
@@ -119,7 +120,7 @@ async def test_writes_happen_in_the_order_of_their_calls(aio):
 
 async def test_a_cancelled_push_happens_once_if_it_had_begun_and_otherwise_never(aio):
     table, values = await aio.table("t", **SPEC), np.ones((2, 1))
-    with held(aio._blocking, "push") as began:
+    with held(aio._connection, "push") as began:
         first, second = (asyncio.create_task(table.push([0, 9], given)) for given in (values, 10 * values))
         await until(lambda: began)
         await cancel(first)
@@ -131,7 +132,7 @@ async def test_a_cancelled_push_happens_once_if_it_had_begun_and_otherwise_never
 
 async def test_the_failure_of_a_cancelled_write_is_logged(aio, caplog):
     table = await aio.table("t", **SPEC)
-    with held(aio._blocking, "push") as began:
+    with held(aio._connection, "push") as began:
         task = asyncio.create_task(table.push([0], [[np.nan]]))
         await until(lambda: began)
         await cancel(task)
@@ -146,7 +147,7 @@ async def test_calls_that_time_out_on_a_stopped_shard_leave_the_client_usable(sh
         os.kill(pid, signal.SIGSTOP)
         try:
             push = asyncio.create_task(table.push([0, 9], [[1.0], [1.0]]))
-            await until(lambda: aio._blocking._session.writer.pending)
+            await until(lambda: aio._connection.session.writer.pending)
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(table.pull([9]), 0.05)
             await cancel(push)
@@ -163,7 +164,7 @@ async def test_two_ranks_share_a_loop_and_a_waiting_step_holds_up_no_read(shared
     async with ranks[0], ranks[1]:
         mine, theirs = [await rank.table("t", **SPEC) for rank in ranks]
         waiting = asyncio.create_task(mine.push([0], [[2.0]]))
-        await until(lambda: ranks[0]._blocking._session.member.pending)
+        await until(lambda: ranks[0]._connection.session.member.pending)
         assert (await mine.pull(0)).item() == 0 and not waiting.done()
         await asyncio.gather(waiting, theirs.push([0], [[4.0]]))
         assert (await mine.pull(0)).item() == -3 and (ranks[1].rank, ranks[1].world_size) == (1, 2)
@@ -171,7 +172,7 @@ async def test_two_ranks_share_a_loop_and_a_waiting_step_holds_up_no_read(shared
 
 async def test_close_lets_calls_finish_even_when_it_is_cancelled(aio):
     table = await aio.table("t", **SPEC)
-    with held(aio._blocking, "push") as pushes, held(aio._blocking, "pull") as pulls:
+    with held(aio._connection, "push") as pushes, held(aio._connection, "pull") as pulls:
         calls = asyncio.gather(table.push([0], [[1.0]]), table.push([0], [[1.0]]), table.pull(9))
         await until(lambda: pushes and pulls)
         closing = asyncio.create_task(aio.close())
@@ -189,7 +190,7 @@ async def test_an_exception_ends_a_step_that_is_waiting_and_stays_in_the_job(sha
     with pytest.raises(KeyError):
         async with await pserver.aio.connect(addresses, mode="sync", job="j", rank=0, world_size=2) as aio:
             waiting = asyncio.create_task((await aio.table("t", **SPEC)).push([0], [[1.0]]))
-            await until(lambda: aio._blocking._session.member.pending)
+            await until(lambda: aio._connection.session.member.pending)
             raise KeyError
     with pytest.raises(pserver.PServerError, match="closed"):
         await asyncio.wait_for(waiting, 20)
@@ -208,4 +209,4 @@ async def test_a_cancelled_connect_leaves_no_connection(shared_cluster, monkeypa
         task = asyncio.create_task(pserver.aio.connect(addresses))
         await until(lambda: began)
         await cancel(task)
-    await until(lambda: made and not made[0]._transport.usable)
+    await until(lambda: made and not connection_of(made[0]).transport.usable)

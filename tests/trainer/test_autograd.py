@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from pserver.autograd import Tensor, add_n, conj, einsum, imag, lookup, real
+from pserver.autograd import Tensor, add_n, conj, einsum, imag, lookup, real, record
 from pserver.models import tape_ops
+from pserver.models.kge import tape_ops as graph_ops
 from pserver_kernels import SelectedRows
 from tests.reference import VECTORS, array, random_values
 
@@ -89,12 +90,12 @@ OPS = {
     "lookup of an intermediate": (lambda a, b: add_n([lookup(conj(a), [1, 1, 0]), b, a]), R, C),
     "lookup beside a dense use": (lambda a: einsum("ik,jk", lookup(a, [1, 1]), a), C),
     "scale": (lambda a: tape_ops.scale(a, -0.5), C),
-    "as_real": (lambda a: tape_ops.as_real(einsum("ij->ji", a)), C),
-    "modulus": (tape_ops.modulus, C),
-    "cubed_norm": (tape_ops.cubed_norm, C),
-    "phasor": (tape_ops.phasor, R),
+    "as_real": (lambda a: graph_ops.as_real(einsum("ij->ji", a)), C),
+    "modulus": (graph_ops.modulus, C),
+    "cubed_norm": (graph_ops.cubed_norm, C),
+    "phasor": (graph_ops.phasor, R),
     "softplus": (tape_ops.softplus, R),
-    "distances": (tape_ops.distances, C, ((5, 2), "complex128")),
+    "distances": (graph_ops.distances, C, ((5, 2), "complex128")),
 }
 
 
@@ -122,7 +123,7 @@ def test_a_random_einsum_matches_numpy_and_numerical_gradients(seed):
 def test_model_operations_compute_their_definitions():
     rng = np.random.default_rng(0)
     a, b = random_values(rng, (37, 5), "complex64"), random_values(rng, (41, 5), "complex64")
-    found = tape_ops.distances(Tensor(a), Tensor(b)).value
+    found = graph_ops.distances(Tensor(a), Tensor(b)).value
     np.testing.assert_allclose(found, np.abs(a[:, None] - b).sum(axis=2), rtol=1e-5)
     np.testing.assert_allclose(tape_ops.softplus(Tensor([-1000, 0, 1000])).value, [0, np.log(2), 1000])
 
@@ -133,7 +134,7 @@ def test_cross_entropy_matches_its_definition_across_tiles(count, height, spread
     q, e = (spread * rng.standard_normal((n, 6), np.float32) for n in (count, height))
     targets = rng.integers(min(height, 50), size=count)
     queries, rows = Tensor(q, requires_grad=True), Tensor(e, requires_grad=True)
-    loss = tape_ops.cross_entropy(queries, rows, targets)
+    loss = graph_ops.cross_entropy(queries, rows, targets)
     loss.backward(2.0)
 
     scores = q.astype(float) @ e.T
@@ -146,10 +147,10 @@ def test_cross_entropy_matches_its_definition_across_tiles(count, height, spread
 
 def test_cross_entropy_hides_no_nan():
     rows = np.array([[1], [np.nan], [2]], np.float32)
-    assert np.isnan(tape_ops.cross_entropy(Tensor(rows[:1]), Tensor(rows), np.array([0])).value)
+    assert np.isnan(graph_ops.cross_entropy(Tensor(rows[:1]), Tensor(rows), np.array([0])).value)
 
 
-@pytest.mark.parametrize("operation", [tape_ops.modulus, lambda z: tape_ops.distances(z, z)])
+@pytest.mark.parametrize("operation", [graph_ops.modulus, lambda z: graph_ops.distances(z, z)])
 def test_the_gradient_of_a_zero_distance_is_zero(operation):
     z = Tensor(np.zeros((2, 2), np.complex64), requires_grad=True)
     operation(z).backward(np.ones((2, 2)))
@@ -247,3 +248,15 @@ def test_the_finite_check_runs_before_the_projection_and_changes_nothing():
 def test_bad_input_names_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call(Tensor([1, 2], requires_grad=True))
+
+
+def test_a_recorded_operation_must_give_gradients_of_its_inputs_shapes():
+    x = Tensor([1.0, 2.0], requires_grad=True)
+    record("cube", x.value**3, (x, lambda g: 3 * g * x.value**2)).backward([1, 1])
+    assert x.grad.tolist() == [3, 12]
+    with pytest.raises(
+        ValueError, match=r"the gradient of total has shape \(\), expected its input's, \(2,\)"
+    ):
+        record("total", x.value.sum(), (x, lambda g: g)).backward()
+    with pytest.raises(TypeError, match=r"edge 0 .* expected a \(Tensor, rule\) pair"):
+        record("total", x.value.sum(), x)

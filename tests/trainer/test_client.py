@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import pserver
+from pserver_trainer.connection import connection_of
 from tests.reference import DTYPES, OPTIMIZERS, VECTORS, ReferenceTable, array, random_values, same_bits
 from tests.support import column, plain_table
 
@@ -192,7 +193,7 @@ def test_other_bad_writes_are_named(client):
 
 def test_a_second_client_attaches_and_a_different_spec_is_refused(client):
     plain_table(client, dim=2).push([1], [[1, 2]])
-    with pserver.connect(client._shards.addresses, mode="read") as reader:
+    with pserver.connect(connection_of(client).shards.addresses, mode="read") as reader:
         table = reader.table("t")
         assert (table.height, table.dim, table.dtype, table.pull(1).tolist()) == (12, 2, np.float32, [-1, -2])
         assert plain_table(reader, dim=2, optimizer=pserver.SGD(0.5)).optimizer.lr == 0.5
@@ -231,7 +232,7 @@ def test_a_table_too_large_for_memory_is_refused(client):
 @pytest.mark.parametrize(
     ("megabytes", "shards", "shared_memory"),
     [
-        *((size, 2, lane) for size in (25, 90) for lane in (True, False)),
+        *((size, 2, shared) for size in (25, 90) for shared in (True, False)),
         # Over 2 GiB to one shard. It takes over 9 GB of memory, so there is only one such case.
         pytest.param(2200, 1, True, marks=pytest.mark.slow),
     ],

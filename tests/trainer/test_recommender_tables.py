@@ -178,7 +178,7 @@ def test_a_matrix_of_ids_is_one_bag_a_row(client):
         ([], {}, "expected 0"),
         ([0, 2, 1], {}, r"offsets\[1\] is 2"),
         ([0, 4], {}, r"offsets\[1\] is 4"),
-        (None, {}, "one bag a row"),
+        (None, {}, "one bag per row"),
         ([0], {"weights": [1, 2]}, "weights have shape"),
         ([0], {"weights": [1, 2, np.nan]}, "finite"),
         ([0], {"mode": "max"}, "mode is 'max'"),

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import pserver
+from pserver_trainer.connection import connection_of
 from tests.reference import OPTIMIZERS, ReferenceTable, random_values, same_bits
 from tests.support import column, plain_table, run_ranks
 
@@ -206,10 +207,56 @@ def test_a_reader_sees_whole_steps_and_the_last_decided_one(shared_cluster):
 def test_a_step_held_past_many_keepalives_is_applied_once(shared_cluster):
     def rank(client):
         table = plain_table(client, reduce="sum")
-        streams = [link._stream for link in client._transport._links]
+        streams = [link._stream for link in connection_of(client).transport._links]
         time.sleep(25 * client.rank)
         table.push([0, 11], [[1], [1]])
-        assert streams == [link._stream for link in client._transport._links]
+        assert streams == [link._stream for link in connection_of(client).transport._links]
         return table.pull([0, 11])[:, 0].tolist()
 
     assert run_ranks(shared_cluster(2), 2, rank, timeout=5) == [[-2, -2]] * 2
+
+
+def test_a_skipped_step_is_used_up_on_every_rank_and_changes_nothing(shared_cluster):
+    def rank(client):
+        table = plain_table(client)
+        if client.rank == 1:
+            client.skip_step("no batch")
+        else:
+            with pytest.raises(pserver.StepSkipped, match="step 0 was skipped by rank 1: no batch"):
+                table.push([0], [[100]])
+        client.skip_step("")
+        table.push([0], [[1]])
+        return client.step, table.steps(), table.pull([0]).item()
+
+    assert run_ranks(shared_cluster(2), 3, rank) == [(3, 1, -1)] * 3
+
+
+def test_a_bad_batch_is_not_taken_for_a_skip_whatever_its_error_says(shared_cluster):
+    def rank(client):
+        table = plain_table(client, "skipped by rank 1")
+        with pytest.raises(pserver.StepRefused) as caught:
+            table.push([99 * client.rank], [[1]])
+        return isinstance(caught.value, pserver.StepSkipped)
+
+    assert run_ranks(shared_cluster(2), 2, rank) == [False, False]
+
+
+def test_a_skip_that_meets_an_assign_says_that_no_step_has_passed(shared_cluster):
+    def rank(client):
+        table = plain_table(client)
+        with pytest.raises(pserver.StepRefused, match="was not skipped" if client.rank else "an assign was"):
+            client.skip_step("no batch") if client.rank else table.assign([0], [[1]])
+        return client.step, table.pull([0]).item()
+
+    assert run_ranks(shared_cluster(2), 2, rank) == [(0, 0)] * 2
+
+
+@pytest.mark.parametrize("gradient", [([0, [1, 2]], [[1]]), ([0, 1], [[1], [2, 3]]), [[1], [2, 3]]])
+def test_input_that_numpy_cannot_read_is_refused_on_every_rank(shared_cluster, gradient):
+    def rank(client):
+        table = plain_table(client)
+        with pytest.raises(pserver.StepRefused, match="table 't'"):
+            client.push({table: gradient if client.rank else ([0], [[1]])})
+        return client.step
+
+    assert run_ranks(shared_cluster(2), 2, rank) == [1, 1]

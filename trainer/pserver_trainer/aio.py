@@ -9,17 +9,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from pserver_kernels.arrays import Array, DType, HostArray, Indices, is_cupy
+from pserver_kernels.arrays import Array, HostArray, Indices, is_cupy
 from pserver_proto.errors import PServerError
-from pserver_proto.tables.initializers import Initializer
-from pserver_proto.tables.optimizers import Optimizer
 
+from .attributes import TableAttributes
 from .background import in_background
 from .connect import connect as connect_blocking
 from .protocol.session import Mode
 
 if TYPE_CHECKING:
     from .client import Client as BlockingClient
+    from .connection import Connection
     from .table import Table as BlockingTable
 
 T = TypeVar("T")
@@ -40,7 +40,13 @@ async def connect(addresses: str | Iterable[str] | None = None, **options: Any) 
 
 def _disconnect(connected: "Future[BlockingClient]") -> None:
     if connected.exception() is None:
-        connected.result()._transport.close()
+        _connection_of(connected.result()).transport.close()
+
+
+def _connection_of(client: "BlockingClient") -> "Connection":
+    from .connection import connection_of  # This loads the kernels, which `connect` does off the event loop.
+
+    return connection_of(client)
 
 
 def _snapshot(value: T) -> T:
@@ -63,13 +69,15 @@ def _report(write: Future[Any]) -> None:
 
 
 class Client:
-    """Made by `connect`, for one event loop. Reads run side by side, and writes in the order of their calls.
+    """The client of one event loop. Made by `connect`.
 
+    Reads run side by side, and writes in the order of their calls.
     A call that is cancelled before its turn never happens. One that has begun runs to its end unobserved.
     """
 
     def __init__(self, blocking: "BlockingClient") -> None:
         self._blocking = blocking
+        self._connection = _connection_of(blocking)
         self._readers = ThreadPoolExecutor(_READERS, "pserver-read")
         # Writes have their own thread, so that one that waits for other ranks holds up no read.
         self._writer = ThreadPoolExecutor(1, "pserver-write")
@@ -93,7 +101,7 @@ class Client:
         return self._blocking.step
 
     def _submit(self, pool: ThreadPoolExecutor, call: Callable[[], T]) -> Future[T]:
-        self._blocking._transport.check_usable()  # A forked child has the pools without their threads.
+        self._connection.transport.check_usable()  # A forked child has the pools without their threads.
         if self._closing:
             raise PServerError("the client has been closed")
         return pool.submit(call)
@@ -121,6 +129,9 @@ class Client:
         """As the blocking `client.table`, with the same keywords."""
         return Table(self, await self._read(lambda: self._blocking.table(name, **spec)))
 
+    async def tables(self) -> list[str]:
+        return await self._read(self._blocking.tables)
+
     async def drop_table(self, name: str) -> None:
         await self._write(lambda: self._blocking.drop_table(name))
 
@@ -140,9 +151,15 @@ class Client:
         given, rates = _for_blocking(gradients), _for_blocking(lr)
         await self._write(lambda: self._blocking.push(given, lr=rates, clip_norm=clip_norm))
 
+    async def skip_step(self, reason: str) -> None:
+        await self._write(lambda: self._blocking.skip_step(reason))
+
     async def save(self, path: str | os.PathLike[str], *, extra: bytes | None = None) -> None:
         kept = _snapshot(extra)
         await self._write(lambda: self._blocking.save(path, extra=kept))
+
+    async def export(self, table: "str | Table", path: str | os.PathLike[str]) -> int:
+        return await self._write(lambda: self._blocking.export(_unwrap(table), path))
 
     async def load(
         self,
@@ -160,7 +177,7 @@ class Client:
     async def close(self) -> None:
         """Let the calls that were made finish, then leave the job and disconnect. It goes on if cancelled."""
         if self._closing is None:
-            if not self._blocking._transport.usable:
+            if not self._connection.transport.usable:
                 return
             self._closing = asyncio.create_task(self._close())
         await asyncio.shield(self._closing)
@@ -174,7 +191,7 @@ class Client:
             self._abort()
 
     def _abort(self) -> None:
-        self._blocking._transport.close()
+        self._connection.transport.close()
         self._readers.shutdown(wait=False)
         self._writer.shutdown(wait=False)
 
@@ -191,35 +208,14 @@ class Client:
             self._abort()
 
 
-class Table:
-    """Made by `Client.table`. It has the members of the blocking table."""
+class Table(TableAttributes):
+    """A table on the shards, with the blocking table's methods as coroutines. Made by `Client.table`."""
 
     def __init__(self, client: Client, blocking: "BlockingTable") -> None:
+        from .connection import router_of
+
         self._client, self._blocking = client, blocking
-
-    @property
-    def name(self) -> str:
-        return self._blocking.name
-
-    @property
-    def height(self) -> int | None:
-        return self._blocking.height
-
-    @property
-    def dim(self) -> int:
-        return self._blocking.dim
-
-    @property
-    def dtype(self) -> DType:
-        return self._blocking.dtype
-
-    @property
-    def optimizer(self) -> Optimizer:
-        return self._blocking.optimizer
-
-    @property
-    def init(self) -> Initializer:
-        return self._blocking.init
+        self._spec = router_of(blocking).spec
 
     def __repr__(self) -> str:
         return f"aio.{self._blocking!r}"
@@ -245,6 +241,9 @@ class Table:
 
     async def count(self) -> int:
         return await self._client._read(self._blocking.count)
+
+    async def steps(self) -> int:
+        return await self._client._read(self._blocking.steps)
 
 
 def _unwrap(table: Any) -> Any:

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from pserver_kernels.arrays import as_integer
-from pserver_proto.checks import as_number
-from pserver_proto.limits import MAX_SHARDS, MAX_WORLD_SIZE, check_name
-from pserver_proto.wire.grpc_options import split_address
+from pserver_proto.checks import as_number, check_name, split_address
+from pserver_proto.limits import MAX_SHARDS, MAX_WORLD_SIZE
 
 from .protocol.session import Mode, Seat, Session
 from .protocol.shards import Shards
@@ -55,6 +54,7 @@ def connect(
 
     # These imports compile the kernels or load them from the cache, before any deadline runs.
     from .client import Client
+    from .connection import Connection
     from .transport.driver import Transport
 
     shards = Shards(listed, time.monotonic, timeout, step_timeout)
@@ -67,7 +67,7 @@ def connect(
     except BaseException:
         transport.close()
         raise
-    return Client(session, transport)
+    return Client(Connection(session, transport))
 
 
 def parse_addresses(addresses: str | Iterable[str] | None) -> list[str]:

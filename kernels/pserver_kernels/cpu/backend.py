@@ -14,6 +14,8 @@ from .blocks import ONE_BLOCK, block_table_of, gather
 
 
 class CpuBackend:
+    """The Numba kernels, behind the `Backend` interface."""
+
     name = "cpu"
     xp = np
 

@@ -46,7 +46,7 @@ def lasting_bytes(size: int) -> HostArray:
     start = -address_of(memory) % _HUGE_PAGE
     # The end is rounded up to a whole huge page only where that wastes little.
     length = size + -size % _HUGE_PAGE if -size % _HUGE_PAGE < size // 8 else size
-    with contextlib.suppress(OSError, AttributeError):
+    with contextlib.suppress(OSError):  # The kernel may have been built without them.
         pages.madvise(mmap.MADV_HUGEPAGE, start, length)
     return memory[start : start + size]
 
@@ -57,9 +57,11 @@ class Blocks:
     def __init__(self, row_bytes: int, capacity: int | None = None) -> None:
         self._row_bytes = row_bytes
         if capacity is None:
-            self._shift, self._blocks = (BLOCK_BYTES // row_bytes | 1).bit_length() - 1, []
+            self._shift = (BLOCK_BYTES // row_bytes | 1).bit_length() - 1
+            self._blocks = []
         else:
-            self._shift, self._blocks = ONE_BLOCK, [lasting_bytes(capacity * row_bytes)]
+            self._shift = ONE_BLOCK
+            self._blocks = [lasting_bytes(capacity * row_bytes)]
         self.capacity = capacity or 0
         self.block_table = block_table_of(self._blocks, self._shift, row_bytes)
 

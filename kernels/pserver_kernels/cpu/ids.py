@@ -28,6 +28,8 @@ def mix(x: Any) -> Any:
 
 
 class Distinct(NamedTuple):
+    """The distinct ids of a batch, and how each of the batch's ids maps to them."""
+
     ids: Indices
     """Each id once, in order of first appearance."""
     inverse: Indices
@@ -75,11 +77,9 @@ def count_outside(positions: Indices, first: Any, last: Any) -> int:
 def distinct(ids: Indices) -> Distinct:
     count = len(ids)
     bits = table_bits(count)
-    unique, inverse, first = (
-        np.empty(count, np.int64),
-        np.empty(count, np.int64),
-        np.empty(count, np.bool_),
-    )
+    unique = np.empty(count, np.int64)
+    inverse = np.empty(count, np.int64)
+    first = np.empty(count, np.bool_)
     found = distinct_into(ids, np.zeros(1 << bits, np.uint32), 64 - bits, unique, inverse, first)
     return Distinct(unique[:found], inverse, first)
 
@@ -91,7 +91,9 @@ def distinct_into(
     # An entry is 1 plus the index of an id's first appearance. An empty one stands for the id being sought, so
     # "new" and "seen" take the same path: on skewed ids a branch between them cannot be predicted. The passes are
     # kept apart so that no address to be written waits for a cache miss.
-    count, mask, start = len(ids), _U(len(table) - 1), np.int64(table.ctypes.data)
+    count = len(ids)
+    mask = _U(len(table) - 1)
+    start = np.int64(table.ctypes.data)
     for i in range(count):
         inverse[i] = _home(ids[i], shift)
     for i in range(count):
@@ -103,7 +105,9 @@ def distinct_into(
             if (ids[_U(entry - 1)] == ids[i]) | (entry == i + 1):
                 break
             place = (place + _U(1)) & mask
-        table[place], inverse[i], first[i] = entry, entry - 1, entry == i + 1
+        table[place] = entry
+        inverse[i] = entry - 1
+        first[i] = entry == i + 1
     found = 0
     for i in range(count):
         unique[_U(found)] = i
@@ -141,6 +145,8 @@ def shuffle_into(ids: Indices, last: Any, bits: int, one: Any, two: Any, out: In
 
 
 class Routes(NamedTuple):
+    """Where the ids of a batch go: each one's shard, and its place in that shard's message."""
+
     slots: Indices
     """Each input's section and its place there; see SHARD_SHIFT."""
     order: Indices

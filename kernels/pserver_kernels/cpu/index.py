@@ -26,7 +26,7 @@ _ADDRESS, _SIZE, _USED = range(3)
 
 
 class IdIndex:
-    """Gives each id a slot, and each slot a record of int64 fields. Field 0 is the id."""
+    """A map from ids to slots, with a record of int64 fields for each slot. Field 0 is the id."""
 
     def __init__(self, fields: int = 1) -> None:
         self._fields = fields

@@ -69,7 +69,10 @@ _SGD, _MOMENTUM, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _FTRL = map(int, Rule)
 @kernel(*(NONE(reads(I64), reads(I64), reads(T, 2), I64, reads(T)) for T in FLOATS))
 def update(block_table: Indices, slots: Indices, gradient: HostArray, rule: int, numbers: HostArray) -> None:
     """Update each non-negative slot with its row of `gradient`. `numbers` are the Coefficients."""
-    real, width, source, k = gradient.dtype.type, gradient.shape[1], start_of(gradient), numbers
+    real = gradient.dtype.type
+    width = gradient.shape[1]
+    source = start_of(gradient)
+    k = numbers
     size = width * gradient.itemsize
     shared = (k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7], k[8], k[9])
     c = (*shared, np.finfo(real).max)
@@ -89,7 +92,9 @@ def update(block_table: Indices, slots: Indices, gradient: HostArray, rule: int,
         elif rule == _FTRL:
             _ftrl(c, width, (p, p + size, p + 2 * size, g))
         else:
-            scale, eps, squares = k[0], k[3], real(0)
+            scale = k[0]
+            eps = k[3]
+            squares = real(0)
             for column in range(width):
                 scaled = gradient[i, column] * scale
                 squares += scaled * scaled

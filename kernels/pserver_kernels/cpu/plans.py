@@ -13,6 +13,8 @@ _U = np.uint64
 
 
 class Plan(NamedTuple):
+    """A batch of ids, with its repeats found and its distinct ids grouped by shard."""
+
     given: Indices
     """A copy of the batch."""
     slots: Indices
@@ -29,7 +31,8 @@ def make_plan(ids: Indices, last: Any, hashed: bool, starts: HostArray) -> Plan 
     """None if an id, read as unsigned, is above the uint64 `last`."""
     count, bits = len(ids), table_bits(len(ids))
     kept, first = np.empty((4, count), np.int64), np.empty(count, np.bool_)
-    work, counts = np.empty((2, max(count, len(starts))), np.int64), np.zeros(len(starts), np.int64)
+    work = np.empty((2, max(count, len(starts))), np.int64)
+    counts = np.zeros(len(starts), np.int64)
     shuffle_bits = int(last).bit_length() if hashed else -1
     found = _plan(
         ids, last, shuffle_bits, starts, np.zeros(1 << bits, np.uint32), bits, work, kept, first, counts
@@ -54,14 +57,18 @@ def _plan(
     work: Indices, kept: Indices, first: Any, counts: Indices,
 ) -> int:  # fmt: skip
     # All that follows reads the copy, so a caller's other thread cannot change an id once it has been checked.
-    given, slots, highest = kept[0], kept[1], _U(0)
+    given = kept[0]
+    slots = kept[1]
+    highest = _U(0)
     for i in range(len(ids)):
         given[i] = ids[i]
         highest = max(highest, _U(given[i]))
     if highest > last:
         return -1
     found = distinct_into(given, table, 64 - bits, work[0], slots, first)
-    unique, distinct_slots, grouped = work[0][:found], kept[2][:found], kept[3][:found]
+    unique = work[0][:found]
+    distinct_slots = kept[2][:found]
+    grouped = kept[3][:found]
     positions = unique
     if shuffle_bits >= 0:
         positions = grouped

@@ -27,7 +27,8 @@ class Simd:
         return Simd(self.builder, getattr(self.builder, operation)(self.value, other.value))
 
     def _call(self, name: str, *others: "Simd") -> "Simd":
-        kind, operands = self.value.type, [self.value, *(other.value for other in others)]
+        kind = self.value.type
+        operands = [self.value, *(other.value for other in others)]
         vector = isinstance(kind, ir.VectorType)
         suffix = f"v{kind.count}{kind.element.intrinsic_name}" if vector else kind.intrinsic_name
         signature = ir.FunctionType(kind, [kind] * len(operands))

@@ -23,12 +23,17 @@ def _rounded(coefficients: Coefficients, dtype: DType) -> HostArray:
 
 
 class CpuStore:
-    """`gather` may run beside `update`, and then sees each row before or after it, never in between."""
+    """A `RowStore` in host memory.
+
+    `gather` may run beside `update`, and then sees each row before or after it, never in between.
+    """
 
     def __init__(self, row_format: RowFormat, capacity: int | None) -> None:
         self._format = row_format
         self._blocks = Blocks(row_format.row_bytes, capacity)
-        self._lock, self._rule, self._row_bytes = FairLock(), int(row_format.rule), row_format.row_bytes
+        self._lock = FairLock()
+        self._rule = int(row_format.rule)
+        self._row_bytes = row_format.row_bytes
         self._state_offset = row_format.width * row_format.dtype.itemsize
 
     @property
@@ -79,11 +84,9 @@ class CpuStore:
     def update(
         self, slots: Indices, contributions: Sequence[Contribution], coefficients: Coefficients
     ) -> None:
-        block_table, rule, numbers = (
-            self._blocks.block_table,
-            self._rule,
-            _rounded(coefficients, self._format.dtype),
-        )
+        block_table = self._blocks.block_table
+        rule = self._rule
+        numbers = _rounded(coefficients, self._format.dtype)
 
         def update(some: Indices, gradient: HostArray) -> None:
             optimizers.update(block_table, some, gradient, rule, numbers)
@@ -94,7 +97,8 @@ class CpuStore:
         if len(contributions) == 1 and contributions[0].positions is None:
             return np.asarray(contributions[0].gradient.values)
         total = np.empty((count, self._format.width), self._format.dtype)
-        block_table, unseen = block_table_of([total], ONE_BLOCK, self._state_offset), np.ones(count, np.bool_)
+        block_table = block_table_of([total], ONE_BLOCK, self._state_offset)
+        unseen = np.ones(count, np.bool_)
         for gradient, positions in contributions:
             places = np.arange(count) if positions is None else positions
             accumulate(block_table, places, unseen[places], gradient.values)

@@ -26,7 +26,9 @@ _add_row = row_loop(_add)
 
 @for_short_rows
 def _accumulate(size: int, block_table: Indices, slots: Indices, first: HostArray, values: HostArray) -> None:
-    real, width, source = values.dtype.type, size // itemsize_of(values), start_of(values)
+    real = values.dtype.type
+    width = size // itemsize_of(values)
+    source = start_of(values)
     for i in range(len(slots)):
         look_ahead(block_table, slots, i, size)
         prefetch(source + i * size + _STREAM_AHEAD)
@@ -42,7 +44,9 @@ def accumulate(block_table: Indices, slots: Indices, first: HostArray, values: H
 @kernel(*(NONE(reads(I64), reads(I64), reads(I64), reads(T), writes(T, 2)) for T in FLOATS))
 def pool(block_table: Indices, slots: Indices, bounds: Indices, factors: HostArray, out: HostArray) -> None:
     """`out[bag]` is the sum of its slots' rows, each times its factor if there are factors."""
-    real, width, target = out.dtype.type, out.shape[1], start_of(out)
+    real = out.dtype.type
+    width = out.shape[1]
+    target = start_of(out)
     size = width * out.itemsize
     for bag in range(len(out)):
         if bounds[bag] == bounds[bag + 1]:
@@ -68,7 +72,9 @@ def unpool(
     upstream: HostArray,
 ) -> None:
     """The gradient of `pool`, merged as `accumulate` does."""
-    real, width, source = upstream.dtype.type, upstream.shape[1], start_of(upstream)
+    real = upstream.dtype.type
+    width = upstream.shape[1]
+    source = start_of(upstream)
     size = width * upstream.itemsize
     for bag in range(len(upstream)):
         for i in range(bounds[bag], bounds[bag + 1]):

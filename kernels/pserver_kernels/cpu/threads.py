@@ -20,14 +20,16 @@ def set_threads(count: int) -> None:
     global _threads, _pool
     if _pool is not None:
         _pool.shutdown()
-    _threads, _pool = count, ThreadPoolExecutor(count - 1, "pserver-kernel") if count > 1 else None
+    _threads = count
+    _pool = ThreadPoolExecutor(count - 1, "pserver-kernel") if count > 1 else None
 
 
 class FairLock:
     """A lock that a thread cannot release and take again while another is waiting for it."""
 
     def __init__(self) -> None:
-        self._turn, self._lock = threading.Lock(), threading.Lock()
+        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def __enter__(self) -> None:
         with self._turn:
@@ -48,7 +50,9 @@ def spread(
 
     `lock` is held meanwhile, but let go every few megabytes.
     """
-    count, guard, found = len(slots), lock or contextlib.nullcontext(), False
+    count = len(slots)
+    guard = lock or contextlib.nullcontext()
+    found = False
     if count * row_bytes <= _MIN_SHARE_BYTES:
         with guard:
             return bool(work(slots, rows))

@@ -2,7 +2,8 @@
 
 import importlib
 
-from ..backend import Backend, DeviceError
+from ..backend import Backend
+from ..errors import DeviceError, one_line
 
 
 def open_device(number: int) -> Backend:
@@ -33,8 +34,3 @@ def open_device(number: int) -> Backend:
     from .backend import CudaBackend
 
     return CudaBackend(number)
-
-
-def one_line(error: BaseException) -> str:
-    """A shard that cannot start reports one line, and CuPy's messages have many."""
-    return " ".join(str(error).split())

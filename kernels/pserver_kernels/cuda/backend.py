@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import cupy
 
 from ..arrays import Array, HostArray, Indices
-from ..backend import DeviceError, RowStore
+from ..backend import RowStore
+from ..errors import DeviceError, one_line
 from ..rules import RowFormat
-from . import flat, groups, one_line
+from . import flat, groups
 from .device import Device, pack_size, pinned_bytes
 from .pipeline import Pipeline
 from .sources import KERNELS, ROWS_AT_ONCE
@@ -17,6 +18,8 @@ _STORE_FILES = [file for file in KERNELS if file != "groups.cu"]
 
 
 class CudaBackend:
+    """The CUDA kernels of one GPU, behind the `Backend` interface."""
+
     xp = cupy
 
     def __init__(self, number: int) -> None:

@@ -9,8 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from ..arrays import Array, DType, HostArray
-from ..backend import DeviceError
-from . import one_line
+from ..errors import DeviceError, one_line
 from .sources import KERNELS, OPTIONS, source_of
 
 THREADS = 256
@@ -22,7 +21,10 @@ _FILES = {name: file for file, names in KERNELS.items() for name in names}
 
 
 class Device:
-    """Each thread has its own current GPU, so the other methods need `current` or `use` first."""
+    """One GPU, with its memory and its compiled kernels.
+
+    Each thread has its own current GPU, so the other methods need `current` or `use` first.
+    """
 
     def __init__(self, number: int) -> None:
         self.number = number

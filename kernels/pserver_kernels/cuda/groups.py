@@ -55,7 +55,8 @@ def split(device: Device, ids: Array, starts: Indices) -> tuple[Array, Indices]:
     count, sections = len(ids), len(starts)
     if not count:
         return device.empty((0,), np.int64), np.zeros(sections, np.int64)
-    found, ends = device.empty((count,), np.int32), device.empty((sections,), np.int64)
+    found = device.empty((count,), np.int32)
+    ends = device.empty((sections,), np.int64)
     device.launch(
         "find_sections", count, 1, ids, count, device.upload(starts.view(np.int64)), sections, found
     )

@@ -53,7 +53,8 @@ class StagingStream:
 
     def finish(self) -> None:
         used, results = self._used, self._results
-        self._used, self._results = 0, []
+        self._used = 0
+        self._results = []
         if used:
             self.stream.synchronize()
         for out, pinned in results:
@@ -92,7 +93,7 @@ class Pipeline:
     def run(self, rows: int, row_bytes: int, queue: Callable[[StagingStream, slice], None]) -> None:
         """Call `queue(staging, piece)` for each piece of `range(rows)`, and wait for all that it queued.
 
-        It may take `row_bytes` a row from the staging, and no empty array. Pieces may run at the same time.
+        It may take `row_bytes` per row from the stream, and no empty array. Pieces may run at the same time.
         """
         self._device.use()
         with self._lock:

@@ -26,7 +26,7 @@ class Terms(NamedTuple):
     """
 
     matrix: int
-    """The `tagged_address` of a matrix with one row a slot; or 0, to use the others."""
+    """The `tagged_address` of a matrix with one row per slot; or 0, to use the others."""
     bounds: Array
     addresses: Array
     """Slot i sums the rows at `addresses[bounds[i]:bounds[i + 1]]`, which are tagged too."""
@@ -46,7 +46,9 @@ class Plane:
     """Rows of one width, in blocks of `2**shift`. Values and state have one each, to stay aligned."""
 
     def __init__(self, device: Device, form: RowFormat, width: int, shift: int, blocks: list[Array]) -> None:
-        self._device, self._real, self._shift = device, c_type(form.dtype), shift
+        self._device = device
+        self._real = c_type(form.dtype)
+        self._shift = shift
         self.width, self.blocks = width, blocks
         self.addresses = device.upload(np.array([block.data.ptr for block in blocks], np.int64))
 
@@ -64,8 +66,12 @@ class Plane:
 
 
 class Rows:
+    """A table's values and optimizer state on a GPU, with the kernels that work on them."""
+
     def __init__(self, device: Device, form: RowFormat, capacity: int | None) -> None:
-        self._device, self._form, self._real = device, form, c_type(form.dtype)
+        self._device = device
+        self._form = form
+        self._real = c_type(form.dtype)
         self._shift = (BLOCK_BYTES // form.row_bytes | 1).bit_length() - 1 if capacity is None else _ONE_BLOCK
         self.capacity = 0
         self.values = Plane(device, form, form.width, self._shift, [])
@@ -86,10 +92,8 @@ class Rows:
             block = device.empty((start + height * form.state_width,), form.dtype, "table rows")
             values.append(block)
             state.append(block[start:])
-        self.values, self.state = (
-            Plane(device, form, form.width, self._shift, values),
-            Plane(device, form, form.state_width, self._shift, state),
-        )
+        self.values = Plane(device, form, form.width, self._shift, values)
+        self.state = Plane(device, form, form.state_width, self._shift, state)
         self.capacity += sum(heights)
 
     def initialize(self, slots: Array, ids: Array) -> None:
@@ -110,7 +114,9 @@ class Rows:
         return (slots, ids, len(slots), self._form.width, *numbers)
 
     def update(self, slots: Array, terms: Terms, coefficients: Coefficients) -> None:
-        form, count, numbers = self._form, len(slots), np.array(coefficients, self._form.dtype)
+        form = self._form
+        count = len(slots)
+        numbers = np.array(coefficients, self._form.dtype)
         pack = pack_size(form.dtype.itemsize, form.width)
         shared = (self.state.addresses, self._shift, slots, count, form.width, *terms)
         if form.rule == Rule.ROWWISE_ADAGRAD:

@@ -16,12 +16,18 @@ _INDEX_BYTES = 8
 
 
 class CudaStore:
-    """Staging has a pipeline of its own, so a gradient can cross the bus during a pull or an update."""
+    """A `RowStore` on a GPU.
+
+    Staging has a pipeline of its own, so a gradient can cross the bus during a pull or an update.
+    """
 
     def __init__(
         self, device: Device, pipeline: Pipeline, staging: Pipeline, form: RowFormat, capacity: int | None
     ) -> None:
-        self._device, self._pipeline, self._staging, self._format = device, pipeline, staging, form
+        self._device = device
+        self._pipeline = pipeline
+        self._staging = staging
+        self._format = form
         pipeline.prepare(form.row_bytes + 2 * _INDEX_BYTES)
         staging.prepare(PACK_BYTES)
         device.use()

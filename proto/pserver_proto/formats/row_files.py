@@ -1,4 +1,4 @@
-"""The part format that checkpoints and snapshots share: safetensors files of records, each with a checksum."""
+"""Row files, which checkpoints and snapshots share: safetensors files of records, each with a checksum."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from pserver_kernels.arrays import DType
+from pserver_kernels.errors import BadValue
 
 from ..tables.spec import TableSpec
 from ..wire.payload import IDS, Records
@@ -19,11 +20,11 @@ R = TypeVar("R")
 
 _READERS = 2
 ROW_FILE_BYTES = 8 << 20
-"""About how large a part, or a piece of a scan, is."""
+"""About how large a row file, or a piece of a scan, is."""
 
 
 def write_row_file(path: Path, records: Records) -> str:
-    """Write and sync a part. Returns its checksum."""
+    """Write and sync a row file. Returns its checksum."""
     import safetensors.numpy
     import xxhash
 
@@ -39,9 +40,9 @@ def read_checked(path: Path, checksum: str) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise ValueError(f"{str(path)!r} cannot be read: {error.strerror}") from None
+        raise BadValue(f"{str(path)!r} cannot be read: {error.strerror}") from None
     if xxhash.xxh3_64_hexdigest(data) != checksum:
-        raise ValueError(f"{str(path)!r} is damaged or cut short: its checksum does not match")
+        raise BadValue(f"{str(path)!r} is damaged or cut short: its checksum does not match")
     return data
 
 
@@ -51,7 +52,7 @@ def read_row_file(path: Path, checksum: str) -> Records:
     try:
         return dict(safetensors.numpy.load(read_checked(path, checksum)))
     except (safetensors.SafetensorError, KeyError) as error:
-        raise ValueError(f"{str(path)!r} is not a safetensors file: {error}") from None
+        raise BadValue(f"{str(path)!r} is not a safetensors file: {error}") from None
 
 
 def read_ahead(read: Callable[[T], R], listing: Iterable[T]) -> Iterator[R]:
@@ -80,4 +81,4 @@ def check_records(spec: TableSpec, records: Records) -> None:
         expected["touched"] = (count,), IDS
     found = {name: (array.shape, np.dtype(array.dtype)) for name, array in records.items()}
     if found != expected:
-        raise ValueError(f"{spec}: the records have columns {found}, expected {expected}")
+        raise BadValue(f"{spec}: the records have columns {found}, expected {expected}")

@@ -4,6 +4,7 @@ import numpy as np
 
 from pserver_kernels.arrays import HostArray, Indices
 from pserver_kernels.cpu.ids import distinct
+from pserver_kernels.errors import BadValue
 
 from .spec import TableSpec
 
@@ -19,9 +20,7 @@ def check_gradient(spec: TableSpec, ids: Indices, values: HostArray) -> None:
     ):
         if bad.any():
             row, column = np.argwhere(bad)[0]
-            raise ValueError(
-                f"{spec}: the gradient of id {ids[row]} {problem}: it holds {values[row, column]}"
-            )
+            raise BadValue(f"{spec}: the gradient of id {ids[row]} {problem}: it holds {values[row, column]}")
 
 
 def last_of_each(ids: Indices, values: HostArray) -> tuple[Indices, HostArray]:

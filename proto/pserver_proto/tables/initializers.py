@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from pserver_kernels.arrays import as_integer
+from pserver_kernels.errors import BadValue
 from pserver_kernels.rules import Distribution, FirstValues
 
 from ..checks import check_fields
@@ -14,11 +15,15 @@ _LARGEST = 1e30
 
 @dataclass(frozen=True)
 class Zeros:
+    """First values that are all zero."""
+
     pass
 
 
 @dataclass(frozen=True)
 class Normal:
+    """First values from a normal distribution with mean 0."""
+
     std: float = 1.0
     seed: int = 0
 
@@ -29,6 +34,8 @@ class Normal:
 
 @dataclass(frozen=True)
 class Uniform:
+    """First values from a uniform distribution between `low` and `high`."""
+
     low: float = 0.0
     high: float = 1.0
     seed: int = 0
@@ -36,7 +43,7 @@ class Uniform:
     def __post_init__(self) -> None:
         check_fields(self, "low", "high", low=-_LARGEST, below=_LARGEST)
         if self.low > self.high:
-            raise ValueError(f"Uniform: low is {self.low} and high is {self.high}, expected low <= high")
+            raise BadValue(f"Uniform: low is {self.low} and high is {self.high}, expected low <= high")
         _check_seed(self)
 
 

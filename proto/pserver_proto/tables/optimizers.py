@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass, fields
 import numpy as np
 
 from pserver_kernels.arrays import DType
+from pserver_kernels.errors import BadType, BadValue
 from pserver_kernels.rules import Coefficients, Rule
 
 from ..checks import as_number, check_fields
@@ -14,7 +15,10 @@ from ..checks import as_number, check_fields
 
 @dataclass(frozen=True)
 class Optimizer:
-    """`decay` is decoupled weight decay: `p *= 1 - lr * decay` on touched rows, before the update."""
+    """The base of the optimizer specs.
+
+    `decay` is decoupled weight decay: `p *= 1 - lr * decay` on touched rows, before the update.
+    """
 
     lr: float
     _: KW_ONLY
@@ -25,7 +29,7 @@ class Optimizer:
 
     @property
     def _rule(self) -> Rule:
-        raise TypeError("optimizer must be SGD, Adagrad, RowwiseAdagrad, Adam or FTRL")
+        raise BadType("optimizer must be SGD, Adagrad, RowwiseAdagrad, Adam or FTRL")
 
     def _terms(self, lr: float, step: int) -> dict[str, float]:
         return {"rate": lr}
@@ -33,7 +37,10 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    """`p -= lr * g`. With momentum, `u = momentum * u + g` and `p -= lr * u`."""
+    """Stochastic gradient descent.
+
+    `p -= lr * g`. With momentum, `u = momentum * u + g` and `p -= lr * u`.
+    """
 
     lr: float = 1e-3
     momentum: float = 0.0
@@ -48,7 +55,10 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adagrad(Optimizer):
-    """`s += g**2`; `p -= lr * g / (sqrt(s) + eps)`."""
+    """The optimizer whose steps shrink with each number's summed squares.
+
+    `s += g**2`; `p -= lr * g / (sqrt(s) + eps)`.
+    """
 
     lr: float = 1e-2
     _: KW_ONLY
@@ -65,7 +75,7 @@ class Adagrad(Optimizer):
 
 @dataclass(frozen=True)
 class RowwiseAdagrad(Adagrad):
-    """Adagrad with one `s` a row: `s += mean(g**2)`."""
+    """Adagrad with one `s` per row: `s += mean(g**2)`."""
 
     @property
     def _rule(self) -> Rule:
@@ -74,7 +84,9 @@ class RowwiseAdagrad(Adagrad):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """As `torch.optim.SparseAdam`, where `t` counts the steps that have named the table:
+    """The optimizer with running means of the gradient and of its square.
+
+    As `torch.optim.SparseAdam`, where `t` counts the steps that have named the table:
 
     `m = b1 * m + (1 - b1) * g`; `v = b2 * v + (1 - b2) * g**2`;
     `p -= lr * sqrt(1 - b2**t) / (1 - b1**t) * m / (sqrt(v) + eps)`.
@@ -87,7 +99,7 @@ class Adam(Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         if np.shape(self.betas) != (2,):
-            raise TypeError(f"Adam: betas is {self.betas!r}, expected two numbers")
+            raise BadType(f"Adam: betas is {self.betas!r}, expected two numbers")
         betas = tuple(as_number(beta, f"Adam: betas[{i}]", below=1) for i, beta in enumerate(self.betas))
         object.__setattr__(self, "betas", betas)
 
@@ -103,7 +115,9 @@ class Adam(Optimizer):
 
 @dataclass(frozen=True)
 class FTRL(Optimizer):
-    """`n' = n + g**2`; `z += g - p * (sqrt(n') - sqrt(n)) / lr`; `n = n'`;
+    """Follow the regularized leader, which makes sparse weights.
+
+    `n' = n + g**2`; `z += g - p * (sqrt(n') - sqrt(n)) / lr`; `n = n'`;
 
     `p = 0` if `abs(z) <= l1`, else `(sign(z) * l1 - z) / (sqrt(n') / lr + 2 * l2)`.
     """
@@ -136,6 +150,11 @@ def _power(base: float, exponent: int) -> float:
     return result
 
 
+def rule_of(optimizer: Optimizer) -> Rule:
+    """The kernel that makes this optimizer's update."""
+    return optimizer._rule
+
+
 def coefficients(optimizer: Optimizer, lr: float, step: int, scale: float) -> Coefficients:
     """The numbers for a table's `step`-th update, counting from 1."""
     return _coefficients(optimizer, lr, step if isinstance(optimizer, Adam) else 1, scale)
@@ -154,7 +173,7 @@ def check_rate(optimizer: Optimizer, lr: object, subject: str) -> float:
     """A rate that cannot turn an accepted gradient into an infinite update."""
     rate = as_number(lr, f"{subject}: lr", below=_MAX_RATE)
     if isinstance(optimizer, FTRL) and rate < _MIN_DIVISOR:
-        raise ValueError(f"{subject}: lr is {rate}, but FTRL divides by it; expected at least {_MIN_DIVISOR}")
+        raise BadValue(f"{subject}: lr is {rate}, but FTRL divides by it; expected at least {_MIN_DIVISOR}")
     return rate
 
 
@@ -164,10 +183,10 @@ def check_precision(optimizer: Optimizer, precision: DType, subject: str) -> Non
     check_rate(optimizer, optimizer.lr, subject)
     for name, value in vars(optimizer).items():
         if name != "betas" and value > float(limits.max) / 2:
-            raise ValueError(f"{subject}: {name} is {value}, too large for {precision}")
+            raise BadValue(f"{subject}: {name} is {value}, too large for {precision}")
     floor = max(getattr(optimizer, "eps", 1.0), getattr(optimizer, "initial_accumulator_value", 0.0))
     if floor < float(limits.tiny):
-        raise ValueError(f"{subject}: eps is {floor}, so a zero gradient would give NaN; expected eps > 0")
+        raise BadValue(f"{subject}: eps is {floor}, so a zero gradient would give NaN; expected eps > 0")
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {

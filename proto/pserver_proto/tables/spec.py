@@ -4,23 +4,29 @@ import dataclasses
 import functools
 import math
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from pserver_kernels.arrays import TABLE_DTYPES, DType, as_integer, real_dtype
+from pserver_kernels.errors import BadType, BadValue
 from pserver_kernels.rules import RowFormat
 
 from .. import shard_pb2 as pb
-from ..checks import from_setting, to_setting
-from ..limits import MAX_DIM, check_name
+from ..checks import check_name
+from ..limits import MAX_DIM
 from .initializers import INITIALIZERS, Initializer, first_values
-from .optimizers import OPTIMIZERS, Optimizer, check_precision
+from .optimizers import OPTIMIZERS, Optimizer, check_precision, rule_of
+
+S = TypeVar("S")
 
 
 @dataclass(frozen=True)
 class TableSpec:
+    """The arguments of `client.table`, checked. Shards, logs and checkpoints all keep one for each table."""
+
     name: str
     height: int | None
     dim: int
@@ -32,9 +38,12 @@ class TableSpec:
     placement: str = "range"
     admit_after: int = 1
     expire_after: int | None = None
+    tag: str | None = None
 
     def __post_init__(self) -> None:
         check_name(self.name, "the table's name")
+        if self.tag is not None:
+            check_name(self.tag, f"{self}: tag")
         self._set("dtype", self._checked_dtype())
         self._set("dim", as_integer(self.dim, f"{self}: dim", 1, MAX_DIM))
         self._set("admit_after", as_integer(self.admit_after, f"{self}: admit_after", 1, 2**62))
@@ -44,21 +53,19 @@ class TableSpec:
             self._set("expire_after", as_integer(self.expire_after, f"{self}: expire_after", 1, 2**62))
         for name, kinds in (("optimizer", OPTIMIZERS), ("init", INITIALIZERS)):
             if type(getattr(self, name)) not in kinds.values():
-                raise TypeError(
+                raise BadType(
                     f"{self}: {name} is {getattr(self, name)!r}, expected one of {', '.join(kinds)}"
                 )
         check_precision(self.optimizer, self.precision, str(self))
         for name, choices in (("reduce", ("mean", "sum")), ("placement", ("range", "hash"))):
             if getattr(self, name) not in choices:
-                raise ValueError(f"{self}: {name} is {getattr(self, name)!r}, expected one of {choices}")
+                raise BadValue(f"{self}: {name} is {getattr(self, name)!r}, expected one of {choices}")
         if self.height is None:
             self._set("placement", "hash")
         if self.sections is not None:
             sections = tuple(as_integer(h, f"{self}: sections[{i}]") for i, h in enumerate(self.sections))
             if sum(sections) != self.height:
-                raise ValueError(
-                    f"{self}: sections sum to {sum(sections)}, expected the height, {self.height}"
-                )
+                raise BadValue(f"{self}: sections sum to {sum(sections)}, expected the height, {self.height}")
             self._set("sections", sections)
 
     def __str__(self) -> str:
@@ -72,9 +79,9 @@ class TableSpec:
         try:
             if given is not None and np.dtype(given) in TABLE_DTYPES:
                 return np.dtype(given)  # type: ignore[no-any-return]
-        except (TypeError, SyntaxError):
+        except (TypeError, ValueError, SyntaxError):
             pass
-        raise ValueError(f"{self}: dtype is {given!r}, expected one of {', '.join(map(str, TABLE_DTYPES))}")
+        raise BadValue(f"{self}: dtype is {given!r}, expected one of {', '.join(map(str, TABLE_DTYPES))}")
 
     @functools.cached_property
     def precision(self) -> DType:
@@ -85,7 +92,7 @@ class TableSpec:
         return RowFormat(
             self.precision,
             self.dim * (self.dtype.itemsize // self.precision.itemsize),
-            self.optimizer._rule,
+            rule_of(self.optimizer),
             first_values(self.init, self.name),
             getattr(self.optimizer, "initial_accumulator_value", 0.0),
         )
@@ -105,23 +112,25 @@ class TableSpec:
             each, extra = divmod(2**64 if self.height is None else self.height, shards)
             return tuple(each + (shard < extra) for shard in range(shards))
         if len(self.sections) != shards:
-            raise ValueError(
-                f"{self}: there are {len(self.sections)} sections, expected one a shard: {shards}"
+            raise BadValue(
+                f"{self}: there are {len(self.sections)} sections, expected one per shard: {shards}"
             )
         return self.sections
 
     def spec_hash(self, shards: int) -> int:
-        """Stands for all that decides where a row goes and how its bytes are read. Logs hold it, so it is fixed."""
+        """A checksum of all that decides where a row goes and how it is read. Logs hold it, so never change it."""
         facts = self.height, self.dim, self.dtype.name, self.placement, *self.section_heights(shards)
         return zlib.crc32(" ".join(map(str, facts)).encode()) | 1
 
     def differences(self, wanted: "TableSpec", shards: int) -> str:
-        """How `wanted` differs from this spec, the learning rate aside; empty if it does not."""
+        """How `wanted` differs from this spec, or empty if it does not. The rate and a missing tag do not count."""
         mine, theirs = self._comparable(shards), wanted._comparable(shards)
         if type(self.optimizer) is type(wanted.optimizer):
             mine["optimizer"] = dataclasses.replace(self.optimizer, lr=wanted.optimizer.lr)
         if self.height != wanted.height:
             del mine["sections"]
+        if self.tag is None or wanted.tag is None:
+            del mine["tag"]
         return "; ".join(
             f"{key} is {mine[key]}, not {theirs[key]}" for key in mine if mine[key] != theirs[key]
         )
@@ -136,13 +145,14 @@ class TableSpec:
             height=self.height,
             dim=self.dim,
             dtype=self.dtype.name,
-            optimizer=to_setting(self.optimizer),
-            init=to_setting(self.init),
+            optimizer=_to_setting(self.optimizer),
+            init=_to_setting(self.init),
             sections=self.sections,
             reduce=self.reduce,
             placement=self.placement,
             admit_after=self.admit_after,
             expire_after=self.expire_after,
+            tag=self.tag,
         )
 
     @classmethod
@@ -153,11 +163,34 @@ class TableSpec:
             message.height if message.HasField("height") else None,
             message.dim,
             dtype,
-            from_setting(message.optimizer, OPTIMIZERS),
-            from_setting(message.init, INITIALIZERS),
+            _from_setting(message.optimizer, OPTIMIZERS),
+            _from_setting(message.init, INITIALIZERS),
             tuple(message.sections) or None,
             message.reduce or "mean",
             message.placement or "range",
             message.admit_after or 1,
             message.expire_after if message.HasField("expire_after") else None,
+            message.tag or None,
         )
+
+
+def _to_setting(setting: Any) -> pb.Setting:
+    """An optimizer or an initializer as it travels: its class's name and its arguments."""
+    fields = dataclasses.asdict(setting)
+    if "betas" in fields:
+        fields["beta1"], fields["beta2"] = fields.pop("betas")
+    return pb.Setting(kind=type(setting).__name__, seed=fields.pop("seed", 0), numbers=fields)
+
+
+def _from_setting(message: pb.Setting, kinds: Mapping[str, type[S]]) -> S:
+    if message.kind not in kinds:
+        raise BadValue(f"kind is {message.kind[:50]!r}, expected one of {', '.join(kinds)}")
+    kind: Any = kinds[message.kind]
+    fields: dict[str, Any] = dict(message.numbers)
+    if "beta1" in fields and "beta2" in fields:
+        fields["betas"] = fields.pop("beta1"), fields.pop("beta2")
+    if message.seed:
+        fields["seed"] = message.seed
+    if unknown := fields.keys() - {field.name for field in dataclasses.fields(kind)}:
+        raise BadValue(f"{message.kind} has no argument {min(unknown)[:50]!r}")
+    return kind(**fields)  # type: ignore[no-any-return]

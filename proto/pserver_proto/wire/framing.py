@@ -11,6 +11,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from pserver_kernels.arrays import address_of, aligned_bytes
+from pserver_kernels.errors import BadValue
 
 from .. import shard_pb2 as pb
 from .in_place import OPENING, PAYLOAD_TAG, finish
@@ -49,7 +50,9 @@ def frames(message: M, payload: Payload, chunk: int = CHUNK_BYTES) -> tuple[int,
 
 def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
     """A message without its payload field, and that field."""
-    rest, chunk, at = data, _NOTHING, len(OPENING) if data.startswith(OPENING) else 0
+    rest = data
+    chunk = _NOTHING
+    at = len(OPENING) if data.startswith(OPENING) else 0
     if len(data) > at and data[at] == PAYLOAD_TAG:
         size = 0
         for place, byte in enumerate(data[at + 1 : at + 6]):
@@ -61,7 +64,7 @@ def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
     try:
         message = kind.FromString(rest)
     except DecodeError as error:
-        raise ValueError(f"the message is not a valid {kind.__name__}: {error}") from None
+        raise BadValue(f"the message is not a valid {kind.__name__}: {error}") from None
     if message.payload:
         chunk = memoryview(message.payload)
         message.ClearField("payload")
@@ -70,7 +73,9 @@ def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
 
 
 class Assembler(Generic[M]):
-    """Takes a stream's messages and gives back whole operations, whose payloads may be read-only.
+    """The joiner of a stream's chunks.
+
+    Takes a stream's messages and gives back whole operations, whose payloads may be read-only.
 
     After an error the stream is of no use.
     """
@@ -80,7 +85,8 @@ class Assembler(Generic[M]):
         self._kind: type[M] = kind
         self._admit = admit
         self._head: M | None = None
-        self._payload, self._filled = EMPTY, 0
+        self._payload = EMPTY
+        self._filled = 0
 
     @property
     def pending(self) -> int:
@@ -98,18 +104,21 @@ class Assembler(Generic[M]):
                 arrived = np.frombuffer(chunk, np.uint8)
                 if not address_of(arrived) % 8:
                     return message, arrived
-            self._head, self._payload, self._filled = message, aligned_bytes(size), 0
+            self._head = message
+            self._payload = aligned_bytes(size)
+            self._filled = 0
         elif message.ByteSize():
-            raise ValueError(
+            raise BadValue(
                 f"a new operation began after {self._filled} of {len(self._payload)} payload bytes"
             )
         end = self._filled + len(chunk)
         if end > len(self._payload):
-            raise ValueError(f"the payload is longer than its payload_size, {len(self._payload)}")
+            raise BadValue(f"the payload is longer than its payload_size, {len(self._payload)}")
         self._payload.data[self._filled : end] = chunk
         self._filled = end
         if end < len(self._payload):
             return None
         whole = self._head, self._payload
-        self._head, self._payload = None, EMPTY
+        self._head = None
+        self._payload = EMPTY
         return whole

@@ -1,10 +1,5 @@
 """gRPC settings for both ends of a connection."""
 
-import ctypes
-import functools
-import os
-import sys
-
 from ..limits import MAX_MESSAGE_BYTES
 
 SERVICE = "pserver.v1.Shard"
@@ -34,27 +29,3 @@ SERVER_OPTIONS = (
     # Otherwise two shards share a port without a word.
     ("grpc.so_reuseport", 0),
 )
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Have glibc reuse message buffers rather than map and fault them in anew. PSERVER_MALLOPT=0 opts out."""
-    if sys.platform == "linux" and os.environ.get("PSERVER_MALLOPT") != "0":
-        mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
-        if mallopt is not None:
-            mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-            mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-
-
-def split_address(address: str, subject: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if (
-        not host
-        or not (port.isascii() and port.isdecimal())
-        or int(port) > 65535
-        or host != "".join(host.split())
-    ):
-        raise ValueError(f"{subject} is {address!r}, expected HOST:PORT")
-    return host, int(port)

@@ -1,6 +1,7 @@
 """Payloads that are built inside the message that will carry them, and read where they arrive.
 
-grpcio takes and gives only `bytes`. A parcel is such an object, filled in place before anyone else has seen it:
+grpcio takes and gives only `bytes`. So a message is made as such an object, and filled in place before anyone
+else has seen it:
 
     padding | payload | the other fields | padding
 
@@ -38,10 +39,12 @@ def _padding(size: int) -> bytes:
 
 
 OPENING = _padding(_START - _KEY_BYTES)
-"""What a parcel starts with. Its payload field comes next."""
+"""What such a message starts with. Its payload field comes next."""
 
 
-class _Parcel:
+class _Blank:
+    """A message that is yet to be filled. NumPy sees it as the array of its payload."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.message: bytes = _new_bytes(None, _START + size + _FIELD_ROOM)
@@ -57,17 +60,17 @@ class _Parcel:
 
 def outgoing(size: int) -> Payload:
     """Uninitialised bytes that are to be sent over a stream."""
-    return np.asarray(_Parcel(size)) if SMALLEST <= size <= LARGEST else aligned_bytes(size)
+    return np.asarray(_Blank(size)) if SMALLEST <= size <= LARGEST else aligned_bytes(size)
 
 
 def finish(payload: Payload, fields: bytes) -> bytes | None:
-    """The whole message, if the payload is a parcel's and the serialized `fields` fit in it.
+    """The whole message, if the payload came from `outgoing` and the serialized `fields` fit in it.
 
-    Sealing it again changes the same object, so do that only once the last copy is answered or given up.
+    Finishing it again changes the same object, so do that only once the last copy is answered or given up.
     """
-    parcel: object = payload.base
-    if not isinstance(parcel, _Parcel) or len(fields) > _FIELD_ROOM - _KEY_BYTES:
+    blank: object = payload.base
+    if not isinstance(blank, _Blank) or len(fields) > _FIELD_ROOM - _KEY_BYTES:
         return None
     rest = fields + _padding(_FIELD_ROOM - len(fields))
-    ctypes.memmove(parcel.address + _START + parcel.size, rest, _FIELD_ROOM)
-    return parcel.message
+    ctypes.memmove(blank.address + _START + blank.size, rest, _FIELD_ROOM)
+    return blank.message

@@ -7,6 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from pserver_kernels.arrays import CACHE_LINE, DType, HostArray, Indices, aligned_bytes, complex_dtype
+from pserver_kernels.errors import BadValue
 
 from .. import shard_pb2 as pb
 
@@ -36,7 +37,7 @@ def number_of(dtype: DType) -> "pb.Number":
 def storage_of(number: int) -> DType:
     """The dtype that holds a component; uint16 for both halves."""
     if number not in _STORAGE:
-        raise ValueError(f"number type {number} is unknown")
+        raise BadValue(f"number type {number} is unknown")
     return _STORAGE[number]
 
 
@@ -45,7 +46,7 @@ def is_half(number: int) -> bool:
 
 
 class PayloadPlan:
-    """Hands out offsets first, so that a payload is allocated once and then filled in place."""
+    """The offsets of a payload's arrays, chosen first so that it is allocated once and filled in place."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -73,7 +74,7 @@ def view(payload: Payload, at: int, shape: tuple[int, ...], dtype: DType) -> Hos
             return np.ndarray(shape, dtype, payload, at)
     except (OverflowError, TypeError, ValueError):
         pass
-    raise ValueError(
+    raise BadValue(
         f"an array of {dtype}, shape {shape}, at offset {at} does not lie, aligned to 8 bytes, "
         f"in a payload of {len(payload)} bytes"
     )
@@ -111,7 +112,7 @@ def put_halves(values: HostArray, number: int, out: HostArray, subject: object) 
     from pserver_kernels.cpu.halves import narrow
 
     if not narrow(values, out, brain=number == pb.BFLOAT16):
-        raise ValueError(
+        raise BadValue(
             f"{subject}: a value of {np.abs(values).max():g} overflows "
             f"{pb.Number.Name(number).lower()}; use a wider wire_dtype"
         )

@@ -1,6 +1,6 @@
-"""The shared-memory lane between a client and a shard on one host.
+"""Memory that a client and a shard on one host share, in place of sending payloads. The wire calls it a lane.
 
-A lane is a memfd: it has no name in any file system, takes nothing from /dev/shm, and is gone when both
+It is a memfd: it has no name in any file system, takes nothing from /dev/shm, and is gone when both
 processes are. Only the same user can reach it, through /proc. Its size is sealed, so neither side can make the
 other's accesses fault.
 """
@@ -11,7 +11,6 @@ import mmap
 import os
 import re
 import secrets
-import sys
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from .. import shard_pb2 as pb
 from .payload import Payload
 
 HALF_BYTES = 32 << 20
-"""The largest payload that a lane carries. Pages take memory only once they are used."""
+"""The largest payload that shared memory carries. Pages take memory only once they are used."""
 _NAME = re.compile(r"pserver-[0-9a-f]{32}")
 # Linux's own numbers, and libc's function: conda's builds of Python have none of these in `os` and `fcntl`.
 _CLOEXEC, _ALLOW_SEALING = 1, 2
@@ -28,7 +27,7 @@ _SEAL_SEAL, _SEAL_SHRINK, _SEAL_GROW = 1, 2, 4
 
 
 class SharedMemory:
-    """The memory is unmapped when the last array on it is dropped."""
+    """One stream's mapping, with a half for each direction. It ends when the last array on it is dropped."""
 
     def __init__(self, descriptor: int) -> None:
         memory = mmap.mmap(descriptor, 2 * HALF_BYTES)
@@ -37,9 +36,7 @@ class SharedMemory:
 
 
 def create_shared_memory() -> tuple[SharedMemory, pb.Lane] | None:
-    """A lane, and how to find it. The caller closes that descriptor when the stream ends."""
-    if sys.platform != "linux":
-        return None
+    """New shared memory, and an offer of it, whose descriptor the caller closes when the stream ends."""
     name, descriptor = f"pserver-{secrets.token_hex(16)}", -1
     try:
         descriptor = ctypes.CDLL(None).memfd_create(name.encode(), _CLOEXEC | _ALLOW_SEALING)
@@ -49,18 +46,19 @@ def create_shared_memory() -> tuple[SharedMemory, pb.Lane] | None:
         os.ftruncate(descriptor, 2 * HALF_BYTES)
         fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEAL)
         return SharedMemory(descriptor), pb.Lane(pid=os.getpid(), descriptor=descriptor, name=name)
-    except (OSError, AttributeError):
+    except OSError:
         if descriptor >= 0:
             os.close(descriptor)
         return None
 
 
 def find_shared_memory(offer: pb.Lane) -> SharedMemory | None:
-    """The offered lane, or None if the shard is on another host, in another container or another user's."""
-    path, target = f"/proc/{offer.pid}/fd/{offer.descriptor}", f"/memfd:{offer.name} (deleted)"
+    """The memory that was offered, or None if the shard is on another host, in another container or another user's."""
+    path = f"/proc/{offer.pid}/fd/{offer.descriptor}"
+    target = f"/memfd:{offer.name} (deleted)"
     try:
         # On another host that path may be any file of any process, so it is opened only if the name is right.
-        if sys.platform != "linux" or not _NAME.fullmatch(offer.name) or os.readlink(path) != target:
+        if not _NAME.fullmatch(offer.name) or os.readlink(path) != target:
             return None
         descriptor = os.open(path, os.O_RDWR)
         try:

@@ -12,18 +12,20 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from pserver import hash_ids
 from pserver.models.readers.cells import parse_label, parse_number
 from pserver.models.readers.click_files import Block, ClickFile
 from pserver.models.readers.delimited import clean
-from pserver_kernels.hashing import hash_ids
 
 _UNLABELLED_ROWS = 4096
 _BIAS = hash_ids("", salt="")
 
 
 class Batch(NamedTuple):
+    """One rank's share of a batch of examples."""
+
     labels: NDArray[np.bool_]
-    ids: NDArray[np.int64]  # a row an example: one id a feature, and a constant one for the bias
+    ids: NDArray[np.int64]  # a row per example: one id per feature, and a constant one for the bias
     whole: int  # the examples of all ranks
 
 
@@ -41,7 +43,8 @@ class ClickData:
 
         Every rank yields the same number of batches, so its share of the last may be empty.
         """
-        labels, ids = np.empty(0, np.bool_), np.empty((0, len(self.features) + 1), np.int64)
+        labels = np.empty(0, np.bool_)
+        ids = np.empty((0, len(self.features) + 1), np.int64)
         share = len(range(rank, size, world_size))
         rows = done = 0
         for block in itertools.chain(self.file.blocks(), [None]):

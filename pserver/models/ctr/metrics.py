@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from pserver_trainer.autograd.tensor import Array
+from pserver.models.arrays import Array
 
 _BINS = 1 << 18
 
 
 class ClickMetrics:
-    """AUC comes from a histogram of the logits, in which two that share a bin count as a tie."""
+    """Log loss and AUC, summed over batches in bounded memory.
+
+    AUC comes from a histogram of the logits, in which two that share a bin count as a tie.
+    """
 
     def __init__(self) -> None:
         self._counts = np.zeros((2, _BINS), np.int64)

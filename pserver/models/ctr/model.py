@@ -4,22 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pserver import Adagrad, Client, Normal, Zeros
+from pserver.autograd import Tensor, add_n, einsum
+from pserver.models.arrays import Array
 from pserver.models.ctr.features import ClickData
 from pserver.models.ctr.metrics import ClickMetrics
 from pserver.models.tape_ops import scale, softplus
 from pserver.models.training import Step, pull_tensors
-from pserver_proto.tables.initializers import Normal, Zeros
-from pserver_proto.tables.optimizers import Adagrad
-from pserver_trainer.autograd.einsum import einsum
-from pserver_trainer.autograd.ops import add_n
-from pserver_trainer.autograd.tensor import Array, Tensor
-
-if TYPE_CHECKING:
-    from pserver_trainer.client import Client
 
 _TEST_BATCH = 4096
 # Each factor takes part in a product with every other field, so it must move more slowly than a weight.
@@ -30,6 +24,8 @@ TABLE_NAMES = {"lr": ("weights",), "fm": ("weights", "factors")}
 
 @dataclass(frozen=True)
 class CtrSettings:
+    """The flags that decide a click model's result."""
+
     model: str
     rank: int
     batch_size: int
@@ -40,15 +36,19 @@ class CtrSettings:
 class Ctr:
     """The tables and batches of both models. Gradients of the ranks are summed."""
 
-    def __init__(self, client: Client, data: ClickData, settings: CtrSettings) -> None:
-        self.client, self.data, self.settings = client, data, settings
+    def __init__(self, client: Client, data: ClickData, settings: CtrSettings, tag: str) -> None:
+        self.client = client
+        self.data = data
+        self.settings = settings
         self.steps_per_epoch = 0
         specs: list[tuple[int, float, Zeros | Normal]] = [
             (1, settings.lr, Zeros()),
             (settings.rank, settings.lr * _FACTOR_RATE, Normal(1e-3, settings.seed)),
         ]
         self.tables = [
-            client.table(name, height=None, dim=dim, optimizer=Adagrad(lr=lr), init=init, reduce="sum")
+            client.table(
+                name, height=None, dim=dim, optimizer=Adagrad(lr=lr), init=init, reduce="sum", tag=tag
+            )
             for name, (dim, lr, init) in zip(TABLE_NAMES[settings.model], specs, strict=False)
         ]
 

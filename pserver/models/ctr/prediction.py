@@ -7,12 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pserver.models.ctr import model as ctr
+from pserver.autograd import Tensor
 from pserver.models.ctr.features import ClickData
+from pserver.models.ctr.model import TABLE_NAMES, logits
 from pserver.models.readers.click_files import ClickFile
 from pserver.models.run_folder import RunFolder
-from pserver_trainer.autograd.tensor import Tensor
-from pserver_trainer.checkpoint.reading import StoredTable
 
 
 def open_examples(folder: RunFolder, path: Path) -> ClickData:
@@ -22,10 +21,12 @@ def open_examples(folder: RunFolder, path: Path) -> ClickData:
 
 
 class ClickPredictor:
+    """A trained click model, applied to one file. It notes how much of the file the model has never seen."""
+
     def __init__(self, folder: RunFolder, data: ClickData) -> None:
-        names = ctr.TABLE_NAMES[folder.recipe().settings["model"]]
-        with folder.source() as source:
-            self._tables = [StoredTable(source, name) for name in names]
+        names = TABLE_NAMES[folder.recipe().settings["model"]]
+        with folder.open_checkpoint() as checkpoint:
+            self._tables = [checkpoint.table(name) for name in names]
         self._data = data
         self._known_columns = np.zeros(len(data.features), np.bool_)
         self._rows = self._strange_rows = self._first_strange = 0
@@ -33,13 +34,14 @@ class ClickPredictor:
     def probabilities(self) -> Iterator[tuple[int, float]]:
         """Yield (line, probability) for each row."""
         for lines, ids in self._data.unlabelled():
-            _, known = self._tables[0].find(ids[:, : len(self._known_columns)])
+            known = self._tables[0].contains(ids[:, : len(self._known_columns)])
             self._known_columns |= known.any(axis=0)
             if len(strange := lines[~known.any(axis=1)]) and not self._strange_rows:
                 self._first_strange = int(strange[0])
-            self._rows, self._strange_rows = self._rows + len(lines), self._strange_rows + len(strange)
-            logits = ctr.logits(*(Tensor(table.pull(ids)) for table in self._tables)).value
-            probabilities = np.exp(-np.logaddexp(0, -logits)).astype(str).astype(float)  # float32's digits
+            self._rows += len(lines)
+            self._strange_rows += len(strange)
+            scores = logits(*(Tensor(table.pull(ids)) for table in self._tables)).value
+            probabilities = np.exp(-np.logaddexp(0, -scores)).astype(str).astype(float)  # float32's digits
             yield from zip(lines.tolist(), probabilities.tolist(), strict=True)
 
     def doubts(self) -> Iterator[str]:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pserver_kernels.arrays import Array
-from pserver_kernels.cpu.jit import kernel
+from pserver.models.arrays import Array
+from pserver.models.kge.jit import kernel
 
 
 def distances(a: Array, b: Array) -> Array:
@@ -33,7 +33,7 @@ def _planes(z: Array) -> tuple[Array, Array]:
     return np.ascontiguousarray(z.real.T), np.ascontiguousarray(z.imag.T)
 
 
-@kernel()
+@kernel
 def _add_distances(ax: Array, ay: Array, bx: Array, by: Array, out: Array) -> None:
     for k in range(ax.shape[0]):
         for i in range(ax.shape[1]):
@@ -43,7 +43,7 @@ def _add_distances(ax: Array, ay: Array, bx: Array, by: Array, out: Array) -> No
                 out[i, j] += np.sqrt(u * u + v * v)
 
 
-@kernel()
+@kernel
 def _add_gradient(
     ax: Array, ay: Array, bx: Array, by: Array, weights: Array, tiny: Any, dx: Array, dy: Array
 ) -> None:

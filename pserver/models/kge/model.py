@@ -10,32 +10,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pserver import Adagrad, Client, Normal, Table, Uniform
+from pserver.autograd import Tensor, add_n, einsum, lookup
+from pserver.models.arrays import Array
 from pserver.models.kge.ranking import Answers, evaluate, queries
+from pserver.models.kge.tape_ops import as_real, cross_entropy, cubed_norm, distances, modulus, phasor
 from pserver.models.readers.triples import Graph, Triples
-from pserver.models.tape_ops import (
-    as_real,
-    cross_entropy,
-    cubed_norm,
-    distances,
-    modulus,
-    phasor,
-    scale,
-    softplus,
-)
+from pserver.models.tape_ops import scale, softplus
 from pserver.models.training import Step, pull_tensors
-from pserver_proto.tables.initializers import Normal, Uniform
-from pserver_proto.tables.optimizers import Adagrad
-from pserver_trainer.autograd.einsum import einsum
-from pserver_trainer.autograd.ops import add_n, lookup
-from pserver_trainer.autograd.tensor import Array, Tensor
-
-if TYPE_CHECKING:
-    from pserver_trainer.client import Client
-    from pserver_trainer.table import Table
 
 _NEGATIVES = 64
 _MARGIN = 6.0
@@ -43,6 +28,8 @@ _MARGIN = 6.0
 
 @dataclass(frozen=True)
 class KgeSettings:
+    """The flags that decide a graph model's result."""
+
     model: str
     rank: int
     batch_size: int
@@ -57,8 +44,11 @@ class Kge(ABC):
     regularization = 0.0  # the default weight of the penalty
     table_names: tuple[str, str]
 
-    def __init__(self, client: Client, graph: Graph, settings: KgeSettings) -> None:
-        self.client, self.graph, self.settings = client, graph, settings
+    def __init__(self, client: Client, graph: Graph, settings: KgeSettings, tag: str | None = None) -> None:
+        self.client = client
+        self.graph = graph
+        self.settings = settings
+        self._tag = tag
         self.entities, self.relations = self._tables()
         self._examples = queries(graph, graph.train)
         self.steps_per_epoch = math.ceil(len(self._examples) / settings.batch_size)
@@ -102,6 +92,7 @@ class Kge(ABC):
             optimizer=Adagrad(lr=lr),
             init=init,
             reduce="sum",
+            tag=self._tag,
         )
 
     def _penalty(self, *factors: Tensor) -> list[Tensor]:
@@ -112,13 +103,17 @@ class Kge(ABC):
 
 
 class ComplEx(Kge):
-    """Re(Σ h·r·conj(t)), with a softmax over all entities (Lacroix, Usunier and Obozinski, 2018)."""
+    """The model that scores Re(Σ h·r·conj(t)), with a softmax over all entities.
+
+    See Lacroix, Usunier and Obozinski, 2018.
+    """
 
     regularization = 0.005
     table_names = ("entities", "relations")
 
     def _tables(self) -> tuple[Table, Table]:
-        (entities, relations), lr = self.table_names, self.settings.lr
+        entities, relations = self.table_names
+        lr = self.settings.lr
         init = Normal(std=1e-3, seed=self.settings.seed)
         return (
             self._table(entities, len(self.graph.entities), "complex64", init, lr),
@@ -141,17 +136,18 @@ class ComplEx(Kge):
 
 
 class RotatE(Kge):
-    """-Σ |h·exp(iθ) - t|, against self-adversarial negatives (Sun, Deng, Nie and Tang, 2019).
+    """The model that scores -Σ |h·exp(iθ) - t|, against self-adversarial negatives (Sun and others, 2019).
 
     A step's queries share one sample of negatives, so its traffic does not grow with the graph.
-    A reciprocal turns the other way.
+    A reciprocal relation turns by the opposite angle.
     """
 
     table_names = ("entities", "phases")
 
     def _tables(self) -> tuple[Table, Table]:
         entities, phases = self.table_names
-        seed, lr, reach = self.settings.seed, 3 * self.settings.lr, (_MARGIN + 2) / self.settings.rank
+        seed, lr = self.settings.seed, 3 * self.settings.lr
+        reach = (_MARGIN + 2) / self.settings.rank
         # Each table's rate is in proportion to the range of its first values.
         return (
             self._table(

@@ -9,7 +9,6 @@ import numpy as np
 from pserver.models.kge.model import MODELS
 from pserver.models.readers.delimited import clean
 from pserver.models.run_folder import RunFolder
-from pserver_trainer.checkpoint.reading import StoredTable
 
 _SUGGESTIONS = 5
 
@@ -23,8 +22,8 @@ def best_answers(
         _id_of(entity, names["entities"], "entity"),
         _id_of(relation, names["relations"], "relation") + heads * len(names["relations"]),
     ]
-    with folder.source() as source:
-        entities, relations = (StoredTable(source, name).values for name in model.table_names)
+    with folder.open_checkpoint() as checkpoint:
+        entities, relations = (checkpoint.table(name).to_dense() for name in model.table_names)
     scores = model.scores(entities, relations, np.array([asked]))[0]
     # The shortest decimal of a float32 shows no digits that it lacks.
     return [(names["entities"][i], float(str(scores[i]))) for i in np.argsort(-scores, kind="stable")[:count]]

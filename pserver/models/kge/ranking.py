@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from pserver.models.arrays import Array
 from pserver.models.readers.triples import Graph, Triples
-from pserver_trainer.autograd.tensor import Array
 
 _SCORES_AT_ONCE = 1 << 22
 
@@ -24,7 +24,8 @@ class Answers:
     """The true answers to each query, as one sorted array of (entity, relation, answer) keys."""
 
     def __init__(self, graph: Graph, triples: Triples) -> None:
-        self._entities, self._relations = len(graph.entities), 2 * len(graph.relations)
+        self._entities = len(graph.entities)
+        self._relations = 2 * len(graph.relations)
         if self._entities**2 * self._relations >= 2**63:
             raise ValueError(f"the graph has {self._entities} entities: too many to rank with 64-bit keys")
         known = queries(graph, triples)
@@ -52,7 +53,8 @@ class Answers:
 def evaluate(graph: Graph, triples: Triples, score: Callable[[Triples], Array]) -> dict[str, float]:
     """Rank each answer among the entities that are no true answer in any split. Ties count against it."""
     answers = Answers(graph, np.concatenate([graph.train, graph.valid, graph.test]))
-    asked, size = queries(graph, triples), max(1, _SCORES_AT_ONCE // len(graph.entities))
+    asked = queries(graph, triples)
+    size = max(1, _SCORES_AT_ONCE // len(graph.entities))
     found = []
     for start in range(0, len(asked), size):
         chunk = asked[start : start + size]

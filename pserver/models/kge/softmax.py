@@ -12,8 +12,8 @@ from typing import Any
 import numba
 import numpy as np
 
-from pserver_kernels.arrays import Array
-from pserver_kernels.cpu.jit import kernel
+from pserver.models.arrays import Array
+from pserver.models.kge.jit import kernel
 
 _TILE_ROWS, _TILE_QUERIES = 1024, 128
 
@@ -81,7 +81,7 @@ def _exp(x: Any) -> Any:
     return series * np.int32(rounded.view(np.int32) << 23).view(np.float32)
 
 
-@kernel()
+@kernel
 def _exponentiate(scores: Array, peaks: Array, sums: Array) -> None:
     """Replace each score by exp(score - its column's peak), and write the columns' peaks and sums."""
     for j in range(scores.shape[1]):

@@ -27,7 +27,8 @@ def write_toy_graph(folder: Path) -> None:
         for x, y in itertools.product(range(_SIDE), repeat=2)
         for relation, (dx, dy) in _MOVES.items()
     ]
-    order, held_out = np.random.default_rng(0).permutation(len(facts)), len(facts) // 10
+    order = np.random.default_rng(0).permutation(len(facts))
+    held_out = len(facts) // 10
     folder.mkdir(parents=True, exist_ok=True)
     for name, part in zip(["test", "valid", "train"], np.split(order, [held_out, 2 * held_out]), strict=True):
         (folder / f"{name}.txt").write_text("".join(facts[i] for i in part))

@@ -170,7 +170,7 @@ class ClickFile:
         try:
             return column.cast(pa.string()).fill_null("")
         except pa.ArrowException:
-            cause = f"column {name!r} holds {column.type}, expected one number or text a row"
+            cause = f"column {name!r} holds {column.type}, expected one number or text per row"
             raise ValueError(f"{self.path}: {cause}") from None
 
 

@@ -24,12 +24,16 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 class Row(NamedTuple):
+    """The cells of one row, and the line that it starts on."""
+
     line: int
     cells: list[str]
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """How one file is written: its separator, its header if it has one, and where its rows begin."""
+
     path: Path
     separator: str
     header: list[str] | None  # in lower case

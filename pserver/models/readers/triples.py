@@ -31,7 +31,10 @@ _EXPECTED = "a head, a relation and a tail, or a header that names them"
 
 @dataclass(frozen=True)
 class Graph:
-    """Ids are positions in the sorted names of all three splits."""
+    """A knowledge graph's names, and its train, valid and test triples.
+
+    Ids are positions in the sorted names of all three splits.
+    """
 
     entities: list[str]
     relations: list[str]

@@ -1,6 +1,6 @@
 """A shard's state at one instant, read out piece by piece while steps go on.
 
-A row that is about to change is copied out first, unless it has been already, so the image costs one byte a
+A row that is about to change is copied out first, unless it has been already, so the view costs one byte per
 row and whatever the disk has not yet taken.
 """
 
@@ -13,11 +13,11 @@ from pserver_proto.wire.payload import Records
 
 from ..tables.slot_maps import DenseSlotMap, IndexedSlotMap
 from ..tables.table import Table
-from .rounds import HeldPart
+from .rounds import AcceptedPart
 
 
 class _Frozen:
-    """The rows, or the waiting counts, of one table."""
+    """The rows, or the waiting counts, of one table as they were. It watches the slot map for changes."""
 
     def __init__(self, table: Table, slot_map: DenseSlotMap | IndexedSlotMap, content: int) -> None:
         self.table, self.slot_map = table, slot_map
@@ -65,8 +65,10 @@ def _size(records: Records) -> int:
 
 
 class FrozenView:
-    def __init__(self, state: pb.Snapshot, held: list[HeldPart], tables: list[Table]) -> None:
-        self.state, self.held = state, held
+    """All that a snapshot will hold: the state, the open round's parts, and the tables as they were."""
+
+    def __init__(self, state: pb.Snapshot, parts: list[AcceptedPart], tables: list[Table]) -> None:
+        self.state, self.parts = state, parts
         self._frozen = [_Frozen(table, table.rows, pb.Scan.ROWS) for table in tables]
         self._frozen += [_Frozen(table, table.waiting, pb.Scan.WAITING) for table in tables if table.waiting]
         self.abandoned = False
@@ -77,7 +79,7 @@ class FrozenView:
         return sum(frozen.backlog for frozen in self._frozen)
 
     def take(self) -> tuple[str, list[Records]] | None:
-        """A table's name and the pieces of its next part, perhaps none; or None once all have been taken."""
+        """A table's name and the pieces of its next row file, which may be empty. None means that all are taken."""
         if not self._frozen:
             return None
         frozen = max(self._frozen, key=lambda candidate: candidate.backlog)
@@ -90,7 +92,7 @@ class FrozenView:
         return frozen.table.spec.name, [piece for piece in pieces if len(piece["ids"])]
 
     def close(self) -> None:
-        """Let go of the tables. If pieces remain, the image is abandoned."""
+        """Let go of the tables. If pieces remain, the view is abandoned."""
         self.abandoned |= bool(self._frozen)
         for frozen in self._frozen:
             frozen.slot_map.watcher = None

@@ -1,6 +1,4 @@
-"""Pulls and scans. Neither changes anything."""
-
-from collections.abc import Callable
+"""The operations that only read: each fills in a reply, and returns its payload."""
 
 import numpy as np
 
@@ -8,6 +6,7 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import OutOfSpace
 from pserver_proto.limits import size_text
 from pserver_proto.wire.payload import (
+    EMPTY,
     Allocate,
     Payload,
     PayloadPlan,
@@ -18,22 +17,20 @@ from pserver_proto.wire.payload import (
     storage_of,
 )
 
-from ..tables.table import Table
+from .shard import ShardCore
 from .updates import checked_ids
 
 
 def pull(
-    request: pb.Pull,
-    payload: Payload,
-    table_of: Callable[[str], Table],
-    reply: pb.Reply,
-    allocate: Allocate,
-    limit: int,
+    shard: ShardCore, request: pb.Request, payload: Payload, reply: pb.Reply, allocate: Allocate
 ) -> Payload:
-    plan, wanted, listed = PayloadPlan(), [], reply.rows
-    for rows in request.rows:
-        table = table_of(rows.table)
-        ids, spec, width = checked_ids(table, rows, payload), table.spec, table.form.width
+    plan = PayloadPlan()
+    wanted = []
+    listed = reply.rows
+    for rows in request.pull.rows:
+        table = shard.usable(rows.table)
+        ids = checked_ids(table, rows, payload)
+        spec, width = table.spec, table.form.width
         number = rows.number if is_half(rows.number) else number_of(spec.precision)
         storage = storage_of(number)
         at = plan.place(len(ids) * width * storage.itemsize)
@@ -46,8 +43,8 @@ def pull(
             dim=spec.dim,
         )
         wanted.append((table, ids, at, number, storage))
-    if plan.size > limit:
-        raise OutOfSpace(f"a pull of {size_text(plan.size)} is over the limit, {size_text(limit)}")
+    if plan.size > shard.pull_limit:
+        raise OutOfSpace(f"a pull of {size_text(plan.size)} is over the limit, {size_text(shard.pull_limit)}")
     result = plan.allocate(allocate)
     for table, ids, at, number, storage in wanted:
         out = np.ndarray((len(ids), table.form.width), storage, result, at)
@@ -60,9 +57,27 @@ def pull(
     return result
 
 
-def scan(request: pb.Scan, table: Table, reply: pb.Reply) -> Payload:
-    table.check_spec_hash(request.layout)
-    records, reply.cursor = table.scan(request.content, request.cursor)
-    message, payload = encode_records(records)
+def scan(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, allocate: Allocate) -> Payload:
+    table = shard.usable(request.scan.table)
+    table.check_spec_hash(request.scan.layout)
+    records, cursor = table.scan(request.scan.content, request.scan.cursor)
+    message, piece = encode_records(records)
     reply.records.CopyFrom(message)
-    return payload
+    reply.cursor = cursor
+    if not request.in_lane:
+        return piece
+    shared = allocate(len(piece))
+    shared[:] = piece
+    return shared
+
+
+def describe(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, __: Allocate) -> Payload:
+    shard.describe(reply.info, count=request.describe.count)
+    return EMPTY
+
+
+def poll(shard: ShardCore, request: pb.Request, *_: object) -> Payload:
+    """Every reply describes the round, so all that is left is to tell a rank if it has been fenced out."""
+    if request.poll.client:
+        shard.rounds.check_member(request.poll)
+    return EMPTY

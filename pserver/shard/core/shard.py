@@ -1,166 +1,154 @@
-"""A shard as a state machine: requests go in, replies come out, and every change passes through a journal.
-
-There is no socket, clock or file in here. Each handler checks, then calls `log`, then acts. A log is replayed
-by passing its requests through the same handlers.
-"""
+"""Everything that one shard knows, and the checks that its operations share."""
 
 import secrets
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from pserver_kernels.arrays import aligned_bytes
+from google.protobuf.message import Message
+
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import ClusterMismatch, LeaseLost, to_failure
-from pserver_proto.wire.payload import EMPTY, Allocate, Payload
+from pserver_proto.errors import Busy, ClusterMismatch, InvalidValue
+from pserver_proto.wire.payload import EMPTY, Payload
 
 from ..tables.catalog import UNLIMITED, Catalog
-from . import lifecycle as table_handlers
-from . import reads
-from . import writes as step_handlers
+from ..tables.table import Table
 from .frozen_view import FrozenView
-from .rounds import Rounds
-from .state import REFUSALS, ShardBroken, ShardState
+from .leases import Leases
+from .rounds import AcceptedPart, Rounds
+from .updates import Update, by_table, prepare_update
+from .writers import Writers
 
-__all__ = ["ShardBroken", "ShardCore", "new_lineage"]
+_MAX_BACKLOG = 128 << 20
 
-_HANDLERS: dict[str | None, Callable[[ShardState, Any, Payload], None]] = {
-    name.removeprefix("on_"): handler
-    for module in (step_handlers, table_handlers)
-    for name, handler in vars(module).items()
-    if name.startswith("on_")
-}
+
+class Change(NamedTuple):
+    """What an operation's `check` has accepted: a record for the log, and all that `apply` needs."""
+
+    message: Message
+    prepared: Any = None
+    """Whatever `check` worked out, such as parsed rows or a new table. It is not logged."""
+    payload: Payload = EMPTY
+    essential: bool = False
+    """Whether it must be logged even on a full disk, so that rounds can end and space can be freed."""
+    growth: int = 0
+    """The most memory that applying it can take. Only a change that is answered early needs to say."""
+
+
+Apply: TypeAlias = Callable[["ShardCore", Any, Any], None]
+"""Takes the shard, and a Change's `message` and `prepared`."""
+
+
+class Journal(Protocol):
+    """Where a shard makes its changes durable: the log, or in the simulator a list."""
+
+    def append(self, record: pb.Request, payload: Payload, *, essential: bool) -> None:
+        """Store a record, or raise OutOfSpace. An essential one may use space that is kept for it."""
+
+    def room(self) -> int: ...
+
+
+class ShardBroken(Exception):
+    """The shard's state may differ from its log's, so the process must end and read the log again."""
 
 
 def new_lineage() -> int:
     return secrets.randbits(63) + 1
 
 
-def _broken(error: Exception) -> ShardBroken:
-    return ShardBroken(f"a logged change could not be applied: {error!r}")
+class ShardCore:
+    """One shard's state. `dispatch.handle` runs requests against it, one at a time."""
 
-
-class ShardCore(ShardState):
     def __init__(self, catalog: Catalog, lineage: int) -> None:
-        super().__init__(catalog, lineage)
-        self.operation_limit = UNLIMITED
-
-    def handle(
-        self,
-        request: pb.Request,
-        payload: Payload,
-        now: float,
-        allocate: Allocate = aligned_bytes,
-        *,
-        defer: bool = False,
-    ) -> tuple[pb.Reply, Payload]:
-        """With `defer`, a write is checked and logged, and the caller must `catch_up` before it calls again."""
-        self.now, reply = now, pb.Reply()
-        try:
-            result = self._run(request, payload, reply, allocate)
-        except Exception as error:
-            if self.acting:
-                raise _broken(error) from error
-            if not isinstance(error, REFUSALS):
-                raise
-            reply, result = pb.Reply(failure=to_failure(error)), EMPTY
-        if self.unapplied and not defer:
-            self.catch_up()
-        self.report(reply)
-        return reply, result
+        self.catalog = catalog
+        self.lineage = lineage
+        self.cluster: list[int] = []
+        """The lineage of every shard, once a client has bound them together."""
+        self.rounds = Rounds()
+        self.writers = Writers()
+        self.leases = Leases()
+        self.load = 0
+        """The number of the newest load that has begun."""
+        self.needs_load = False
+        self.journal: Journal | None = None
+        self.frozen_view: FrozenView | None = None
+        self.pull_limit = UNLIMITED
+        self.now = 0.0
+        """The time of the request that is being handled."""
+        self.newest_logged: tuple[Apply, Change] | None = None
+        """The one change by which the log may be ahead of the tables."""
 
     def catch_up(self) -> None:
+        """Bring the tables level with the log. Whatever reads the state calls this first."""
+        if self.newest_logged is None:
+            return
+        apply, change = self.newest_logged
+        self.newest_logged = None
         try:
-            self.apply_accepted()
+            apply(self, change.message, change.prepared)
         except Exception as error:
-            raise _broken(error) from error
+            raise ShardBroken(f"a logged change could not be applied: {error!r}") from error
 
-    def peek(
-        self, request: pb.Request, payload: Payload, allocate: Allocate = aligned_bytes
-    ) -> tuple[pb.Reply, Payload] | None:
-        """Answer a pull that needs nothing but rows, or leave it to `handle`.
-
-        This changes nothing, so it may run beside a `handle` that commits no round and replaces no table.
-        """
-        job, commit, reply = self.rounds.job, request.commit, pb.Reply()
-        if (
-            not request.HasField("pull")
-            or request.lease
-            or request.lineage not in (0, self.lineage)
-            or (request.HasField("commit") and (commit.run, commit.round) >= (job.run, job.round))
-        ):
-            return None
-        try:
-            result = reads.pull(request.pull, payload, self.usable, reply, allocate, self.operation_limit)
-        except REFUSALS:
-            return None
-        self.report(reply)
-        return reply, result
-
-    def replay(self, change: pb.Request, payload: Payload, now: float) -> None:
-        """Apply a change from the log. It was accepted once, so no limit refuses it now."""
-        limit, self.catalog.limit = self.catalog.limit, UNLIMITED
-        self.now, self.replaying = now, True
-        try:
-            self._run(change, payload, pb.Reply(), aligned_bytes)
-            self.apply_accepted()
-        finally:
-            self.catalog.limit, self.replaying = limit, False
-
-    def tick(self, now: float) -> None:
-        if idle := self.writers.idle(now):
-            self.handle(pb.Request(forget=pb.Forget(writers=idle[:4096])), EMPTY, now)
-
-    def _run(self, request: pb.Request, payload: Payload, reply: pb.Reply, allocate: Allocate) -> Payload:
-        if request.lineage and request.lineage != self.lineage:
+    def check_loaded(self, table: Table | None = None) -> None:
+        if self.needs_load or (table and table.load):
+            if self.leases.loader_is_alive(self.now):
+                raise Busy("a checkpoint is being loaded")
+            subject = table.spec if table else "the shard"
             raise ClusterMismatch(
-                "it has come back without its tables, or another shard has taken its address; "
-                "load a checkpoint, and use --data-dir so that a shard survives restarts"
+                f"{subject} was left by a load that did not finish; load the checkpoint again"
             )
-        if request.HasField("commit") and self.rounds.check_commit(request.commit):
-            self.log(commit=request.commit, essential=True)
-            self.recount(self.rounds.commit(request.commit))
-            self.acting = False
-        if request.lease and not self.holds.renew(request.lease, self.now):
-            raise LeaseLost("the lease has run out, or the shard has restarted")
-        name = request.WhichOneof("operation")
-        if name == "pull":
-            return reads.pull(request.pull, payload, self.usable, reply, allocate, self.operation_limit)
-        if name == "scan":
-            piece = reads.scan(request.scan, self.usable(request.scan.table), reply)
-            if request.in_lane:
-                piece, made = allocate(len(piece)), piece
-                piece[:] = made
-            return piece
-        if name in _HANDLERS:
-            _HANDLERS[name](self, getattr(request, name), payload)
-            self.acting = False
-        if name in ("describe", "join", "withdraw"):
-            self.describe(reply.info, count=request.describe.count)
-        return EMPTY
+
+    def usable(self, name: str) -> Table:
+        """The table of this name, if its rows may be read and written."""
+        self.check_loaded(self.catalog.find(name))
+        return self.catalog.get(name)
+
+    def check_writable(self) -> None:
+        if self.leases.pinned(self.now):
+            raise Busy("a checkpoint is being saved")
+        self.check_backlog()
+
+    def check_backlog(self) -> None:
+        if self.frozen_view and self.frozen_view.backlog > _MAX_BACKLOG:
+            raise Busy("a snapshot is waiting for the disk")
+
+    def prepare_updates(self, rows: Sequence[pb.Rows], payload: Payload, *, assign: bool) -> list[Update]:
+        """Check the rows of a write or a part, and reserve the memory that their new ids will take."""
+        if len({item.table for item in rows}) < len(rows):
+            raise InvalidValue("a write names a table twice")
+        updates = [prepare_update(self.usable(item.table), item, payload, assign=assign) for item in rows]
+        if self.catalog.growing:
+            groups = by_table([*updates, *self.rounds.updates()])
+            ids = {table: [update.ids for update in group] for table, group in groups.items()}
+            self.catalog.make_room(ids, counting=not assign)
+        return updates
+
+    def prepare_part(self, part: pb.Part, payload: Payload) -> AcceptedPart:
+        updates = self.prepare_updates(part.rows, payload, assign=part.kind == pb.Part.ASSIGN)
+        return AcceptedPart(part, payload, updates)
 
     def report(self, reply: pb.Reply) -> None:
-        rounds, job, state = self.rounds, self.rounds.job, reply.round
+        """Add what every reply carries: where the shard stands in its job, and how much more it can take."""
+        state = reply.round
         state.load = self.load
-        if job.run:
-            state.run, state.number, state.step = job.run, job.round, job.step
-            state.waiting_for[:] = rounds.waiting_for()
-            if ready := rounds.ready:
-                state.ready.CopyFrom(ready)
-            if job.round:
-                state.last.CopyFrom(job.last)
-        memory = self.free_memory() if self.catalog.growing else UNLIMITED
-        reply.room = min(memory, self.journal.room()) if self.journal else memory
+        self.rounds.report(state)
+        room = self._free_memory() if self.catalog.growing else UNLIMITED
+        reply.room = min(room, self.journal.room()) if self.journal else room
+
+    def _free_memory(self) -> int:
+        logged = self.newest_logged
+        promised = logged[1].growth if logged else 0
+        return max(self.catalog.limit - self.catalog.nbytes - promised, 0)
 
     def describe(self, info: pb.ShardInfo, count: str = "") -> None:
+        """Fill in `info`. The rows of the table named `count` are counted exactly."""
         catalog = self.catalog
-        info.index, info.shards, info.lineage, info.cluster[:] = (
-            catalog.shard,
-            catalog.shards,
-            self.lineage,
-            self.cluster,
-        )
-        info.device, info.durable = catalog.backend.name, self.journal is not None
-        info.load, info.needs_load, info.generation = self.load, self.needs_load, catalog.generation
+        info.index, info.shards = catalog.shard, catalog.shards
+        info.lineage = self.lineage
+        info.cluster[:] = self.cluster
+        info.device = catalog.backend.name
+        info.durable = self.journal is not None
+        info.load, info.needs_load = self.load, self.needs_load
+        info.generation = catalog.generation
         self.rounds.describe(info.job)
         for table in catalog:
             info.tables.append(table.info())
@@ -168,25 +156,32 @@ class ShardCore(ShardState):
                 info.tables[-1].rows = self.usable(count).rows.count(table.steps)
 
     def freeze(self) -> FrozenView:
-        """Start an image of the present state. Its `take` must not run beside `handle`."""
-        state = pb.Snapshot(writers=self.writers.numbers(), parts=len(self.rounds.held))
+        """Start a view of the present state, for a snapshot. Its `take` must not run beside a request."""
+        self.catch_up()
+        parts = list(self.rounds.parts.values())
+        state = pb.Snapshot(writers=self.writers.numbers(), parts=len(parts))
         self.describe(state.info)
         state.info.job.CopyFrom(self.rounds.job)
-        self.image = FrozenView(state, list(self.rounds.held.values()), list(self.catalog))
-        return self.image
+        self.frozen_view = FrozenView(state, parts, list(self.catalog))
+        return self.frozen_view
+
+    def abandon_frozen_view(self) -> None:
+        """Call this before a table is dropped or replaced, or the view would keep it in memory."""
+        if self.frozen_view:
+            self.frozen_view.close()
 
     def thaw(self, state: pb.Snapshot, now: float) -> None:
-        """Take a snapshot's state, with its tables still to be filled and its parts to be replayed."""
+        """Take a snapshot's state. The caller then fills the tables, and calls `thaw_part` for each part."""
         info = state.info
-        self.cluster, self.load, self.needs_load = list(info.cluster), info.load, info.needs_load
+        self.cluster = list(info.cluster)
+        self.load, self.needs_load = info.load, info.needs_load
         self.rounds = Rounds(info.job)
-        self.holds.loader_seen(now)
+        self.leases.loader_seen(now)
         for writer, last in state.writers.items():
             self.writers.register(writer, last, now)
         self.catalog.thaw(info)
 
-    def rehold(self, part: pb.Part, payload: Payload) -> None:
-        """Take back a part that a snapshot held. Its rank may have been fenced since."""
-        limit, self.catalog.limit = self.catalog.limit, UNLIMITED
-        self.rounds.hold(self.prepare_part(part, payload))
-        self.catalog.limit = limit
+    def thaw_part(self, part: pb.Part, payload: Payload) -> None:
+        """Take back a part of the open round. Its sender is not checked, as it may have been fenced since."""
+        with self.catalog.unlimited():
+            self.rounds.accept(self.prepare_part(part, payload))

@@ -1,5 +1,6 @@
 """Remembers each asynchronous writer's last write, so that a repeat is answered and not applied."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pserver_proto.errors import OutOfSpace, WriterExpired
@@ -10,6 +11,8 @@ IDLE_SECONDS = 24 * 3600.0
 
 @dataclass
 class Writer:
+    """What a shard remembers of one asynchronous client."""
+
     last: int
     """The number of the last write that was applied."""
     seen: float
@@ -19,6 +22,8 @@ class Writer:
 
 
 class Writers:
+    """The writers that have registered with a shard, by their random ids."""
+
     def __init__(self) -> None:
         self._writers: dict[int, Writer] = {}
 
@@ -44,6 +49,6 @@ class Writers:
     def idle(self, now: float) -> list[int]:
         return [key for key, writer in self._writers.items() if now - writer.seen > IDLE_SECONDS]
 
-    def forget(self, keys: list[int]) -> None:
+    def forget(self, keys: Iterable[int]) -> None:
         for key in keys:
             self._writers.pop(key, None)

@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import AccessDenied
 from pserver_proto.wire.tokens import HEADER, header_value
@@ -15,11 +16,12 @@ from pserver_proto.wire.tokens import HEADER, header_value
 from .stats import Stats
 
 _OPEN_METHODS = "/grpc.health.v1.Health/"
-_READS = frozenset({None, "describe", "pull", "scan", "poll", "pin"})
 _DECIDED = -1
 
 
 class Role(enum.Enum):
+    """What a caller's token allows."""
+
     NONE = 0
     READ = 1
     WRITE = 2
@@ -31,10 +33,13 @@ def _digest(value: str | bytes) -> bytes:
 
 
 class Access:
+    """A shard's tokens. It finds each caller's role, and signs the commits that a reader may pass on."""
+
     def __init__(self, shard: int, shards: int, token: str | None, read_token: str | None) -> None:
         if read_token is not None and token in (None, read_token):
-            raise ValueError("a read-only token needs a different read-write token beside it")
-        self._shard, self._shards, self._key = shard, shards, (token or "").encode()
+            raise BadValue("a read-only token needs a different read-write token beside it")
+        self._shard, self._shards = shard, shards
+        self._key = (token or "").encode()
         pairs = ((token, Role.WRITE), (read_token, Role.READ))
         self._roles = [(_digest(header_value(text)), role) for text, role in pairs if text is not None]
 
@@ -50,7 +55,7 @@ class Access:
         return matches[0] if matches else Role.NONE
 
     def _signature(self, commit: pb.Commit, signer: int) -> bytes:
-        """All shards have the read-write token and a reader does not, so it can pass a seal on but not make one."""
+        """The key is the read-write token, so any shard can check a signature and no reader can forge one."""
         facts = (
             signer,
             commit.run,
@@ -58,6 +63,7 @@ class Access:
             list(commit.attempts),
             commit.refusal,
             commit.out_of_space,
+            commit.skipped,
             commit.step,
         )
         return hmac.digest(self._key, repr(facts).encode(), "sha256")
@@ -68,9 +74,9 @@ class Access:
         if state.HasField("last"):
             state.last.seal = self._signature(state.last, _DECIDED)
 
-    def check_read(self, request: pb.Request) -> None:
+    def check_read(self, request: pb.Request, *, for_readers: bool) -> None:
         """Refuse anything but a read, and the finishing of a round that is proven to be decided."""
-        if request.WhichOneof("operation") not in _READS:
+        if not for_readers:
             raise AccessDenied(
                 "this token is read-only; connect with mode='read', or use the read-write token"
             )
@@ -93,7 +99,7 @@ class Access:
 
 
 class Gate(grpc.aio.ServerInterceptor):
-    """Turns away every call but a health check that has no valid token, before any of its messages is read."""
+    """An interceptor that turns away calls without a valid token before it reads them. Health checks pass."""
 
     def __init__(self, access: Access, stats: Stats) -> None:
         self._access, self._stats = access, stats

@@ -1,4 +1,4 @@
-"""What open streams hold on a shard: payloads on their way in or out, and lanes. Both are bounded."""
+"""What open streams hold on a shard: payloads on their way in or out, and shared memory. Both are bounded."""
 
 import asyncio
 import contextlib
@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 
 from pserver_kernels.arrays import aligned_bytes
+from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import OutOfSpace
 from pserver_proto.limits import size_text
@@ -20,7 +21,7 @@ from .stats import Stats
 STALL_SECONDS = 30.0
 """Well within a client's default timeout, so that a transfer that a stalled one holds up still goes through."""
 _SHARED_FRACTION = 4
-"""No more lanes are offered once those in use have touched this fraction of the limit on pending bytes."""
+"""No more shared memory is offered once the pages in use come to this fraction of the limit on pending bytes."""
 
 
 class Overloaded(Exception):
@@ -28,18 +29,24 @@ class Overloaded(Exception):
 
 
 class Connection:
+    """One client's stream, with its shared memory and the bytes that it has under way."""
+
     def __init__(self, owner: "Connections") -> None:
-        self._owner, self.task = owner, asyncio.current_task()
+        self._owner = owner
+        self.task = asyncio.current_task()
         self._shared: SharedMemory | None = None
-        self._descriptor, self._accounted = -1, 0
+        self._descriptor = -1
+        self._accounted = 0
         self._used = [0, 0]
         self.greeted = self.large_messages = False
         self.moved: float | None = None
         """When a chunk last moved, while a transfer waits for the client."""
 
     def account(self, size: int, *, waiting: bool = False) -> None:
+        """Record that `size` bytes are under way now, and whether the transfer is `waiting` for the client."""
         self._owner.stats.pending_bytes += size - self._accounted
-        self._accounted, self.moved = size, time.monotonic() if waiting else None
+        self._accounted = size
+        self.moved = time.monotonic() if waiting else None
 
     def offer_shared_memory(self, reply: pb.Reply) -> None:
         if (
@@ -47,14 +54,15 @@ class Connection:
             and self._owner.shared_bytes < self._owner.limit // _SHARED_FRACTION
             and (made := create_shared_memory())
         ):
-            self._shared, self._descriptor = made[0], made[1].descriptor
-            reply.lane.CopyFrom(made[1])
+            self._shared, offer = made
+            self._descriptor = offer.descriptor
+            reply.lane.CopyFrom(offer)
 
     def take_from_shared_memory(self, size: int) -> Payload:
         """A private copy: what the shard has checked must not change under it."""
         if self._shared is None or size > HALF_BYTES:
-            raise ValueError(
-                f"a payload of {size} bytes is said to be in a lane, but this stream has none so large"
+            raise BadValue(
+                f"a payload of {size} bytes is said to be in shared memory, but this stream has none so large"
             )
         self._owner.admit(size)
         self._note(0, size)
@@ -90,6 +98,8 @@ class Connection:
 
 
 class Connections:
+    """All open streams, and the limit on the bytes that they may have under way together."""
+
     def __init__(self, limit: int, stats: Stats) -> None:
         self.limit, self.stats = limit, stats
         self.shared_bytes = 0

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry, ProcessCollector, start_http_se
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from pserver_proto.checks import split_address
 from pserver_proto.errors import PServerError
-from pserver_proto.wire.grpc_options import split_address
 
 from .stats import LATENCY_BOUNDS, Stats
 
@@ -26,14 +26,18 @@ def _family(kind: Any, name: str, meaning: str, label: str, values: Mapping[Any,
 
 
 class _ShardCollector(Collector):
-    """Runs in the HTTP server's thread, so it reads copies and never waits for an operation."""
+    """The source of a shard's metrics. It runs in the HTTP server's thread, so it reads copies and never waits."""
 
     def __init__(self, core: "ShardCore", storage: "DataDir | None", stats: Stats) -> None:
-        self._core, self._storage, self._stats = core, storage, stats
+        self._core = core
+        self._storage = storage
+        self._stats = stats
 
     def collect(self) -> Iterator[Metric]:
-        core, stats, counter, gauge = self._core, self._stats, CounterMetricFamily, GaugeMetricFamily
-        operations, tables = dict(stats.operations), {table.spec.name: table for table in core.catalog}
+        core, stats = self._core, self._stats
+        counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        operations = dict(stats.operations)
+        tables = {table.spec.name: table for table in core.catalog}
         latency = HistogramMetricFamily("pserver_operation_seconds", "Time to answer.", labels=["operation"])
         for name, timings in operations.items():
             bounds = [*(f"{bound:g}" for bound in LATENCY_BOUNDS), "+Inf"]

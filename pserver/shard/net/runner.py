@@ -12,8 +12,10 @@ from pserver_kernels.arrays import aligned_bytes
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload
 
+from ..core import dispatch
+from ..core.operations import Operation, operation_of
 from ..core.shard import ShardBroken, ShardCore
-from . import slow_creates
+from .slow_creates import SlowCreates
 from .stats import Stats
 
 if TYPE_CHECKING:
@@ -24,11 +26,6 @@ logger = logging.getLogger("pserver.shard")
 
 _INLINE_BYTES = 16 << 20
 """Larger operations go to a thread, so that the loop keeps taking messages. Smaller ones save the handover."""
-_SLOW_OPERATIONS = frozenset(
-    {"create_table", "drop_table", "describe", "begin_load", "restore", "scan", "bind"}
-)
-_BESIDE_PULLS = frozenset({"write", "part", "scan", "describe", "create_table"})
-"""While a thread works on one of these, small pulls are answered rather than queued."""
 _MAX_WAIT_MS = 10_000
 _BUSY_POLL_SECONDS = 0.02
 _TICK_SECONDS = 60.0
@@ -36,53 +33,63 @@ _SNAPSHOT_RETRY_SECONDS = 10.0
 
 
 class Runner:
+    """The only caller of a shard's core. Small operations run on the event loop, and large ones in a thread."""
+
     def __init__(self, core: ShardCore, storage: "DataDir | None", stats: Stats) -> None:
-        self.core, self._storage, self.stats = core, storage, stats
-        self._on_cpu, self._admits_pulls = core.catalog.backend.name == "cpu", False
+        self.core = core
+        self._storage = storage
+        self.stats = stats
+        self._on_cpu = core.catalog.backend.name == "cpu"
         self._lock = asyncio.Lock()
+        """Held while the thread has the core."""
         self._worker = ThreadPoolExecutor(1, "pserver-core")
+        self._admits_pulls = False
+        """Whether the thread is working on an operation that pulls may run beside."""
         self._waiters: set[asyncio.Future[None]] = set()
-        self._slow_creates = slow_creates.SlowCreates(self._build)
+        self._slow_creates = SlowCreates(self._create)
         self._snapshot_wanted = asyncio.Event()
         self._round = 0, 0
         self.stopping = asyncio.Event()
         self.failure: ShardBroken | None = None
 
+    def is_for_readers(self, request: pb.Request) -> bool:
+        return operation_of(request).for_readers
+
     async def execute(
         self, request: pb.Request, payload: Payload, allocate: Allocate = aligned_bytes
     ) -> tuple[pb.Reply, Payload]:
         """Answer one operation, waiting for up to its `wait_ms` for an answer that lets the client go on."""
-        name = request.WhichOneof("operation")
-        if request.wait_ms and (self._slow_creates or name in slow_creates.OPERATIONS):
+        operation = operation_of(request)
+        if request.wait_ms and (self._slow_creates or operation.fills_tables):
             if answer := self._peek(request, payload, allocate):
                 return answer
-            if failure := await self._slow_creates.wait(request, min(request.wait_ms, _MAX_WAIT_MS) / 1000):
+            if failure := await self._slow_creates.wait(request, operation, _patience(request)):
                 return pb.Reply(failure=failure), EMPTY
-        return await self._execute(request, name, payload, allocate)
+        return await self._execute(request, operation, payload, allocate)
 
-    async def _build(self, request: pb.Request) -> pb.Reply:
-        return (await self._execute(request, request.WhichOneof("operation"), EMPTY, aligned_bytes))[0]
+    async def _create(self, request: pb.Request) -> pb.Reply:
+        return (await self._execute(request, operation_of(request), EMPTY, aligned_bytes))[0]
 
     async def _execute(
-        self, request: pb.Request, name: str | None, payload: Payload, allocate: Allocate
+        self, request: pb.Request, operation: Operation, payload: Payload, allocate: Allocate
     ) -> tuple[pb.Reply, Payload]:
-        deadline = time.monotonic() + min(request.wait_ms, _MAX_WAIT_MS) / 1000
+        deadline = time.monotonic() + _patience(request)
+
+        def handle() -> tuple[pb.Reply, Payload]:
+            return dispatch.handle(self.core, request, payload, time.monotonic(), allocate)
+
+        def is_slow() -> bool:
+            return operation.slow or self._size(request, payload) > _INLINE_BYTES
+
         while True:
             if answer := self._peek(request, payload, allocate):
                 return answer
-            if self._lock.locked() or self._is_slow(request, name, payload):
-                reply, result = await self._alone(
-                    lambda: self.core.handle(request, payload, time.monotonic(), allocate),
-                    slow=lambda: self._is_slow(request, name, payload),
-                    admits_pulls=self._on_cpu and name in _BESIDE_PULLS and not request.HasField("commit"),
-                )
+            if self._lock.locked() or is_slow():
+                admits_pulls = self._on_cpu and operation.beside_pulls and not request.HasField("commit")
+                reply, result = await self._alone(handle, is_slow, admits_pulls=admits_pulls)
             else:
-                reply, result = self._inline(
-                    lambda: self.core.handle(request, payload, time.monotonic(), allocate, defer=True)
-                )
-            if name == "part" and not reply.HasField("failure"):
-                self.stats.arrived(request.part, reply.round, time.monotonic())
-            self._after(reply)
+                reply, result = self._inline(handle)
+            self._after(request, reply)
             left = deadline - time.monotonic()
             if left <= 0:
                 return reply, result
@@ -90,7 +97,7 @@ class Runner:
                 if reply.failure.code != pb.Failure.BUSY:
                     return reply, result
                 await asyncio.sleep(_BUSY_POLL_SECONDS)
-            elif name in ("part", "poll") and _is_open(getattr(request, str(name)), reply.round):
+            elif operation.waits_for_round and _is_open(getattr(request, operation.name), reply.round):
                 await self._round_ends(left)
             else:
                 return reply, result
@@ -99,23 +106,20 @@ class Runner:
         self, request: pb.Request, payload: Payload, allocate: Allocate
     ) -> tuple[pb.Reply, Payload] | None:
         if self._admits_pulls and self._size(request, payload) <= _INLINE_BYTES:
-            return self.core.peek(request, payload, allocate)
+            return dispatch.peek(self.core, request, payload, allocate)
         return None
 
     def catch_up(self) -> None:
-        """Apply the write that was last answered. Every operation does so first, so this only saves it the wait."""
-        if self.core.unapplied and not self._lock.locked():
+        """Apply the write that was last answered. The next operation would, so this only saves it the wait."""
+        if self.core.newest_logged and not self._lock.locked():
             with contextlib.suppress(ShardBroken):  # The shard is stopping, and answers nothing more.
-                self._inline(lambda: None)
-
-    def _is_slow(self, request: pb.Request, name: str | None, payload: Payload) -> bool:
-        return name in _SLOW_OPERATIONS or self._size(request, payload) > _INLINE_BYTES
+                self._inline(self.core.catch_up)
 
     def _size(self, request: pb.Request, payload: Payload) -> int:
         """Roughly the bytes that an operation moves."""
         size = len(payload)
         if request.HasField("commit"):
-            size += sum(len(held.payload) for held in list(self.core.rounds.held.values()))
+            size += sum(len(accepted.payload) for accepted in list(self.core.rounds.parts.values()))
         if (
             size > 4096
             and (pulled := request.pull.rows)
@@ -127,13 +131,16 @@ class Runner:
     async def _alone(
         self, work: Callable[[], T], slow: Callable[[], bool] = lambda: False, *, admits_pulls: bool = False
     ) -> T:
+        """Wait until the thread is idle, and then do `work`: in the thread if it is `slow`, else on the loop."""
         await self._lock.acquire()
         running = None
         try:
-            if not self._inline(slow):
+            # Pulls that run beside the thread must see every write that has been answered.
+            self._inline(self.core.catch_up)
+            if not slow():
                 return self._inline(work)
             self._admits_pulls = admits_pulls
-            running = asyncio.get_running_loop().run_in_executor(self._worker, self._guarded, work)
+            running = asyncio.get_running_loop().run_in_executor(self._worker, self._in_thread, work)
         finally:
             if running is None:
                 self._release()
@@ -142,14 +149,17 @@ class Runner:
         return await asyncio.shield(running)
 
     def _inline(self, work: Callable[[], T]) -> T:
-        """Apply any accepted write and then do `work`, on the loop itself, while no thread has the core."""
+        """Do `work` on the loop itself, while the thread is idle."""
         try:
-            if self.core.unapplied:
-                self._guarded(self.core.catch_up)
             return self._guarded(work)
         finally:
             if self.failure:
                 self.stopping.set()
+
+    def _in_thread(self, work: Callable[[], T]) -> T:
+        result = self._guarded(work)
+        self._guarded(self.core.catch_up)  # A large write would hold up the loop if it were left for later.
+        return result
 
     def _guarded(self, work: Callable[[], T]) -> T:
         if self.failure:
@@ -166,8 +176,11 @@ class Runner:
             self.stopping.set()
         self._lock.release()
 
-    def _after(self, reply: pb.Reply) -> None:
+    def _after(self, request: pb.Request, reply: pb.Reply) -> None:
+        """Note a part's arrival, wake the ranks that wait for this round, and see if a snapshot is due."""
         state = reply.round
+        if request.HasField("part") and not reply.HasField("failure"):
+            self.stats.arrived(request.part, state, time.monotonic())
         if self._waiters and (state.HasField("ready") or (state.run, state.number) != self._round):
             for waiter in self._waiters:
                 _wake(waiter)
@@ -191,7 +204,7 @@ class Runner:
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._snapshot_wanted.wait(), _TICK_SECONDS)
-            await self._alone(lambda: self.core.tick(time.monotonic()))
+            await self._alone(lambda: dispatch.forget_idle_writers(self.core, time.monotonic()))
             if self._storage and self._snapshot_wanted.is_set():
                 written = self._storage.log.written
                 try:
@@ -207,8 +220,8 @@ class Runner:
         await asyncio.to_thread(storage.log.flush)
         writer = await self._alone(storage.begin_snapshot, slow=lambda: True)
         try:
-            while part := await self._alone(writer.view.take):
-                await asyncio.to_thread(writer.write, *part)
+            while piece := await self._alone(writer.view.take):
+                await asyncio.to_thread(writer.write, *piece)
             if not writer.view.abandoned:
                 await asyncio.to_thread(storage.finish_snapshot, writer)
         except OSError:
@@ -221,6 +234,10 @@ class Runner:
     async def close(self) -> None:
         await self._lock.acquire()
         self._worker.shutdown()
+
+
+def _patience(request: pb.Request) -> float:
+    return min(request.wait_ms, _MAX_WAIT_MS) / 1000
 
 
 def _is_open(identity: pb.Part | pb.Poll, state: pb.Round) -> bool:

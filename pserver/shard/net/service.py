@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import grpc
 import numpy as np
 
+from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import AccessDenied, OutOfSpace, to_failure
+from pserver_proto.errors import REFUSALS, AccessDenied, to_failure
 from pserver_proto.limits import MAX_MESSAGE_BYTES, size_text
 from pserver_proto.wire.framing import Assembler, frames
 from pserver_proto.wire.grpc_options import SERVICE
@@ -24,7 +25,6 @@ logger = logging.getLogger("pserver.shard")
 
 _MAX_CALL_PAYLOAD = MAX_MESSAGE_BYTES - (4 << 20)
 _MAX_LOOKUP_PAYLOAD = 1 << 20
-_BAD_FRAMES = (ValueError, OutOfSpace, MemoryError)
 _STATUS = {
     pb.Failure.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
     pb.Failure.TABLE_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
@@ -32,8 +32,12 @@ _STATUS = {
 
 
 class Service:
+    """The three methods of `shard.proto`. It turns messages into operations for the runner, and back."""
+
     def __init__(self, access: Access, connections: Connections) -> None:
-        self._access, self._connections, self._stats = access, connections, connections.stats
+        self._access = access
+        self._connections = connections
+        self._stats = connections.stats
         self.runner: Runner | None = None
         """Set once the shard has compiled its kernels and recovered its data."""
 
@@ -59,7 +63,7 @@ class Service:
             await _try_later(context, "the shard is starting or recovering")
         try:
             if role != Role.WRITE:
-                self._access.check_read(request)
+                self._access.check_read(request, for_readers=runner.is_for_readers(request))
             reply, result = await runner.execute(request, payload, allocate)
             if role != Role.WRITE:
                 self._access.sign(reply.round)
@@ -71,7 +75,8 @@ class Service:
             if runner.failure:
                 await _try_later(context, str(error))
             logger.exception("an operation failed")
-            reply, result = pb.Reply(failure=pb.Failure(message=f"internal error: {error!r}")), EMPTY
+            reply = pb.Reply(failure=pb.Failure(message=f"internal error: {error!r}"))
+            result = EMPTY
         name = request.WhichOneof("operation")
         self._stats.answered(name, reply, time.perf_counter() - started, len(payload), len(result))
         return reply, result
@@ -82,10 +87,8 @@ class Service:
         return reply.SerializeToString()
 
     async def _exchange(self, _: Any, context: Any) -> None:
-        role, assembler = (
-            self._access.role(context.invocation_metadata()),
-            Assembler(pb.Request, self._connections.admit),
-        )
+        role = self._access.role(context.invocation_metadata())
+        assembler = Assembler(pb.Request, self._connections.admit)
         with self._connections.open() as connection:
             try:
                 while await self._serve_one(context, role, assembler, connection):
@@ -93,7 +96,7 @@ class Service:
             except Overloaded as error:
                 self._stats.refusals["overloaded"] += 1
                 await _try_later(context, str(error))
-            except _BAD_FRAMES as error:
+            except REFUSALS as error:
                 # Where the next operation starts is unknown, so the stream ends with this answer.
                 await context.write(self._refusal(error))
 
@@ -117,7 +120,8 @@ class Service:
         reply, result = await self._answer(request, payload, role, context, allocate)
         reply.in_lane = connection.is_shared(result)
         if not connection.greeted:
-            reply.limit, connection.greeted = self._connections.limit, True
+            reply.limit = self._connections.limit
+            connection.greeted = True
         if request.want_lane:
             connection.offer_shared_memory(reply)
         try:
@@ -136,10 +140,10 @@ class Service:
         try:
             operation = Assembler(pb.Request, _within(_MAX_CALL_PAYLOAD, "Call")).feed(data)
             if operation is None or operation[0].in_lane:
-                raise ValueError(
+                raise BadValue(
                     "the payload is not all in the message; only Exchange takes chunks and shared memory"
                 )
-        except _BAD_FRAMES as error:
+        except REFUSALS as error:
             return self._refusal(error)
         role = self._access.role(context.invocation_metadata())
         reply, payload = await self._answer(*operation, role, context, _within(_MAX_CALL_PAYLOAD, "Call"))
@@ -162,7 +166,7 @@ class Service:
 def _within(limit: int, method: str) -> Allocate:
     def allocate(size: int) -> Payload:
         if size > limit:
-            raise ValueError(
+            raise BadValue(
                 f"a payload of {size_text(size)} is over {method}'s limit, {size_text(limit)}; use Exchange"
             )
         return np.empty(size, np.uint8)

@@ -9,6 +9,8 @@ LATENCY_BOUNDS = tuple(base * 10.0**power for power in range(-4, 1) for base in 
 
 
 class Timings:
+    """The latencies and payload bytes of one kind of operation."""
+
     def __init__(self) -> None:
         self.counts = [0] * (len(LATENCY_BOUNDS) + 1)
         self.seconds = 0.0
@@ -16,6 +18,8 @@ class Timings:
 
 
 class Stats:
+    """A shard's counters, which `metrics.py` serves."""
+
     def __init__(self) -> None:
         self.operations: defaultdict[str, Timings] = defaultdict(Timings)
         self.refusals: Counter[str] = Counter()
@@ -23,7 +27,8 @@ class Stats:
         """For each rank, how long after a round's first part its own came, summed over rounds."""
         self.streams = 0
         self.pending_bytes = 0
-        self._round, self._opened = (0, -1), 0.0
+        self._round = (0, -1)
+        self._opened = 0.0
         self._arrived: set[int] = set()
 
     def answered(self, name: str | None, reply: pb.Reply, seconds: float, received: int, sent: int) -> None:
@@ -41,7 +46,9 @@ class Stats:
     def arrived(self, part: pb.Part, state: pb.Round, now: float) -> None:
         key = part.run, part.round
         if key > self._round:
-            self._round, self._opened, self._arrived = key, now, set()
+            self._round = key
+            self._opened = now
+            self._arrived = set()
         if key == self._round and part.rank not in self._arrived:
             self._arrived.add(part.rank)
             self.waited[part.rank] += now - self._opened

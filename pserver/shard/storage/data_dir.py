@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import REFUSALS
 from pserver_proto.formats import atomic_files
 
-from ..core.shard import ShardCore, new_lineage
-from ..core.state import REFUSALS, ShardBroken
+from ..core.dispatch import replay
+from ..core.shard import ShardBroken, ShardCore, new_lineage
 from ..tables.catalog import Catalog
 from . import log_format
 from .log import Log
@@ -28,12 +29,14 @@ _LOCK_SECONDS = 2.0
 
 
 class DataDir:
-    """Opening it recovers `core`. Nothing in the folder changes until all of it has been read."""
+    """A shard's locked data directory. Opening it recovers `core`, and changes no file until all are read."""
 
     def __init__(
         self, folder: Path, catalog: Catalog, *, fsync: bool = False, log_limit: int | None = None
     ) -> None:
-        self._folder, self._catalog, self._log_limit = folder, catalog, log_limit
+        self._folder = folder
+        self._catalog = catalog
+        self._log_limit = log_limit
         self._older_logs = 0
         """The bytes of the closed segments that a recovery would replay."""
         self._next_look = 0
@@ -83,11 +86,12 @@ class DataDir:
         return sum(map(len, pieces))
 
     def _recover(self, start: int) -> tuple[ShardCore, int]:
-        core, previous, catalog = None, None, self._catalog
+        catalog = self._catalog
+        core, previous = None, None
         for number in range(start, self._segment + 1):
             reader = RecordReader(self._path("log", number), may_be_torn=number == self._segment)
-            changes = iter(reader)
-            message, size = next(changes, (None, None))
+            records = iter(reader)
+            message, size = next(records, (None, None))
             if message is None or size is None:
                 raise reader.damaged("its first record is missing")
             identity = pb.ShardInfo.FromString(message)
@@ -104,10 +108,10 @@ class DataDir:
                 if identity.lineage != core.lineage or previous.end != size.view("<u8")[0]:
                     raise previous.damaged(f"it does not end where {reader.path.name} goes on")
                 self._older_logs += previous.end
-            for message, payload in changes:
+            for message, payload in records:
                 try:
-                    core.replay(pb.Request.FromString(message), payload, time.monotonic())
-                except REFUSALS as error:
+                    replay(core, pb.Request.FromString(message), payload, time.monotonic())
+                except (*REFUSALS, ShardBroken) as error:
                     raise StorageError(
                         f"{str(reader.path)!r} cannot be replayed at byte {reader.end}: {error}"
                     ) from None
@@ -138,7 +142,7 @@ class DataDir:
         return False
 
     def begin_snapshot(self) -> SnapshotWriter:
-        """Start a new segment, and an image of the state at its start. Must not run beside the core."""
+        """Start a new segment, and a frozen view of the state at its start. Must not run beside the core."""
         number = self._segment + 1
         path, size = self._path("log", number), self.log.size
         self.log.sync()  # A refused write may have been cut off since the last sync.
@@ -147,7 +151,8 @@ class DataDir:
         except OSError:
             self._take_back(path)
             raise
-        self._segment, self._older_logs = number, self._older_logs + size
+        self._segment = number
+        self._older_logs += size
         return SnapshotWriter(self._path("snapshot", number), self.core.freeze())
 
     def _take_back(self, segment: Path) -> None:
@@ -162,7 +167,7 @@ class DataDir:
             ) from error
 
     def finish_snapshot(self, writer: SnapshotWriter) -> None:
-        """Publish a snapshot whose parts are all written. The files that it replaces go last."""
+        """Publish a snapshot whose row files are all written. The files that it replaces go last."""
         writer.finish()
         self._older_logs = self._next_look = 0
         self._remove_before(self._segment)

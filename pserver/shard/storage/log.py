@@ -9,7 +9,7 @@ from pserver_proto.errors import OutOfSpace
 from pserver_proto.formats import atomic_files
 from pserver_proto.wire.payload import Payload
 
-from ..core.state import ShardBroken
+from ..core.shard import ShardBroken
 from . import log_format
 
 RESERVE_BYTES = 1 << 20
@@ -18,17 +18,19 @@ _ROOM_CHECK_BYTES = 1 << 20
 
 
 class Log:
-    """Appends changes. A file of reserved space lets rounds be refused and finished even on a full disk."""
+    """The journal on disk. A file of reserved space lets rounds be refused and finished even on a full disk."""
 
     def __init__(self, reserve: Path, *, fsync: bool) -> None:
         self._fsync = fsync
         self._reserve = os.open(reserve, os.O_RDWR | os.O_CREAT, 0o666)
         self._reserved = os.fstat(self._reserve).st_size
         self._descriptor = -1
-        self._room, self._checked_at = 0, 0
+        self._room = 0
+        self._checked_at = 0
         self.size = 0
-        """Of the open segment."""
+        """The bytes in the open segment."""
         self.written = 0
+        """The bytes that this process has appended, to all segments."""
 
     def open(self, path: Path, end: int) -> None:
         """Go on in `path`, dropping whatever follows `end`."""
@@ -36,7 +38,9 @@ class Log:
         os.ftruncate(descriptor, end)
         if self._descriptor >= 0:
             os.close(self._descriptor)
-        self._descriptor, self.size, self._room = descriptor, end, 0
+        self._descriptor = descriptor
+        self.size = end
+        self._room = 0
         # A killed process may have left a record unsynced, and a repeat of it is acknowledged without a write.
         self.sync()
 
@@ -67,8 +71,8 @@ class Log:
             self._checked_at = self.written
         return self._room
 
-    def append(self, change: pb.Request, payload: Payload, *, essential: bool) -> None:
-        pieces = log_format.encode(change.SerializeToString(), payload)
+    def append(self, record: pb.Request, payload: Payload, *, essential: bool) -> None:
+        pieces = log_format.encode(record.SerializeToString(), payload)
         while True:
             try:
                 if not essential and self._reserved < RESERVE_BYTES:
@@ -82,10 +86,11 @@ class Log:
                 self._cut_back()
                 self._reserved = os.fstat(self._reserve).st_size
                 # Reads wait for commits, so however many steps are refused, half is left for those.
-                if not (essential and self._release(0 if change.HasField("commit") else RESERVE_BYTES // 2)):
+                if not (essential and self._release(0 if record.HasField("commit") else RESERVE_BYTES // 2)):
                     raise OutOfSpace(f"its log cannot be written: {error.strerror}") from None
         self.sync()
-        self.written, self.size = self.written + end - self.size, end
+        self.written += end - self.size
+        self.size = end
 
     def _release(self, floor: int) -> bool:
         """Give back some of the reserve, if it is larger than `floor`."""

@@ -35,19 +35,18 @@ def _digest(message: bytes, payload: Payload) -> int:
 
 def encode(message: bytes, payload: Payload = EMPTY) -> list[Buffer]:
     sizes = _SIZES.pack(len(message), len(payload))
-    head, tail = (
-        _HEAD.pack(sizes, zlib.crc32(sizes)) + message,
-        _TAIL.pack(_digest(message, payload), _END_MARK),
-    )
+    head = _HEAD.pack(sizes, zlib.crc32(sizes)) + message
+    tail = _TAIL.pack(_digest(message, payload), _END_MARK)
     pieces: list[Buffer] = [head, payload.data, tail]
     return [b"".join(pieces)] if len(payload) < _JOIN_BYTES else pieces
 
 
 class RecordReader:
-    """Reads a file's records. `end` is then the offset after the last whole one."""
+    """A reader of one file's records. `end` is the offset after the last whole one that it has read."""
 
     def __init__(self, path: Path, *, may_be_torn: bool = False) -> None:
-        self.path, self.end = path, 0
+        self.path = path
+        self.end = 0
         self._may_be_torn = may_be_torn
 
     def damaged(self, problem: str) -> StorageError:
@@ -85,10 +84,8 @@ class RecordReader:
                 message_size, payload_size = _SIZES.unpack(sizes)
                 stop += message_size + payload_size + _TAIL.size
                 if stop <= size:
-                    message, payload = (
-                        file.read(message_size),
-                        aligned_bytes(payload_size) if payload_size else EMPTY,
-                    )
+                    message = file.read(message_size)
+                    payload = aligned_bytes(payload_size) if payload_size else EMPTY
                     file.readinto(payload.data)  # type: ignore[attr-defined]
                     if file.read(_TAIL.size) == _TAIL.pack(_digest(message, payload), _END_MARK):
                         return message, payload

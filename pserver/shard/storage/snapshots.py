@@ -1,4 +1,4 @@
-"""Writes an image to a snapshot folder, and reads one back."""
+"""Writes a frozen view to a snapshot folder, and reads one back."""
 
 import functools
 import os
@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import REFUSALS
 from pserver_proto.formats import atomic_files
 from pserver_proto.formats.row_files import read_ahead, read_row_file, write_row_file
 from pserver_proto.wire.payload import Records
 
 from ..core.frozen_view import FrozenView
 from ..core.shard import ShardCore
-from ..core.state import REFUSALS
 from ..tables.catalog import Catalog
 from ..tables.table import Table
 from . import log_format
@@ -23,7 +23,7 @@ _STATE = "state"
 
 
 class SnapshotWriter:
-    """Uses only what an image has handed over, so it can work while the shard does."""
+    """One snapshot on its way to the disk. It uses only what its view hands over, so the shard can go on."""
 
     def __init__(self, path: Path, view: FrozenView) -> None:
         self.path, self.view = path, view
@@ -45,8 +45,8 @@ class SnapshotWriter:
     def finish(self) -> None:
         self._temporary.mkdir(exist_ok=True)
         pieces = [log_format.PREAMBLE, *log_format.encode(self.view.state.SerializeToString())]
-        for held in self.view.held:
-            pieces += log_format.encode(pb.Request(part=held.part).SerializeToString(), held.payload)
+        for accepted in self.view.parts:
+            pieces += log_format.encode(pb.Request(part=accepted.part).SerializeToString(), accepted.payload)
         atomic_files.write_synced(self._temporary / _STATE, pieces)
         atomic_files.sync_folder(self._temporary)
         atomic_files.publish(self._temporary, self.path)
@@ -56,13 +56,14 @@ class SnapshotWriter:
 
 
 def _read_rows(path: Path, catalog: Catalog, file: pb.Snapshot.File) -> tuple[Table, Records]:
-    """A part's table, and what is still to be restored. Dense rows in host memory can go in from any thread."""
-    table, part = catalog.get(file.table), read_row_file(path / os.path.basename(file.name), file.checksum)
-    table.check_restorable(part)
+    """A row file's table, and what is still to be restored. Dense rows in host memory can go in from any thread."""
+    table = catalog.get(file.table)
+    records = read_row_file(path / os.path.basename(file.name), file.checksum)
+    table.check_restorable(records)
     if table.spec.is_dense and catalog.backend.name == "cpu":
-        table.restore(part)
+        table.restore(records)
         return table, {}
-    return table, part
+    return table, records
 
 
 def read_snapshot(path: Path, core: ShardCore, now: float) -> None:
@@ -75,11 +76,11 @@ def read_snapshot(path: Path, core: ShardCore, now: float) -> None:
         raise StorageError(f"{str(path)!r} is a snapshot of another shard than the log beside it")
     try:
         core.thaw(state, now)
-        for table, part in read_ahead(functools.partial(_read_rows, path, core.catalog), state.files):
-            if part:
-                table.restore(part)
+        for table, records in read_ahead(functools.partial(_read_rows, path, core.catalog), state.files):
+            if records:
+                table.restore(records)
         core.catalog.recount(core.catalog)
         for message, payload in found[1:]:
-            core.rehold(pb.Request.FromString(message).part, payload)
+            core.thaw_part(pb.Request.FromString(message).part, payload)
     except REFUSALS as error:
         raise StorageError(f"the snapshot {str(path)!r} cannot be read: {error}") from None

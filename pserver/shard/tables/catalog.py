@@ -1,5 +1,6 @@
 """A shard's tables, and the memory that they may take."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from pserver_kernels.arrays import Indices
 from pserver_kernels.backend import Backend
 from pserver_kernels.cpu.ids import distinct
+from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import OutOfSpace, TableConflict, TableNotFound
 from pserver_proto.limits import MAX_TABLES, size_text
@@ -20,6 +22,8 @@ _SPARE_BYTES = 64 << 20
 
 
 class Catalog:
+    """The tables of one shard by name, with the count of their memory that decides what still fits."""
+
     def __init__(
         self,
         shard: int,
@@ -28,7 +32,9 @@ class Catalog:
         limit: int = UNLIMITED,
         available: Callable[[], int] = lambda: UNLIMITED,
     ) -> None:
-        self.shard, self.shards, self.backend, self.limit = shard, shards, backend, limit
+        self.shard, self.shards = shard, shards
+        self.backend = backend
+        self.limit = limit
         self._available = available
         self._tables: dict[str, Table] = {}
         self._sizes: dict[str, int] = {}
@@ -36,13 +42,20 @@ class Catalog:
         self.growing = 0
         """How many of the tables take more memory as they are written."""
         self.generation = 0
-        """Above that of every table that has gone, so that a late request is not taken for a new one."""
+        """Rises whenever a table goes, so that a late copy of a create or a drop is not taken for a new one."""
 
     def __iter__(self) -> Iterator[Table]:
         return iter(list(self._tables.values()))
 
     def find(self, name: str) -> Table | None:
         return self._tables.get(name)
+
+    def find_matching(self, spec: TableSpec) -> Table | None:
+        """The table of this spec's name, if there is one. One with another spec is a conflict."""
+        table = self.find(spec.name)
+        if table and (difference := table.spec.differences(spec, self.shards)):
+            raise TableConflict(f"{spec} exists with another spec: {difference}")
+        return table
 
     def get(self, name: str) -> Table:
         if name not in self._tables:
@@ -51,7 +64,8 @@ class Catalog:
 
     def put(self, table: Table) -> None:
         self.drop(table.spec.name)
-        self._tables[table.spec.name], table.generation = table, self.generation
+        self._tables[table.spec.name] = table
+        table.generation = self.generation
         self.growing += not table.spec.is_dense
         self.recount([table])
 
@@ -60,6 +74,16 @@ class Catalog:
             self.growing -= not self._tables.pop(name).spec.is_dense
             self.nbytes -= self._sizes.pop(name)
             self.generation += 1
+
+    @contextlib.contextmanager
+    def unlimited(self) -> Iterator[None]:
+        """Lift the limit for a recovery, which must take back whatever was accepted under any earlier limit."""
+        limit = self.limit
+        self.limit = UNLIMITED
+        try:
+            yield
+        finally:
+            self.limit = limit
 
     def thaw(self, info: pb.ShardInfo) -> None:
         """Take a snapshot's tables, whose rows are still to be restored."""
@@ -76,10 +100,10 @@ class Catalog:
             self._sizes[table.spec.name] = size
 
     def check_fit(self, tables: Sequence[pb.TableInfo]) -> None:
-        """Refuse tables, of so many rows on this shard, that cannot take the place of those with their names."""
+        """Refuse tables that will not fit, given that each replaces any present table of its name."""
         names = {info.spec.name for info in tables}
         if len(names | self._tables.keys()) > MAX_TABLES:
-            raise ValueError(f"a shard holds at most {MAX_TABLES} tables")
+            raise BadValue(f"a shard holds at most {MAX_TABLES} tables")
         freed = sum(self._sizes.get(name, 0) for name in names)
         room = min(self.limit - self.nbytes, self._available() - _SPARE_BYTES) + freed
         for info in tables:
@@ -108,31 +132,28 @@ class Catalog:
                 table.fill(check_memory, blank=blank)
         except MemoryError as error:
             raise OutOfSpace(f"{spec} does not fit in this shard's memory: {error}") from None
-        table.steps, table.written, table.load = info.steps, info.written, info.load
+        table.steps = info.steps
+        table.written = info.written
+        table.load = info.load
         return table
 
     def to_load(self, info: pb.TableInfo) -> Table:
         """The table that a load will clear and fill: the present one if it suits, as two may not fit."""
-        spec, table = TableSpec.from_message(info.spec), self.find(info.spec.name)
-        if table is None:
-            return self.build(info, blank=True)
-        if difference := table.spec.differences(spec, self.shards):
-            raise TableConflict(f"{spec} exists with another spec: {difference}")
-        return table
+        return self.find_matching(TableSpec.from_message(info.spec)) or self.build(info, blank=True)
 
     def make_room(self, writes: Mapping[Table, Sequence[Indices]], *, counting: bool) -> None:
         """Make sure that writing these ids cannot run out of memory, or raise OutOfSpace."""
         room = max(self.limit - self.nbytes, 0)
-        growing = {table: parts for table, parts in writes.items() if not table.spec.is_dense}
+        growing = {table: batches for table, batches in writes.items() if not table.spec.is_dense}
         try:
             # Usually there is room even if every id is new, and nothing need be looked up.
-            counts = {table: sum(map(len, parts)) for table, parts in growing.items()}
+            counts = {table: sum(map(len, batches)) for table, batches in growing.items()}
             if sum(table.reserve(count, count, room) for table, count in counts.items()) <= room:
                 return
         except MemoryError:
             pass
-        for table, parts in growing.items():
-            rows, waits = table.newcomers(distinct(np.concatenate(parts)).ids, counting=counting)
+        for table, batches in growing.items():
+            rows, waits = table.newcomers(distinct(np.concatenate(batches)).ids, counting=counting)
             if table.reserve(rows, waits, room) > room:
                 table.sweep(UNLIMITED)
             room -= table.reserve(rows, waits, room)

@@ -25,7 +25,7 @@ class Watcher(Protocol):
 
 
 class DenseSlotMap:
-    """Every id of the shard's section has a slot, for ever."""
+    """The slot map of a table that stores every row: an id's slot is its offset in the shard's section."""
 
     nbytes = 0
 
@@ -54,7 +54,7 @@ class DenseSlotMap:
 
 
 class IndexedSlotMap:
-    """Ids come, and with a lifetime they go.
+    """The slot map of a table that stores only the ids that have been written, and may forget them again.
 
     An id is gone as soon as it has been untouched for `lifetime` steps: every lookup compares its age. Its slot
     is reclaimed later, by `sweep`, so results never depend on when that runs.
@@ -134,12 +134,13 @@ class IndexedSlotMap:
         size = min(size, self.end) if self._lifetime is not None else 0
         while size:
             slots = np.arange(self._cursor, min(self._cursor + min(size, _SWEEP_SLOTS), self.end))
-            size, self._cursor = size - len(slots), (self._cursor + len(slots)) % self.end
+            size -= len(slots)
+            self._cursor = (self._cursor + len(slots)) % self.end
             dead = slots[~self._live(slots, steps)]
             self.remove(dead[self._index.get(dead, _TOUCHED) != _FREE])
 
     def describe(self, slots: Indices, steps: int) -> tuple[Indices, Records]:
-        """Those of `slots` that are live, and what the directory knows of them."""
+        """Those of `slots` that are live, and what the map knows of them."""
         if self._aged:
             slots = slots[self._live(slots, steps)]
         records = {"ids": self._index.get(slots, _ID)}

@@ -10,6 +10,7 @@ from pserver_kernels.backend import Backend, Contribution, Staged
 from pserver_kernels.cpu.ids import SHARD_SHIFT, distinct, has_repeats
 from pserver_kernels.cpu.index import MAX_SLOTS
 from pserver_kernels.cpu.threads import FairLock
+from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import TableConflict
 from pserver_proto.formats.row_files import ROW_FILE_BYTES, check_records
@@ -25,23 +26,34 @@ _SWEPT_PER_ID = 4
 
 
 class Gradient(NamedTuple):
-    """Checked and merged."""
+    """One rank's gradient for one table, validated, with each id once."""
 
     ids: Indices
     staged: Staged
 
 
 class Table:
-    """Ids passed to any method but `check_ids` and `restore` have passed `check_ids`."""
+    """The rows of one table that this shard holds: a map from ids to slots, and a store of slots.
+
+    Its methods trust their ids, so the caller passes them through `check_ids` first.
+    """
 
     def __init__(self, spec: TableSpec, shard: int, shards: int, backend: Backend) -> None:
         self.spec, self.form = spec, spec.row_format
-        self._subject, self._spec_hash = f"{spec}: ids", spec.spec_hash(shards)
-        self.steps, self.written, self.load, self.generation = 0, False, 0, 0
-        self._shard, self._placement = shard, Placement(spec, shards)
+        self._subject = f"{spec}: ids"
+        self._spec_hash = spec.spec_hash(shards)
+        self.steps = 0
+        """How many steps have named the table."""
+        self.written = False
+        self.load = 0
+        """The number of the load that is filling the table, or 0."""
+        self.generation = 0
+        self._shard = shard
+        self._placement = Placement(spec, shards)
         self._lock = FairLock()
-        """A pull may run beside one write. This keeps it from the slot maps, a piece of the write at a time."""
+        """Guards the slot maps, since a pull may run beside one write. The write takes it for one piece at a time."""
         self.rows, self.waiting = self._new_slot_maps()
+        """`waiting` counts the steps of ids that have not been admitted yet."""
         self.store = backend.store(self.form, self.rows.end if spec.is_dense else None)
         self.rows_per_piece = max(1, ROW_FILE_BYTES // (self.form.row_bytes + 16))
 
@@ -55,7 +67,9 @@ class Table:
     def clear(self, steps: int, load: int) -> None:
         """Forget every id, for a load that will write all the rows again. The store's memory is reused."""
         self.rows, self.waiting = self._new_slot_maps()
-        self.steps, self.written, self.load = steps, True, load
+        self.steps = steps
+        self.written = True
+        self.load = load
 
     def fill(self, check_memory: Callable[[], None], *, blank: bool = False) -> None:
         """Write a dense table's first values, or zeros where a load will follow."""
@@ -103,7 +117,7 @@ class Table:
                 check_range(ids, placement.height, subject)
             owners = placement.route(ids).slots >> SHARD_SHIFT
             first = int((owners != self._shard).argmax())
-            raise ValueError(
+            raise BadValue(
                 f"{subject}[{first}] is {ids[first]}, which shard {owners[first]} holds, not {self._shard}"
             )
 
@@ -114,11 +128,14 @@ class Table:
     def step(self, gradients: Sequence[Gradient], lr: float, scale: float) -> None:
         """One update with the sum of `gradients`, in their order."""
         if len(gradients) == 1:
-            ids, parts = gradients[0].ids, [Contribution(gradients[0].staged)]
+            ids = gradients[0].ids
+            contributions = [Contribution(gradients[0].staged)]
         else:
             ids, inverse, _ = distinct(np.concatenate([gradient.ids for gradient in gradients]))
             places = np.split(inverse, np.cumsum([len(gradient.ids) for gradient in gradients[:-1]]))
-            parts = [Contribution(g.staged, place) for g, place in zip(gradients, places, strict=True)]
+            contributions = [
+                Contribution(g.staged, place) for g, place in zip(gradients, places, strict=True)
+            ]
         if len(ids):
             pieces = []
             for start in range(0, len(ids), self.rows_per_piece):
@@ -126,8 +143,11 @@ class Table:
                     some = ids[start : start + self.rows_per_piece]
                     pieces.append(self._slots_for(some, self.steps + 1, admit=self.waiting is not None))
             slots = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-            self.store.update(slots, parts, coefficients(self.spec.optimizer, lr, self.steps + 1, scale))
-        self.steps, self.written = self.steps + 1, True
+            self.store.update(
+                slots, contributions, coefficients(self.spec.optimizer, lr, self.steps + 1, scale)
+            )
+        self.steps += 1
+        self.written = True
         self.sweep(_SWEPT_PER_ID * len(ids) + 64)
 
     def assign(self, ids: Indices, values: HostArray) -> None:
@@ -141,7 +161,10 @@ class Table:
     def _slots_for(
         self, ids: Indices, step: Indices | int, *, admit: bool = False, fill: bool = True
     ) -> Indices:
-        """Slots, marked as touched at `step`, for distinct ids. With `admit`, -1 for those that still wait."""
+        """Find or make a slot for each distinct id, and note `step` as its last use.
+
+        With `admit`, an id that must wait longer for admission gets -1.
+        """
         slots = self.rows.find(ids, self.steps)
         if isinstance(self.rows, IndexedSlotMap):
             new = np.flatnonzero(slots < 0)
@@ -199,7 +222,7 @@ class Table:
         return need
 
     def records(self, content: int, slots: Indices, steps: int) -> Records:
-        """What those of `slots` that were live after `steps` steps hold."""
+        """The contents of `slots`, leaving out those that had expired after `steps` steps."""
         if content == pb.Scan.WAITING:
             assert self.waiting
             return self.waiting.describe(slots, steps)[1]
@@ -226,10 +249,10 @@ class Table:
         check_records(self.spec, records)
         self.check_ids(records["ids"])
         if not self.spec.is_dense and has_repeats(records["ids"]):
-            raise ValueError(f"{self.spec}: the records repeat an id")
+            raise BadValue(f"{self.spec}: the records repeat an id")
         touched = records.get("touched")
         if touched is not None and len(touched) and not 0 <= touched.min() <= touched.max() <= self.steps:
-            raise ValueError(f"{self.spec}: the records were touched outside steps 0 to {self.steps}")
+            raise BadValue(f"{self.spec}: the records were touched outside steps 0 to {self.steps}")
 
     def restore(self, records: Records) -> None:
         """Take records that have passed `check_restorable`. Rows without optimizer state get a fresh one."""

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import pserver
+from pserver.shard.core.dispatch import handle
 from pserver_proto.wire.payload import EMPTY
+from pserver_trainer.connection import connection_of
 from tests.direct import connect, contents, make_tables, new_cores, open_storage, take_snapshot, train
 
 CHANGES = ("bind", "create_table", "drop_table", "begin_load", "end_load")
@@ -18,7 +20,7 @@ def recorded(cores, copies):
         if request.WhichOneof("operation") in CHANGES:
             copies.append((shard, request))
 
-    client._transport.before = record
+    connection_of(client).transport.before = record
     return client
 
 
@@ -26,7 +28,7 @@ def check_copies_change_nothing(cores, copies):
     assert copies
     for shard, request in copies:
         before = contents(cores[shard])
-        cores[shard].handle(request, EMPTY, 0.0)
+        handle(cores[shard], request, EMPTY, 0.0)
         assert contents(cores[shard]) == before, request
 
 
@@ -61,18 +63,16 @@ def test_late_creates_and_drops_change_nothing_even_after_a_restart(tmp_path, qu
 
 def test_a_create_that_was_given_up_cannot_arrive_after_a_drop():
     cores, copies = new_cores(2), []
-    client, handle = recorded(cores, copies), cores[1].handle
 
-    def unreachable(request, *rest):
-        if request.HasField("create_table") and not request.create_table.check_only:
-            raise pserver.ShardUnavailable("no answer")
-        return handle(request, *rest)
+    def unreachable(shard, request):
+        if request.HasField("create_table"):
+            copies.append((shard, request))
+            if shard == 1 and not request.create_table.check_only:
+                raise pserver.ShardUnavailable("no answer")
 
-    cores[1].handle = unreachable
     with pytest.raises(pserver.ShardUnavailable):
-        client.table("t", height=2, dim=1)
-    cores[1].handle = handle
-    client.drop_table("t")
+        connect(cores, before=unreachable).table("t", height=2, dim=1)
+    recorded(cores, copies).drop_table("t")
     check_copies_change_nothing(cores, copies)
 
 
@@ -89,7 +89,7 @@ def test_a_create_that_meets_a_drop_still_reaches_every_shard(dropped, position)
                 other.drop_table(dropped)
             creates.append(request)
 
-    client._transport.before = drop_meanwhile
+    connection_of(client).transport.before = drop_meanwhile
     table = client.table("t", height=2, dim=1)
     assert len(creates) > 4 and np.array_equal(table.pull([0, 1]), [[0], [0]])
 
@@ -107,7 +107,7 @@ def test_a_drop_that_meets_a_drop_and_a_create_leaves_no_part_of_a_table():
             asked.append("drop")
             other.table("t", height=2, dim=1)
 
-    client._transport.before = remake_meanwhile
+    connection_of(client).transport.before = remake_meanwhile
     client.drop_table("t")
     assert asked == ["describe", "drop"] and [core.catalog.find("t") for core in cores] == [None, None]
 

@@ -13,6 +13,7 @@ import pserver
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.shard_pb2_grpc import ShardStub
 from pserver_proto.wire.grpc_options import CLIENT_OPTIONS
+from pserver_trainer.connection import connection_of
 from tests.support import column, plain_table, raw_rows, stub
 
 _writers = itertools.count(1)
@@ -21,7 +22,7 @@ _writers = itertools.count(1)
 @pytest.fixture
 def shard(client):
     """Shard 0, which holds ids 0 to 5 of table "t", with a registered writer."""
-    calls = stub(client._shards.addresses[0])
+    calls = stub(connection_of(client).shards.addresses[0])
     calls.table, calls.writer = plain_table(client), next(_writers)
     calls.Call(pb.Request(register=pb.Register(writer=calls.writer)))
     return calls
@@ -103,7 +104,7 @@ def test_damaged_requests_never_break_the_shard(shard, client):
             restore=pb.Restore(table="fuzz", records=pb.Records(columns=[{"name": "ids", "shape": [2]}]))
         ),
     ]
-    call = grpc.insecure_channel(client._shards.addresses[0], CLIENT_OPTIONS).unary_unary(
+    call = grpc.insecure_channel(connection_of(client).shards.addresses[0], CLIENT_OPTIONS).unary_unary(
         "/pserver.v1.Shard/Call"
     )
 
@@ -127,7 +128,9 @@ async def test_chunks_make_one_operation_and_half_of_one_does_nothing(shard, cli
     request = write(shard, *raw_rows([1, 2], [[1.0], [2.0]]))
     payload, request.payload_size = request.payload, len(request.payload)
     request.payload = payload[:5]
-    async with grpc.aio.insecure_channel(client._shards.addresses[0], CLIENT_OPTIONS) as channel:
+    async with grpc.aio.insecure_channel(
+        connection_of(client).shards.addresses[0], CLIENT_OPTIONS
+    ) as channel:
         exchange = ShardStub(channel).Exchange
         assert [reply async for reply in exchange(iter([request]))] == []
         assert not shard.table.to_dense().any()
@@ -137,7 +140,9 @@ async def test_chunks_make_one_operation_and_half_of_one_does_nothing(shard, cli
 
 
 async def test_a_stalled_client_blocks_nobody(shard, client):
-    async with grpc.aio.insecure_channel(client._shards.addresses[0], CLIENT_OPTIONS) as channel:
+    async with grpc.aio.insecure_channel(
+        connection_of(client).shards.addresses[0], CLIENT_OPTIONS
+    ) as channel:
         stalled = [ShardStub(channel).Exchange() for _ in range(50)]
         for call in stalled:
             await call.write(pb.Request(payload=b"x", payload_size=1 << 30))
@@ -151,7 +156,7 @@ def test_an_operation_over_the_limit_is_refused_at_its_first_message(shard):
     assert (reply.failure.code, "over the limit" in reply.failure.message) == (pb.Failure.OUT_OF_SPACE, True)
 
 
-def test_a_lane_that_was_never_given_is_refused(shard):
+def test_shared_memory_that_was_never_given_is_refused(shard):
     (reply,) = shard.Exchange(iter([pb.Request(in_lane=True, payload_size=8)]))
     assert "this stream has none" in reply.failure.message
 
@@ -163,7 +168,7 @@ def test_lookup_fails_with_a_status(shard):
 
 
 def test_reflection_lists_the_service(client):
-    channel = grpc.insecure_channel(client._shards.addresses[0], CLIENT_OPTIONS)
+    channel = grpc.insecure_channel(connection_of(client).shards.addresses[0], CLIENT_OPTIONS)
     ask = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo
     (reply,) = ask(iter([reflection_pb2.ServerReflectionRequest(list_services="")]))
     assert {"pserver.v1.Shard", "grpc.health.v1.Health"} <= {
@@ -186,6 +191,6 @@ def test_replies_suit_grpcs_default_limit_unless_the_client_takes_more(client, l
     ids = np.zeros(1500, "<i8")
     pull = pb.Pull(rows=[pb.Rows(table="t", count=len(ids))])
     request = pb.Request(pull=pull, payload=ids.tobytes(), large_messages=large_messages)
-    replies = list(stub(client._shards.addresses[0]).Exchange(iter([request])))
+    replies = list(stub(connection_of(client).shards.addresses[0]).Exchange(iter([request])))
     assert b"".join(reply.payload for reply in replies) == bytes(1500 * 4096)
     assert (max(reply.ByteSize() for reply in replies) > 4 << 20) == large_messages

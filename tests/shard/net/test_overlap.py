@@ -18,11 +18,10 @@ from tests.support import plain_table, raw_rows, stub, wait_until
 async def acknowledged_but_unapplied():
     runner = Runner(core_with(height=2, dim=1), None, Stats())
     rows, payload = raw_rows([1], np.ones((1, 1), "f4"))
-    write = pb.Request(write=pb.Write(writer=1, number=1, rows=[rows]))
-    for _ in range(2):
+    for number in (1, 2):
+        write = pb.Request(write=pb.Write(writer=1, number=number, rows=[rows]))
         reply, _ = await runner.execute(write, np.frombuffer(payload, np.uint8))
         assert not reply.HasField("failure")
-        write.write.number += 1
     assert runner.core.catalog.get("t").steps == 1
     return runner
 
@@ -77,7 +76,7 @@ async def test_the_room_in_an_answer_allows_for_the_write_that_it_answers():
     rows, payload = raw_rows(range(1900), np.ones((1900, 1024), "f4"))
     write = pb.Request(write=pb.Write(writer=1, number=1, rows=[rows]))
     reply, _ = await runner.execute(write, np.frombuffer(payload, np.uint8))
-    assert runner.core.unapplied
+    assert runner.core.newest_logged
     runner.catch_up()
     assert reply.room == pytest.approx(catalog.limit - catalog.nbytes, abs=50_000)
     await runner.close()

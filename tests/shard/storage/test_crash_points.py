@@ -36,7 +36,7 @@ def every_kind_of_change(storage, checkpoint):
         tables = make_tables(client)
         client.load(checkpoint)
         train(client, tables, [3])
-        assert storage.core.rounds.held
+        assert storage.core.rounds.parts
         take_snapshot(storage)
         train(client, tables, [4])
         client.drop_table("dense")

@@ -17,6 +17,7 @@ from pserver.shard.storage import data_dir, log_format
 from pserver.shard.storage.log_format import RecordReader, StorageError
 from pserver_proto.formats.row_files import read_row_file, write_row_file
 from pserver_trainer.checkpoint.manifest import read_manifest
+from pserver_trainer.connection import connection_of
 from tests.direct import (
     connect,
     contents,
@@ -70,7 +71,9 @@ def test_a_log_cut_at_any_byte_keeps_its_whole_records_and_goes_on(tmp_path, pad
     client = connect([storage.core])
     table = client.table("t", height=4, dim=1, optimizer=pserver.Adam())
     states = {storage.log.size: contents(storage.core)}
-    client._transport.before = lambda *_: states.update({storage.log.size: contents(storage.core)})
+    connection_of(client).transport.before = lambda *_: states.update(
+        {storage.log.size: contents(storage.core)}
+    )
     train(client, [table], range(3), count=2)
     client.close()
     states[storage.log.size] = contents(storage.core)

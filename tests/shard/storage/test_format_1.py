@@ -56,7 +56,7 @@ def check_and_go_on(client, steps):
 def test_a_data_directory_of_format_1_opens(tmp_path):
     shutil.copytree(FIXTURE / "data", tmp_path / "data")
     storages = [open_storage(tmp_path / "data" / f"shard-{shard}", shard, 2) for shard in range(2)]
-    assert all(storage.core.rounds.held and storage.core.writers.numbers() for storage in storages)
+    assert all(storage.core.rounds.parts and storage.core.writers.numbers() for storage in storages)
     check_and_go_on(connect([storage.core for storage in storages], "fixture"), 5)
     for storage in storages:
         storage.close()

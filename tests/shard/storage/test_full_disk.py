@@ -3,6 +3,7 @@ import pytest
 
 import pserver
 from pserver.shard.storage import log
+from pserver_trainer.connection import connection_of
 from tests.direct import connect, contents, open_storage, recovered
 
 IDS, ONES = np.arange(64), np.ones((64, 100))
@@ -46,7 +47,7 @@ def test_a_full_disk_refuses_the_push_serves_reads_and_goes_on_with_space(disk, 
     storages[1].close()
     assert recovered(disk.root / "data", 1, 2) == contents(storages[1].core)
     storages[1] = open_storage(disk.root / "data", 1, 2)
-    client._transport.cores[1] = storages[1].core
+    connection_of(client).transport.cores[1] = storages[1].core
     assert (table.pull(IDS) == -steps).all()
     disk.capacity *= 2
     table.push(IDS, ONES)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import pserver
-from pserver.shard.core import frozen_view, state
+from pserver.shard.core import frozen_view, shard
+from pserver.shard.core.dispatch import handle
 from pserver.shard.core.shard import ShardCore
 from pserver.shard.storage.snapshots import read_snapshot
 from pserver_proto import shard_pb2 as pb
@@ -73,7 +74,7 @@ def test_snapshots_bound_the_log(tmp_path):
 
 
 def test_writes_wait_for_a_slow_disk_rather_than_pile_up_copies(storage, monkeypatch):
-    monkeypatch.setattr(state, "_MAX_BACKLOG", 1000)
+    monkeypatch.setattr(shard, "_MAX_BACKLOG", 1000)
     client = connect([storage.core])
     table = client.table("t", height=1000, dim=8, optimizer=pserver.SGD(lr=1))
     writer = storage.begin_snapshot()
@@ -100,10 +101,10 @@ def test_a_table_that_is_dropped_ends_the_snapshot_and_loses_nothing(storage, tm
 
 def test_a_refused_write_is_not_taken_for_an_applied_one_after_a_snapshot(storage, tmp_path):
     write = pb.Request(write=pb.Write(writer=7, number=1, rows=[pb.Rows(table="missing")]))
-    storage.core.handle(pb.Request(register=pb.Register(writer=7)), EMPTY, 0.0)
-    assert storage.core.handle(write, EMPTY, 0.0)[0].failure.code == pb.Failure.TABLE_NOT_FOUND
+    handle(storage.core, pb.Request(register=pb.Register(writer=7)), EMPTY, 0.0)
+    assert handle(storage.core, write, EMPTY, 0.0)[0].failure.code == pb.Failure.TABLE_NOT_FOUND
     take_snapshot(storage)
     storage.close()
     restarted = open_storage(tmp_path / "data")
-    assert restarted.core.handle(write, EMPTY, 0.0)[0].failure.code == pb.Failure.TABLE_NOT_FOUND
+    assert handle(restarted.core, write, EMPTY, 0.0)[0].failure.code == pb.Failure.TABLE_NOT_FOUND
     restarted.close()

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import pserver
+from pserver.shard.core.dispatch import forget_idle_writers, handle, peek
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import to_failure
 from pserver_proto.wire.payload import EMPTY
+from pserver_trainer.connection import connection_of
 from tests.direct import connect, new_cores, open_storage
 
 BOTH, ONES = [0, 1], np.ones((2, 1))
@@ -27,7 +29,7 @@ def once(client, matches, action):
             fired.append(request)
             action()
 
-    client._transport.before = before
+    connection_of(client).transport.before = before
     return fired
 
 
@@ -76,12 +78,12 @@ def test_pinned_work_is_done_again_if_a_shard_restarts_after_its_answer(durable)
     client = connect(cores)
 
     def work(lease, _):
-        yield from client._shards.ask(client._shards.each(lease=lease))
+        yield from connection_of(client).shards.ask(connection_of(client).shards.each(lease=lease))
         leases.append(lease)
         if len(leases) == 1:
             restart(0)
 
-    client._alone(lambda _: client._shards.pinned(work))
+    connection_of(client).write(lambda _: connection_of(client).shards.pinned(work))
     assert len(leases) == 2
 
 
@@ -120,35 +122,33 @@ def test_a_rank_that_is_restarted_after_its_close_leaves_the_job_finished():
 
 
 def test_a_late_join_of_a_job_that_has_been_taken_over_does_not_block_the_next():
-    cores, late = new_cores(2), pb.Job(run=1, name="old", members=[pb.Member()])
-    join = pb.Request(join=pb.Join(job=late, client=1, fence=1 << 40))
-    cores[0].handle(join, EMPTY, 0.0)
-    handle = cores[0].handle
+    cores, old = new_cores(2), pb.Job(run=1, name="old", members=[pb.Member()])
+    join = pb.Request(join=pb.Join(job=old, client=1, fence=1 << 40))
+    handle(cores[0], join, EMPTY, 0.0)
+    late = []
 
-    def and_then_the_join(request, *rest):
-        if request.HasField("join"):
-            cores[1].handle(join, EMPTY, 0.0)
-        return handle(request, *rest)
+    def the_join_arrives_too(shard, request):
+        if shard == 0 and request.HasField("join"):
+            late.append(handle(cores[1], join, EMPTY, 0.0))
 
-    cores[0].handle = and_then_the_join
-    table = table_of(connect(cores, "new", takeover=True))
+    table = table_of(connect(cores, "new", takeover=True, before=the_join_arrives_too))
+    assert late
     table.push(BOTH, ONES)
     assert (table.pull(BOTH) == -1).all()
 
 
 def test_a_part_that_a_shard_will_not_read_is_refused_and_the_job_goes_on():
     cores = new_cores(2)
-    client, handle = connect(cores, "job"), cores[1].handle
-    table, too_large = (
-        table_of(client),
-        pb.Reply(failure=to_failure(pserver.OutOfSpace("it is over the limit"))),
+    too_large = pb.Reply(failure=to_failure(pserver.OutOfSpace("it is over the limit")))
+    refusals = [too_large]
+    client = connect(
+        cores,
+        "job",
+        before=lambda shard, request: shard and request.part.rows and refusals and refusals.pop(),
     )
-    cores[1].handle = lambda request, *rest: (
-        (too_large, EMPTY) if request.part.rows else handle(request, *rest)
-    )
+    table = table_of(client)
     with pytest.raises(pserver.OutOfSpace, match="over the limit"):
         table.push(BOTH, 100 * ONES)
-    cores[1].handle = handle
     table.push(BOTH, ONES)
     assert (table.pull(BOTH) == -1).all() and client.step == 1
 
@@ -176,7 +176,7 @@ def test_a_load_that_was_cut_off_serves_no_rows_until_it_is_repeated(tmp_path, q
     with pytest.raises(pserver.StepTimeout, match="a checkpoint is being loaded"):
         table.pull(BOTH)
     for core in cores:
-        core.holds.loader_seen(float("-inf"))
+        core.leases.loader_seen(float("-inf"))
     with pytest.raises(pserver.ClusterMismatch, match="a load that did not finish"):
         table.pull(BOTH)
     client.load(tmp_path)
@@ -188,7 +188,7 @@ def test_a_writer_that_has_been_forgotten_goes_on_unless_its_write_is_in_doubt()
     table = table_of(client := connect(cores))
     table.push(BOTH, ONES)
     for core in cores:
-        core.tick(float("inf"))
+        forget_idle_writers(core, float("inf"))
     table.push(BOTH, ONES)
 
     def time_out(operation):
@@ -196,9 +196,9 @@ def test_a_writer_that_has_been_forgotten_goes_on_unless_its_write_is_in_doubt()
         with pytest.raises(pserver.OutcomeUnknown):
             operation.throw(pserver.ShardUnavailable("no answer"))
 
-    writer = client._session.writer
-    time_out(writer.write(client._shards.each(write=pb.Write()), 0))
-    cores[0].tick(float("inf"))
+    writer = connection_of(client).session.writer
+    time_out(writer.write(connection_of(client).shards.each(write=pb.Write()), 0))
+    forget_idle_writers(cores[0], float("inf"))
     with pytest.raises(pserver.OutcomeUnknown, match="no longer remembers"):
         table.push(BOTH, ONES)
     assert (table.pull(BOTH) == -2).all()
@@ -216,8 +216,8 @@ def test_peek_answers_plain_pulls_and_leaves_the_rest_to_handle():
         pb.Request(pull=pull, lineage=1),
         pb.Request(),
     ):
-        assert core.peek(other, ids) is None
-    assert core.peek(pb.Request(pull=pull), EMPTY) is None
-    reply, payload = core.handle(with_commit, ids, 0.0)
-    peeked = core.peek(with_commit, ids)
+        assert peek(core, other, ids) is None
+    assert peek(core, pb.Request(pull=pull), EMPTY) is None
+    reply, payload = handle(core, with_commit, ids, 0.0)
+    peeked = peek(core, with_commit, ids)
     assert peeked[0] == reply and peeked[1].view(np.float32) == payload.view(np.float32) == -1

@@ -19,15 +19,14 @@ import pytest
 import pserver
 from pserver.launch.processes import PSERVER
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.wire.shared_memory import find_shared_memory
+from pserver_proto.wire.shared_memory import HALF_BYTES, find_shared_memory
+from pserver_trainer.connection import connection_of
 from pserver_trainer.transport import streams
 from tests.reference import same_bits
 from tests.support import column, command, free_address, plain_table, raw_rows, stub, wait_until
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="the lane needs Linux")
 
-
-def lanes_of(pid):
+def mappings_of(pid):
     return [line for line in Path(f"/proc/{pid}/maps").read_text().splitlines() if "memfd:pserver-" in line]
 
 
@@ -180,7 +179,7 @@ def test_the_direct_stream_is_used_and_the_public_one_can_stand_in(shared_cluste
             table = plain_table(client, kind.__name__, height=4000, dim=500)
             table.push(range(4000), np.ones((4000, 500)))
             assert (table.pull(range(4000)) == -1).all()
-            assert {type(link._stream) for link in client._transport._links} == {kind}
+            assert {type(link._stream) for link in connection_of(client).transport._links} == {kind}
         with socket.create_server(("127.0.0.1", 0)) as mute, pytest.raises(pserver.ShardUnavailable):
             pserver.connect(f"127.0.0.1:{mute.getsockname()[1]}", timeout=0.2)
         monkeypatch.setattr(streams, "DirectStream", None)
@@ -217,7 +216,8 @@ def test_a_forked_child_gets_a_clear_error_and_the_parent_goes_on(shared_cluster
     code = f"""
 import os, pserver
 from tests.support import plain_table
-client = pserver.connect({shared_cluster(2)})
+addresses = {shared_cluster(2)}
+client = pserver.connect(addresses)
 table = plain_table(client)
 table.push([0], [[1]])
 if not (pid := os.fork()):
@@ -226,7 +226,7 @@ if not (pid := os.fork()):
     except pserver.PServerError as error:
         print(error, flush=True)
     client.close()
-    with pserver.connect(client._shards.addresses, mode="read") as own:
+    with pserver.connect(addresses, mode="read") as own:
         print(own.table("t").pull([0]).item(), flush=True)
     os._exit(0)
 os.waitpid(pid, 0)
@@ -239,13 +239,12 @@ print(table.pull([0]).item())
     assert "forked from; connect again" in done.stdout and done.stdout.endswith("-1.0\n-2.0\n"), done.stderr
 
 
-@linux
-def test_the_lane_is_used_is_private_and_goes_with_a_killed_client():
+def test_shared_memory_is_used_is_private_and_goes_with_a_killed_client():
     with pserver.LocalCluster(1) as cluster:
         (pid,), shared = cluster.pids, set(os.listdir("/dev/shm"))
         with pserver.connect(cluster.addresses, shared_memory=False) as client:
             plain_table(client, height=10_000, dim=256)
-            assert not lanes_of(pid)
+            assert not mappings_of(pid)
         code = f"""
 import pserver, psutil, sys
 table = pserver.connect({cluster.addresses}).table("t")
@@ -261,17 +260,16 @@ sys.stdin.read()
                 line.split(":") for line in Path(f"/proc/{trainer.pid}/status").read_text().splitlines()
             )
             assert int(status["RssShmem"].split()[0]) >= 20_000, (
-                "both the pull and the push went through the lane"
+                "both the pull and the push went through shared memory"
             )
             files = [path for path in Path(f"/proc/{pid}/fd").iterdir() if "memfd:" in os.readlink(path)]
             assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
             trainer.kill()
-        wait_until(lambda: not lanes_of(pid))
+        wait_until(lambda: not mappings_of(pid))
         assert not {name for name in set(os.listdir("/dev/shm")) - shared if "pserver" in name}
 
 
-@linux
-def test_a_lane_that_cannot_be_found_falls_back_to_tcp(shared_cluster, monkeypatch):
+def test_shared_memory_that_cannot_be_found_falls_back_to_tcp(shared_cluster, monkeypatch):
     offers = []
 
     def elsewhere(offer):
@@ -282,16 +280,15 @@ def test_a_lane_that_cannot_be_found_falls_back_to_tcp(shared_cluster, monkeypat
     with pserver.connect(shared_cluster(2)) as client:
         plain_table(client).push([0, 11], [[1], [2]])
         assert client.table("t").pull([0, 11])[:, 0].tolist() == [-1, -2]
-        assert offers and not any(link._shared for link in client._transport._links)
+        assert offers and not any(link._shared for link in connection_of(client).transport._links)
 
 
-@linux
 def test_what_a_shard_has_checked_cannot_be_changed_or_shrunk_under_it(shared_cluster):
     (address,), ready = shared_cluster(1), threading.Semaphore(0)
     with pserver.connect(address, mode="sync", rank=0, world_size=1) as client:
-        table, member = plain_table(client), client._session.member
+        table, member = plain_table(client), connection_of(client).session.member
         rows, payload = raw_rows([3], [[1.0]])
-        claim = {
+        identity = {
             "run": member.job.run,
             "round": member.round,
             "client": member._client,
@@ -302,15 +299,15 @@ def test_what_a_shard_has_checked_cannot_be_changed_or_shrunk_under_it(shared_cl
             yield pb.Request(want_lane=True)
             for size in (len(payload), HALF_BYTES + 1):
                 ready.acquire()
-                yield pb.Request(in_lane=True, payload_size=size, part=pb.Part(rows=[rows], **claim))
+                yield pb.Request(in_lane=True, payload_size=size, part=pb.Part(rows=[rows], **identity))
 
         replies = stub(address).Exchange(requests())
         offer = next(replies).lane
-        lane = find_shared_memory(offer)
-        lane.requests[: len(payload)] = np.frombuffer(payload, np.uint8)
+        shared = find_shared_memory(offer)
+        shared.requests[: len(payload)] = np.frombuffer(payload, np.uint8)
         ready.release()
         assert next(replies).round.HasField("ready")
-        lane.requests[: len(payload)] = 0xFF
+        shared.requests[: len(payload)] = 0xFF
         with pytest.raises(PermissionError):
             os.truncate(f"/proc/{offer.pid}/fd/{offer.descriptor}", 0)
         ready.release()

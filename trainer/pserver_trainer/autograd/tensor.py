@@ -68,7 +68,14 @@ def as_tensor(x: Operand) -> Tensor:
 
 
 def record(operation: str, value: ArrayLike, *edges: tuple[Tensor, Rule]) -> Tensor:
-    """Make an operation's output. The rule of an input that needs no gradient is dropped unused."""
+    """Put the result of an operation on the tape. Each edge pairs an input with the rule for its gradient.
+
+    A rule maps the gradient of the result to that of its input, and must not write to its argument. The rule
+    of an input that needs no gradient is never called.
+    """
+    for position, edge in enumerate(edges):
+        if not (isinstance(edge, tuple) and len(edge) == 2 and isinstance(edge[0], Tensor)):
+            raise TypeError(f"{operation}: edge {position} is {edge!r}, expected a (Tensor, rule) pair")
     output = Tensor(value)
     output._operation = operation
     output._edges = [edge for edge in edges if edge[0].requires_grad]
@@ -104,6 +111,10 @@ def _walk(root: Tensor, upstream: Array, checked: bool) -> list[tuple[Tensor, Gr
     def send(node: Tensor, gradient: Gradient, subject: str) -> None:
         if not isinstance(gradient, SelectedRows):
             gradient = np.asarray(gradient)
+        if gradient.shape != node.value.shape:
+            raise ValueError(
+                f"{subject} has shape {gradient.shape}, expected its input's, {node.value.shape}"
+            )
         if checked:
             check_finite(gradient, subject)
         received.setdefault(node, []).append(complex_to_real(gradient, node.value.dtype))
@@ -111,8 +122,8 @@ def _walk(root: Tensor, upstream: Array, checked: bool) -> list[tuple[Tensor, Gr
     send(root, upstream, "backward: upstream")
     leaves: list[tuple[Tensor, Gradient]] = []
     for node in _outputs_first(root):
-        parts = received.pop(node)
-        total = parts[0] if len(parts) == 1 and node._edges else add_n(parts)
+        terms = received.pop(node)
+        total = terms[0] if len(terms) == 1 and node._edges else add_n(terms)
         if not node._edges:
             leaves.append((node, total))
             continue
@@ -141,7 +152,7 @@ def _outputs_first(root: Tensor) -> list[Tensor]:
 
 
 def _by_table(leaves: list[tuple[Tensor, Gradient]]) -> dict[Any, tuple[Array, Array]]:
-    parts: dict[RemoteTable, list[tuple[Array, Array]]] = {}
+    terms: dict[RemoteTable, list[tuple[Array, Array]]] = {}
     for leaf, gradient in leaves:
         if leaf._origin is None:
             continue
@@ -152,8 +163,8 @@ def _by_table(leaves: list[tuple[Tensor, Gradient]]) -> dict[Any, tuple[Array, A
             ids, values = ids[gradient.rows], gradient.values
         else:
             values = gradient.to_dense()
-        parts.setdefault(table, []).append((ids.reshape(-1), values.reshape(-1, values.shape[-1])))
-    return {table: _concatenate(pairs) for table, pairs in parts.items()}
+        terms.setdefault(table, []).append((ids.reshape(-1), values.reshape(-1, values.shape[-1])))
+    return {table: _concatenate(pairs) for table, pairs in terms.items()}
 
 
 def _concatenate(pairs: list[tuple[Array, Array]]) -> tuple[Array, Array]:

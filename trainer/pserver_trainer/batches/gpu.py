@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from pserver_kernels.arrays import Array, HostArray, as_real
-from pserver_kernels.backend import backend_of
+from pserver_kernels.arrays import Array, HostArray, as_real, flat
 from pserver_kernels.cuda.backend import CudaBackend
-from pserver_kernels.dense import flat
+from pserver_kernels.devices import backend_of
 
 
 def device_of(array: Array) -> Any:

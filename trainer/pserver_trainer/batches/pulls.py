@@ -15,11 +15,13 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import PServerError
 from pserver_proto.wire.payload import Payload, is_half, put_ids, values_of
 
-from ..protocol.shards import Message, Messages, Op, Shards
+from ..protocol.shards import Lend, Message, Messages, Op, Shards
 from .routing import Router
 
 
 class _Lookup(NamedTuple):
+    """One table's share of a pull: where its ids go, and the shape that the caller wants back."""
+
     router: Router
     plan: Plan
     shape: tuple[int, ...]
@@ -42,14 +44,12 @@ def _lookup(router: Router, wanted: Any) -> _Lookup:
     return _Lookup(router, router.plan(ids), ids.shape, None, finish)
 
 
-def pull(
-    shards: Shards, wanted: Sequence[tuple[Router, Any]], allocate: Callable[[int, int], Payload]
-) -> Op[list[Array]]:
+def pull(shards: Shards, wanted: Sequence[tuple[Router, Any]], lend: Lend) -> Op[list[Array]]:
     lookups = [_lookup(router, ids) for router, ids in wanted]
     messages: Messages = {}
     for shard in range(shards.count):
         if any(len(lookup.plan.ids[shard]) for lookup in lookups):
-            messages[shard] = _request(lookups, shard, allocate)
+            messages[shard] = _request(lookups, shard, lend)
     answers = yield from shards.read(messages)
     replies = {
         shard: (reply.rows, payload, address_of(payload)) for shard, (reply, payload) in answers.items()
@@ -57,8 +57,9 @@ def pull(
     return [_result(lookup, position, replies) for position, lookup in enumerate(lookups)]
 
 
-def _request(lookups: Sequence[_Lookup], shard: int, allocate: Callable[[int, int], Payload]) -> Message:
-    request, size, ids = pb.Request(), 0, [lookup.plan.ids[shard] for lookup in lookups]
+def _request(lookups: Sequence[_Lookup], shard: int, lend: Lend) -> Message:
+    request, size = pb.Request(), 0
+    ids = [lookup.plan.ids[shard] for lookup in lookups]
     add = request.pull.rows.add
     for lookup, each in zip(lookups, ids, strict=True):
         router = lookup.router
@@ -70,7 +71,7 @@ def _request(lookups: Sequence[_Lookup], shard: int, allocate: Callable[[int, in
             layout=router.spec_hash,
         )
         size += each.nbytes
-    payload = allocate(shard, size)
+    payload = lend(shard, size)
     put_ids(payload, ids)
     return Message(request, payload)
 

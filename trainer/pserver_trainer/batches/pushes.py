@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,21 +15,21 @@ from pserver_kernels.arrays import (
     address_of,
     as_ids,
     as_real,
+    as_values,
     complex_dtype,
     is_cupy,
 )
-from pserver_kernels.backend import backend_of
 from pserver_kernels.bags import Bags, factors_of
 from pserver_kernels.cpu.blocks import block_table_of, scatter
 from pserver_kernels.cpu.ids import SHARD_SHIFT
 from pserver_kernels.cpu.plans import Plan
 from pserver_kernels.cpu.sums import accumulate, peak, peak_at, sum_squares, unpool
-from pserver_kernels.dense import as_values
+from pserver_kernels.devices import backend_of
+from pserver_kernels.errors import BadType, BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.gradients import check_gradient, last_of_each
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import (
-    Payload,
     PayloadPlan,
     components_of,
     is_half,
@@ -40,6 +40,7 @@ from pserver_proto.wire.payload import (
 )
 
 from ..protocol.session import ShardedWrite, fingerprint_of
+from ..protocol.shards import Lend
 from .routing import Router
 
 _INDEX_BYTES = 64
@@ -63,7 +64,7 @@ def _matrix(spec: TableSpec, given: Any, shape: tuple[int, ...], subject: str) -
         return np.ascontiguousarray(given)
     values = as_values(given, f"{spec}: the {subject}")
     if values.shape not in ((*shape, spec.dim), (count, spec.dim)) and (count or values.shape != (0,)):
-        raise ValueError(f"{spec}: the {subject} have shape {values.shape}, expected {(*shape, spec.dim)}")
+        raise BadValue(f"{spec}: the {subject} have shape {values.shape}, expected {(*shape, spec.dim)}")
     dtype = complex_dtype(spec.precision) if values.dtype.kind == "c" else spec.precision
     if values.dtype != dtype or not values.flags.c_contiguous:
         with np.errstate(over="ignore"):
@@ -74,15 +75,15 @@ def _matrix(spec: TableSpec, given: Any, shape: tuple[int, ...], subject: str) -
 def _shape_of(value: Any) -> tuple[int | str, ...]:
     try:
         return tuple(np.shape(value))
-    except ValueError:
-        return len(value), "ragged"
+    except (ValueError, TypeError):
+        return ("unknown",)
 
 
 def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
     spec = router.spec
     if isinstance(gradient, SelectedRows):
         if gradient.height not in (None, spec.height) and spec.height is not None:
-            raise ValueError(f"{spec}: the gradient's height is {gradient.height}, expected {spec.height}")
+            raise BadValue(f"{spec}: the gradient's height is {gradient.height}, expected {spec.height}")
         ids, given = gradient.rows, gradient.values
     elif isinstance(gradient, tuple) and len(gradient) == 2:
         ids, given = gradient
@@ -90,7 +91,7 @@ def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
         ids, given = np.arange(spec.height or 0), gradient
     else:
         dense = "" if spec.height is None else f", or an array of shape {(spec.height, spec.dim)}"
-        raise ValueError(
+        raise BadValue(
             f"{spec}: the gradient is a {type(gradient).__name__} of shape {_shape_of(gradient)}, "
             f"expected SelectedRows or an (ids, values) tuple{dense}"
         )
@@ -123,15 +124,16 @@ class _Target(NamedTuple):
     block_table: Indices
 
 
-def _lay_out(
-    sources: Sequence[_Source], shards: int, allocate: Callable[[int, int], Payload]
-) -> tuple[ShardedWrite, list[_Target]]:
+def _lay_out(sources: Sequence[_Source], shards: int, lend: Lend) -> tuple[ShardedWrite, list[_Target]]:
     """Payloads that hold the ids, and have room for the values."""
     row_bytes = [as_real(s.values).shape[1] * storage_of(s.number).itemsize for s in sources]
     block_tables = [[SHARD_SHIFT, size] for size in row_bytes]
-    all_rows, payloads, need = [], [], 0
+    all_rows = []
+    payloads = []
+    need = 0
     for shard in range(shards):
-        room, listed, growth, ids_at = PayloadPlan(), [], 0, 0
+        room, listed = PayloadPlan(), []
+        growth = ids_at = 0
         ids = [source.plan.ids[shard] for source in sources]
         room.place(sum([each.nbytes for each in ids]))
         for (spec, key, _, values, number, lr, _), each, size in zip(sources, ids, row_bytes, strict=True):
@@ -150,7 +152,7 @@ def _lay_out(
             )
             ids_at += 8 * count
             growth += 0 if spec.is_dense else count * (spec.row_format.row_bytes + _INDEX_BYTES)
-        payload = room.allocate(functools.partial(allocate, shard))
+        payload = room.allocate(functools.partial(lend, shard))
         put_ids(payload, ids)
         start = address_of(payload)
         for block_table, rows in zip(block_tables, listed, strict=True):
@@ -171,7 +173,9 @@ def _views(write: ShardedWrite, position: int) -> list[HostArray]:
 
 
 def _merge(source: _Source, block_table: Indices) -> None:
-    plan, bags, values = source.plan, source.bags, as_real(source.values)
+    plan = source.plan
+    bags = source.bags
+    values = as_real(source.values)
     if bags is None:
         accumulate(block_table, plan.slots, plan.first, values)
     else:
@@ -184,15 +188,16 @@ def cut_gradients(
     gradients: Sequence[tuple[Router, Any, float]],
     clip_norm: float | None,
     shards: int,
-    allocate: Callable[[int, int], Payload],
+    lend: Lend,
 ) -> ShardedWrite:
-    write, targets = _lay_out([_gradient(*item) for item in gradients], shards, allocate)
+    write, targets = _lay_out([_gradient(*item) for item in gradients], shards, lend)
     if clip_norm is not None or any(is_half(target.source.number) for target in targets):
         _merge_then_adjust(write, targets, clip_norm)
         return write
     for source, position, block_table in targets:
         _merge(source, block_table)
-        size, (_, row_bytes, *addresses) = source.spec.precision.itemsize, block_table.tolist()
+        size = source.spec.precision.itemsize
+        _, row_bytes, *addresses = block_table.tolist()
         for shard, ids in enumerate(source.plan.ids):
             if not peak_at(addresses[shard], len(ids) * row_bytes // size, size) < source.spec.gradient_limit:
                 _check(source, ids, _views(write, position)[shard])
@@ -241,18 +246,16 @@ def _round_to_half(source: _Source, ids: Indices, block: HostArray, out: HostArr
         _check(source, ids, widen(out, brain=source.number == pb.BFLOAT16).astype(block.dtype))
 
 
-def cut_assign(
-    router: Router, ids: Any, given: Any, shards: int, allocate: Callable[[int, int], Payload]
-) -> ShardedWrite:
+def cut_assign(router: Router, ids: Any, given: Any, shards: int, lend: Lend) -> ShardedWrite:
     spec = router.spec
     ids = _to_host(as_ids(ids, router.subject))
     values = _to_host(_matrix(spec, given, ids.shape, "values"))
     if values.dtype.kind == "c" and spec.dtype.kind != "c":
-        raise TypeError(f"{spec}: complex values cannot be assigned to a {spec.dtype} table")
+        raise BadType(f"{spec}: complex values cannot be assigned to a {spec.dtype} table")
     router.check(ids)
     check_finite(values, str(spec))
     flat, values = last_of_each(ids.reshape(-1), values)
     source = _Source(spec, router.spec_hash, router.plan(flat), values, number_of(spec.precision))
-    write, (target,) = _lay_out([source], shards, allocate)
+    write, (target,) = _lay_out([source], shards, lend)
     scatter(target.block_table, 0, source.plan.slots, values.view(np.uint8))
     return write._replace(fingerprint=fingerprint_of(spec.name.encode(), flat.view(np.uint8).data))

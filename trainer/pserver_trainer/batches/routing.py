@@ -1,7 +1,8 @@
-"""A table as a client sends to it."""
+"""Works out which shard each id of a batch goes to."""
 
 from pserver_kernels.arrays import Indices, check_range
 from pserver_kernels.cpu.plans import Plan, same_ids
+from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.limits import MAX_IDS
 from pserver_proto.tables.placement import Placement
@@ -11,11 +12,14 @@ _MAX_KEPT_IDS = 1 << 22
 
 
 class Router:
-    """It keeps the last plan, since a push usually follows a pull of the same ids."""
+    """The maker of one table's plans. It keeps the last, since a push usually follows a pull of the same ids."""
 
     def __init__(self, spec: TableSpec, shards: int, wire_number: "pb.Number") -> None:
-        self.spec, self.placement, self.wire_number = spec, Placement(spec, shards), wire_number
-        self.subject, self.spec_hash = f"{spec}: ids", spec.spec_hash(shards)
+        self.spec = spec
+        self.placement = Placement(spec, shards)
+        self.wire_number = wire_number
+        self.subject = f"{spec}: ids"
+        self.spec_hash = spec.spec_hash(shards)
         self._last: Plan | None = None
 
     def check(self, ids: Indices) -> None:
@@ -27,10 +31,10 @@ class Router:
         # The plan has its own copy of the ids, so a caller who has changed its array in place gets a new one.
         if plan is None or not same_ids(flat, plan.given):
             if len(flat) > MAX_IDS:
-                raise ValueError(f"{self.spec}: there are {ids.size} ids, over the limit of {MAX_IDS}")
+                raise BadValue(f"{self.spec}: there are {ids.size} ids, over the limit of {MAX_IDS}")
             plan = self.placement.plan(flat)
             if plan is None:
                 self.check(ids)
-                raise ValueError(f"{self.subject} were changed while they were being read")
+                raise BadValue(f"{self.subject} were changed while they were being read")
             self._last = plan if len(flat) <= _MAX_KEPT_IDS else None
         return plan

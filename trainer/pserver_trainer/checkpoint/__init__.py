@@ -1,1 +1,1 @@
-"""Checkpoints: folders of safetensors parts that stream through the client. docs/storage.md has the format."""
+"""Checkpoints: folders of safetensors row files that stream through the client. docs/storage.md has the format."""

@@ -17,7 +17,8 @@ from pserver_proto.formats import atomic_files
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import IDS, Records
 
-from ..protocol.shards import Lend, Op, Shards
+from ..protocol.session import Session
+from ..protocol.shards import Lend, Op
 from ..protocol.tables import no_table
 from .folders import locked, progress
 from .scanning import scan, whole_tables
@@ -37,14 +38,17 @@ def export_checkpoint(folder: Path, name: str, path: Path, seconds: float) -> in
     return table.rows
 
 
-def export_live(shards: Shards, name: str, path: Path, lend: Lend) -> Op[int]:
+def export_live(session: Session, name: str, path: Path, lend: Lend) -> Op[int]:
     """Export the table as it is at one step. Writes wait until this ends."""
+    shards = session.shards
+    yield from session.settle()
 
     def fetch(lease: int, _: pb.Round) -> Op[int]:
         infos = yield from shards.describe(count=name)
         if name not in (tables := whole_tables(infos)):
             raise no_table(infos, name)
-        spec, count = TableSpec.from_message(tables[name][0].spec), sum(part.rows for part in tables[name])
+        spec = TableSpec.from_message(tables[name][0].spec)
+        count = sum(section.rows for section in tables[name])
         with _rows(descriptor, path, spec, count) as take:
             yield from scan(shards, lend, lease, name, pb.Scan.VALUES, take)
         return count
@@ -77,7 +81,9 @@ def _replacing(path: Path) -> Iterator[int]:
 @contextlib.contextmanager
 def _rows(descriptor: int, path: Path, spec: TableSpec, count: int) -> Iterator[Callable[[Records], None]]:
     """Start the file, and give a function that puts a piece in its place."""
-    as_npy, row_bytes, done = path.suffix == ".npy", spec.dim * spec.dtype.itemsize, 0
+    as_npy = path.suffix == ".npy"
+    row_bytes = spec.dim * spec.dtype.itemsize
+    done = 0
     header = _npy_header(spec, count) if as_npy else _safetensors_header(spec, count)
     os.ftruncate(descriptor, 0)
     start = atomic_files.write_at(descriptor, 0, [header])

@@ -14,7 +14,7 @@ from pserver_proto.formats import atomic_files
 
 @contextlib.contextmanager
 def locked(folder: Path, seconds: float, *, shared: bool) -> Iterator[None]:
-    """Keeps a save from removing the parts that a load, or another save, is using."""
+    """Keeps a save from removing the row files that a load, or another save, is using."""
     with contextlib.ExitStack() as stack:
         try:
             descriptor = stack.enter_context(atomic_files.opened(folder, os.O_RDONLY))

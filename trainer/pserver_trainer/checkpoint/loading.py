@@ -48,7 +48,7 @@ def load(
         except CheckpointError as error:
             if intact and session.member:
                 # The other ranks are waiting, so they must hear why there will be no load.
-                yield from _round(shards, session.member, kind=pb.Part.LOAD, veto=veto_text(error))
+                yield from session.member.run_bare_round(kind=pb.Part.LOAD, veto=veto_text(error))
             raise
         if not intact:
             source.verify()
@@ -97,15 +97,11 @@ def _end_job(shards: Shards, source: Source, *, force: bool) -> Op[pb.BeginLoad]
     return begin
 
 
-def _round(shards: Shards, member: Member, **part: Any) -> Op[str]:
-    return (yield from member.run_round(shards.each(part=pb.Part(**part)))).refusal
-
-
 def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -> Op[None]:
     job, _ = yield from newest_job(shards)
     refusal = ""
     if job.loading != source.fingerprint:
-        refusal = yield from _round(shards, member, kind=pb.Part.LOAD, mark=source.fingerprint)
+        refusal = (yield from member.run_bare_round(kind=pb.Part.LOAD, mark=source.fingerprint)).refusal
         job, _ = yield from newest_job(shards)
     if not refusal:
         veto = ""
@@ -118,9 +114,10 @@ def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -
                 raise
             except PServerError as error:
                 veto = veto_text(error)
-        refusal = yield from _round(
-            shards, member, kind=pb.Part.LOADED, mark=source.fingerprint, step=source.step, veto=veto
+        commit = yield from member.run_bare_round(
+            kind=pb.Part.LOADED, mark=source.fingerprint, step=source.step, veto=veto
         )
+        refusal = commit.refusal
     if refusal:
         raise CheckpointError(f"the load was refused: {refusal}")
 
@@ -128,7 +125,9 @@ def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -
 def _target_spec(
     saved: TableSpec, present: TableSpec | None, shards: int, optimizer_state: bool
 ) -> TableSpec:
-    """A table that exists keeps its spec, which must suit the rows. A new one keeps the sections that it can."""
+    """The spec to load into. A table that exists keeps its own, which must suit the saved rows."""
+    if not optimizer_state:
+        saved = dataclasses.replace(saved, tag=None)  # The weights alone may start another run.
     if present is None:
         return (
             saved
@@ -195,7 +194,8 @@ def _restore_messages(load: int, table: str, placement: Placement, records: Reco
         # A shard with no rows here hears from the loader too, or it would take the load for abandoned.
         restore, plan = pb.Restore(load=load, table=table), PayloadPlan()
         for name, array in records.items():
-            at, shape = plan.place(len(chosen) * array[:1].nbytes), (len(chosen), *array.shape[1:])
+            at = plan.place(len(chosen) * array[:1].nbytes)
+            shape = (len(chosen), *array.shape[1:])
             restore.records.columns.add(name=name, number=number_of(array.dtype), shape=shape, at=at)
         payload = plan.allocate(functools.partial(lend, shard))
         for name, target in decode_records(restore.records, payload).items():

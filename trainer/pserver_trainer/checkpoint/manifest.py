@@ -26,6 +26,8 @@ _FILE = re.compile(PARTS_FOLDER.pattern + r"/\w[\w.-]*")
 
 @dataclass(frozen=True)
 class File:
+    """One file of a checkpoint, by its path from the checkpoint's folder."""
+
     file: str
     checksum: str
     rows: int = 0
@@ -38,6 +40,8 @@ class File:
 
 @dataclass
 class SavedTable:
+    """A table in a manifest: the files of its rows, and of its ids that wait for admission."""
+
     spec: TableSpec
     steps: int
     row_files: list[File] = field(default_factory=list)
@@ -50,6 +54,8 @@ class SavedTable:
 
 @dataclass
 class Manifest:
+    """The contents of `manifest.json`."""
+
     id: str
     step: int
     tables: list[SavedTable] = field(default_factory=list)
@@ -73,6 +79,8 @@ class Manifest:
         body: dict[str, Any] = {"kind": _KIND, "format": FORMAT} | dataclasses.asdict(self)
         for entry, table in zip(body["tables"], self.tables, strict=True):
             entry["parts"] = entry.pop("row_files")
+            if tag := entry["spec"].pop("tag"):
+                entry["tag"] = tag  # Beside the spec, a reader that knows no tags passes over it.
             entry["spec"]["dtype"] = table.spec.dtype.name
             for key in ("optimizer", "init"):
                 entry["spec"][key]["kind"] = type(getattr(table.spec, key)).__name__
@@ -137,7 +145,9 @@ def _table(entry: dict[str, Any]) -> SavedTable:
     for key, kinds in (("optimizer", OPTIMIZERS), ("init", INITIALIZERS)):
         fields[key] = kinds[fields[key].pop("kind")](**fields[key])
     row_files, waiting = ([File(**file) for file in entry[key]] for key in ("parts", "waiting"))
-    table = SavedTable(TableSpec(**fields), as_integer(entry["steps"], "steps"), row_files, waiting)
+    table = SavedTable(
+        TableSpec(**fields, tag=entry.get("tag")), as_integer(entry["steps"], "steps"), row_files, waiting
+    )
     if table.spec.is_dense and table.rows != table.spec.height:
         raise ValueError(f"{table.spec} has {table.rows} rows, expected {table.spec.height}")
     return table

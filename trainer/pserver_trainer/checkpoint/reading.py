@@ -1,41 +1,103 @@
-"""A checkpoint's table, read into memory to be used without shards."""
+"""Reads a checkpoint's tables into memory, to use them without shards."""
 
-from __future__ import annotations
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from pserver_kernels.arrays import HostArray, Indices, as_ids, check_range
 from pserver_kernels.cpu.first_values import fill_first_values
-from pserver_trainer.autograd.tensor import Array
-from pserver_trainer.checkpoint.source import Source
+
+from ..attributes import TableAttributes
+from .folders import locked
+from .source import Source
 
 
-class StoredTable:
-    """`values` holds the stored rows in the order of their ids: all of them, for a table with a height."""
+@contextlib.contextmanager
+def open_checkpoint(path: str | os.PathLike[str], *, timeout: float = 1800.0) -> Iterator["Checkpoint"]:
+    """Open a checkpoint for a `with` block, during which no save replaces it.
+
+    `timeout` bounds the wait for a save that is under way.
+    """
+    with locked(Path(path), timeout, shared=True):
+        yield Checkpoint(Source(Path(path), None, optimizer_state=False))
+
+
+class Checkpoint:
+    """A checkpoint that is open for reading. Made by `open_checkpoint`."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.step = source.manifest.step
+        self.extra = source.extra
+
+    def tables(self) -> list[str]:
+        """The names of its tables, sorted."""
+        return sorted(table.spec.name for table in self._source.tables)
+
+    def tag(self, name: str) -> str | None:
+        """A table's tag, without reading its rows."""
+        return self._source.manifest.table(name).spec.tag
+
+    def table(self, name: str) -> "CheckpointTable":
+        """Read a table's weights into memory. The result stays usable after the `with` block."""
+        return CheckpointTable(self._source, name)
+
+
+class CheckpointTable(TableAttributes):
+    """A table's weights in this process's memory. Made by `Checkpoint.table`."""
 
     def __init__(self, source: Source, name: str) -> None:
         table = source.manifest.table(name)
-        self._format = table.spec.row_format
+        self._spec = table.spec
+        form = table.spec.row_format
         ids = np.empty(table.rows, np.int64)
-        values = np.empty((table.rows, self._format.width), self._format.dtype)
+        values = np.empty((table.rows, form.width), form.dtype)
         done = 0
         for records in source.records(table, table.row_files):
             place = slice(done, done + len(records["ids"]))
-            ids[place], values[place], done = records["ids"], records["values"], place.stop
+            ids[place] = records["ids"]
+            values[place] = records["values"]
+            done = place.stop
         order = np.argsort(ids)
         self._ids = ids[order]
-        self.values: Array = values[order].view(table.spec.dtype)
+        self._values = values[order]
 
-    def find(self, ids: Array) -> tuple[Array, Array]:
-        """Each id's place in `values`, and whether it is stored there."""
+    def contains(self, ids: Any) -> HostArray:
+        """Whether each id has a stored row."""
+        return self._find(self._checked(ids))[1]
+
+    def pull(self, ids: Any) -> HostArray:
+        """The rows of `ids`, as the shards would give them: an id that is not stored has its first values."""
+        given = self._checked(ids)
+        flat, form = given.reshape(-1), self._spec.row_format
+        places, stored = self._find(flat)
+        first = np.empty((np.count_nonzero(~stored), form.width), form.dtype)
+        fill_first_values(form.first, flat[~stored], first)
+        rows = np.empty((len(flat), form.width), form.dtype)
+        rows[stored] = self._values[places[stored]]
+        rows[~stored] = first
+        return rows.view(self.dtype).reshape(*given.shape, self.dim)
+
+    def to_dense(self) -> HostArray:
+        """The whole of a table that has a height."""
+        if self.height is None:
+            raise ValueError(f"{self._spec} has no height, so it has no dense form; use pull")
+        if self._spec.is_dense:
+            return self._values.view(self.dtype).copy()
+        return self.pull(np.arange(self.height))
+
+    def _checked(self, ids: Any) -> Indices:
+        subject = f"{self._spec}: ids"
+        given = np.asarray(as_ids(ids, subject))
+        if self.height is not None:
+            check_range(given, self.height, subject)
+        return given
+
+    def _find(self, ids: Indices) -> tuple[Indices, HostArray]:
+        """Each id's place among the stored rows, and whether it is there."""
         places = np.searchsorted(self._ids, ids)
         return places, np.searchsorted(self._ids, ids, side="right") > places
-
-    def pull(self, ids: Array) -> Array:
-        """As from the shards: an id that was never trained has its first values."""
-        flat = ids.reshape(-1)
-        places, stored = self.find(flat)
-        first = np.empty((np.count_nonzero(~stored), self._format.width), self._format.dtype)
-        fill_first_values(self._format.first, flat[~stored], first)
-        rows = np.empty((len(flat), self.values.shape[1]), self.values.dtype)
-        rows[stored], rows[~stored] = self.values[places[stored]], first.view(rows.dtype)
-        return rows.reshape(*ids.shape, rows.shape[1])

@@ -1,4 +1,4 @@
-"""Saving, in three phases: write new parts, switch the manifest to them, delete the old ones."""
+"""Saving, in three phases: write new row files, switch the manifest to them, delete the old ones."""
 
 import contextlib
 import functools
@@ -78,7 +78,7 @@ def _switch(folder: Path, manifest: Manifest, extra: bytes | None) -> None:
 
 
 def _remove_unused(folder: Path) -> None:
-    """Remove the parts that the manifest does not name, if that is certain. Otherwise the next save does."""
+    """Remove the row files that the manifest does not name, if that is certain. Otherwise the next save does."""
     with contextlib.suppress(OSError, CheckpointError):
         used = read_manifest(folder).parts_folder if (folder / NAME).exists() else None
         if unused := [path for path in folder.iterdir() if is_parts_folder(path) and path.name != used]:
@@ -88,11 +88,14 @@ def _remove_unused(folder: Path) -> None:
 
 
 class _RowFileWriter:
-    """Writes a few parts in the background while the next are fetched."""
+    """A queue of row files, of which a few are written in the background while the next are fetched."""
 
     def __init__(self, folder: Path, pool: ThreadPoolExecutor, count_rows: Callable[[int], object]) -> None:
         folder.mkdir()
-        self._folder, self._pool, self._count_rows, self._count = folder, pool, count_rows, 0
+        self._folder = folder
+        self._pool = pool
+        self._count_rows = count_rows
+        self._count = 0
         self._running: deque[tuple[Future[File], list[File]]] = deque()
 
     def add(self, listing: list[File], records: Records) -> None:

@@ -18,7 +18,9 @@ class Source:
     """A checkpoint, and the choice of what to take from it."""
 
     def __init__(self, folder: Path, names: Sequence[str] | None, optimizer_state: bool) -> None:
-        self.folder, self.manifest, self.optimizer_state = folder, read_manifest(folder), optimizer_state
+        self.folder = folder
+        self.manifest = read_manifest(folder)
+        self.optimizer_state = optimizer_state
         self.tables = (
             self.manifest.tables if names is None else [self.manifest.table(n) for n in dict.fromkeys(names)]
         )
@@ -44,7 +46,7 @@ class Source:
             self._verified = True
 
     def records(self, table: SavedTable, listing: Sequence[File]) -> Iterator[Records]:
-        """Each part's records, checked."""
+        """Each row file's records, checked."""
 
         def read(file: File) -> Records:
             try:

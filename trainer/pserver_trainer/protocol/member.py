@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import JobConflict, OutcomeUnknown, OutOfSpace, ShardUnavailable, StepTimeout
@@ -16,16 +17,25 @@ _JOIN_TRIES = 8
 
 
 class Member:
+    """This process's place in a synchronous job. docs/protocol.md explains its attempts and fences."""
+
     def __init__(self, shards: Shards, name: str | None, rank: int, world_size: int) -> None:
-        self._shards, self._name, self.rank, self._world_size = shards, name or "", rank, world_size
-        self._client, self._attempt = random_id(), 0
+        self._shards = shards
+        self._name = name or ""
+        self.rank = rank
+        self._world_size = world_size
+        self._client = random_id()
+        self._attempt = 0
+        """Rises with each part and each recovery. A Join makes it the fence."""
         self.job = pb.Job()
-        """As it was at the last recovery."""
-        self.round, self.step = 0, 0
+        """The job as the shards described it at the last recovery."""
+        self.round = 0
+        self.step = 0
         self.pending: Messages = {}
         """The parts of a round whose end this rank has not seen."""
         self._left = False
         self._repeats: list[pb.Marks] = []
+        """The fingerprints of the assigns and loads that the job has made, which this process is to skip."""
 
     def identity(self) -> pb.Poll:
         return pb.Poll(run=self.job.run, round=self.round, rank=self.rank, client=self._client)
@@ -63,9 +73,11 @@ class Member:
             yield from self._pause(job, started)
         resume = same and not any(each.retired for each in jobs) and bool(running or self._name)
         if resume and not (takeover and any(seat.fence for seat in seats)):
-            self.job, self._attempt = job, first_attempt_after(max(seat.fence for seat in seats))
+            self.job = job
+            self._attempt = first_attempt_after(max(seat.fence for seat in seats))
         else:
-            self.job, self._attempt = (yield from successor(shards, job)), first_attempt_after(0)
+            self.job = yield from successor(shards, job)
+            self._attempt = first_attempt_after(0)
             self.job.name = self._name
             self.job.members.extend(pb.Member() for _ in range(self._world_size))
 
@@ -122,7 +134,7 @@ class Member:
         return next((noted for noted in self._repeats if fingerprint in noted.marks), None)
 
     def is_repeat(self, fingerprint: int) -> bool:
-        """Whether there is an `earlier` round, which this uses up."""
+        """Whether the job has made this assign or load already. Each earlier round answers for one call."""
         if (noted := self.earlier(fingerprint)) is not None:
             self._repeats.remove(noted)
         return noted is not None
@@ -159,7 +171,8 @@ class Member:
         """Send each shard its Part, and wait until the round is decided. Call `settle` first."""
         if self._left:
             yield from self._wait_out_job()
-        self.pending, kind = messages, messages[0].request.part.kind
+        self.pending = messages
+        kind = messages[0].request.part.kind
         try:
             try:
                 commit = yield from self._await(self._stamp(messages))
@@ -180,9 +193,15 @@ class Member:
         self._end_round(commit, kind)
         return commit
 
+    def run_bare_round(self, **fields: Any) -> Op[pb.Commit]:
+        """A round in which this rank's Part has no rows, and so is the same for every shard."""
+        return (yield from self.run_round(self._shards.each(part=pb.Part(**fields))))
+
     def _end_round(self, commit: pb.Commit, kind: int) -> None:
         self._shards.owe(commit)
-        self.pending, self.round, self.step = {}, commit.round + 1, commit.step
+        self.pending = {}
+        self.round = commit.round + 1
+        self.step = commit.step
         if kind == pb.Part.PUSH:
             self._repeats = []
 
@@ -190,12 +209,15 @@ class Member:
         self._attempt += 1
         for message in messages.values():
             part = message.request.part
-            part.run, part.round, part.rank = self.job.run, self.round, self.rank
+            part.run = self.job.run
+            part.round = self.round
+            part.rank = self.rank
             part.client, part.attempt = self._client, self._attempt
         return messages
 
     def _await(self, messages: Messages) -> Op[pb.Commit]:
-        shards, number, started = self._shards, self.round, self._shards.clock()
+        shards, number = self._shards, self.round
+        started = shards.clock()
         while True:
             rounds = rounds_of((yield from shards.ask(messages)))
             ahead = [state.last for state in rounds if state.number > number]
@@ -222,7 +244,7 @@ class Member:
 
 
 def successor(shards: Shards, job: pb.Job) -> Op[pb.Job]:
-    """Stop `job` at a decided step, and give the start of the next. That takes up where a load has left off."""
+    """Stop `job` at a decided step, and describe the job that follows it. After a load, that starts at its step."""
     if not job.members:
         return pb.Job(run=job.run + 1, step=job.step, setup=job.setup)
     yield from shards.ask(shards.each(retire=pb.Retire(run=job.run)))

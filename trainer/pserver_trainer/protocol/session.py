@@ -2,9 +2,9 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeAlias
 
+from pserver_kernels.errors import BadInput, BadType
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import (
     ClusterMismatch,
@@ -12,9 +12,10 @@ from pserver_proto.errors import (
     InvalidValue,
     JobConflict,
     OutOfSpace,
-    PServerError,
     StepRefused,
+    StepSkipped,
 )
+from pserver_proto.limits import MAX_REASON_LENGTH
 from pserver_proto.wire.payload import Payload
 
 from .member import Member
@@ -26,11 +27,11 @@ Mode: TypeAlias = Literal["async", "sync", "read"]
 logger = logging.getLogger("pserver")
 
 _WORTH_A_MESSAGE = 256 << 10
-"""The bytes for each shard from which applying a step takes longer than a message does."""
+"""With this many bytes per shard, applying a step takes longer than sending its commit at once does."""
 
 
 class ShardedWrite(NamedTuple):
-    """A write, cut by shard."""
+    """A push or an assign, cut into the rows and the payload that each shard is to get."""
 
     rows: list[list[pb.Rows]]
     payloads: list[Payload]
@@ -57,12 +58,18 @@ def fingerprint_of(*pieces: bytes | memoryview) -> int:
 
 
 class Session:
-    """Writes must run one at a time. Reads go straight to `shards`, from any number of threads."""
+    """A client's side of the protocol: an asynchronous writer, or a member of a job, over one set of shards.
+
+    Writes must run one at a time. Reads go straight to `shards`, from any number of threads.
+    """
 
     def __init__(
         self, shards: Shards, mode: Mode, seat: Seat | None = None, *, takeover: bool = False
     ) -> None:
-        self.shards, self.mode, self.seat, self.takeover = shards, mode, seat, takeover
+        self.shards = shards
+        self.mode = mode
+        self.seat = seat
+        self.takeover = takeover
         self.writer = Writer(shards)
         self.member: Member | None = None
         self._made_anew: set[str] = set()
@@ -80,7 +87,8 @@ class Session:
 
     def reopen(self) -> Op[bool]:
         """Look at the shards afresh. Unless they are the ones that this session knows, only `mend` may follow."""
-        shards, lineages, mismatch = self.shards, self.shards.lineages, self.shards.mismatch
+        shards = self.shards
+        lineages, mismatch = shards.lineages, shards.mismatch
         try:
             yield from shards.open(bind=True)
         finally:
@@ -121,54 +129,75 @@ class Session:
     def settle(self) -> Op[None]:
         yield from (self.member or self.writer).settle()
 
-    def write(self, build: Callable[[], ShardedWrite], *, assign: bool = False) -> Op[None]:
-        """One step or one assign. `build` checks and cuts it; what it raises becomes this rank's veto."""
-        self.check_writable()
-        yield from self.settle()
-        kind = pb.Part.ASSIGN if assign else pb.Part.PUSH
-        try:
-            parts = build()
-        except (ValueError, TypeError) as error:
-            if self.member:
-                yield from self.member.run_round(
-                    self.shards.each(part=pb.Part(kind=kind, veto=veto_text(error)))
-                )
-            raise (InvalidValue if isinstance(error, ValueError) else InvalidType)(str(error)) from error
-        cut = enumerate(zip(parts.rows, parts.payloads, strict=True))
+    def write(self, write: ShardedWrite, *, assign: bool = False) -> Op[None]:
+        """One step or one assign."""
+        yield from self._take_turn()
+        by_shard = enumerate(zip(write.rows, write.payloads, strict=True))
         if not self.member:
             messages = {
-                s: Message(pb.Request(write=pb.Write(rows=r, assign=assign)), data) for s, (r, data) in cut
+                shard: Message(pb.Request(write=pb.Write(rows=rows, assign=assign)), payload)
+                for shard, (rows, payload) in by_shard
             }
-            yield from self.writer.write(messages, parts.need)
-        elif assign and (yield from self._is_repeat(self.member, parts)):
+            yield from self.writer.write(messages, write.need)
+            return
+        if assign and (yield from self._is_repeat(self.member, write)):
             logger.info("skipping an assign that the job made before this rank was restarted")
-        else:
-            messages = {
-                s: Message(pb.Request(part=pb.Part(kind=kind, rows=r, mark=parts.fingerprint)), data)
-                for s, (r, data) in cut
-            }
-            step, commit = self.member.step, (yield from self.member.run_round(messages))
-            if commit.refusal:
-                refused: type[PServerError] = OutOfSpace if commit.out_of_space else StepRefused
-                raise refused(f"{'an assign' if assign else f'step {step}'} was refused: {commit.refusal}")
-            # Every rank knows of the commit at about the same time, so one is enough to send it.
-            if not self.member.rank and sum(map(len, parts.payloads)) >= _WORTH_A_MESSAGE * self.shards.count:
-                yield from self.shards.hasten_commit()
+            return
+        kind = pb.Part.ASSIGN if assign else pb.Part.PUSH
+        messages = {
+            shard: Message(pb.Request(part=pb.Part(kind=kind, rows=rows, mark=write.fingerprint)), payload)
+            for shard, (rows, payload) in by_shard
+        }
+        step = self.member.step
+        commit = yield from self.member.run_round(messages)
+        if commit.refusal:
+            raise _refusal(commit, "an assign" if assign else f"step {step}")
+        # Every rank knows of the commit at about the same time, so one is enough to send it.
+        if not self.member.rank and sum(map(len, write.payloads)) >= _WORTH_A_MESSAGE * self.shards.count:
+            yield from self.shards.hasten_commit()
 
-    def _is_repeat(self, member: Member, parts: ShardedWrite) -> Op[bool]:
-        """An assign is not one that the job has made if its table has been made anew since this rank joined."""
-        name = parts.rows[0][0].table
-        if name in self._made_anew or member.earlier(parts.fingerprint) is None:
+    def refuse(self, error: BadInput, *, assign: bool = False) -> Op[None]:
+        """Raise the error of a write that cannot be sent. In a job, first veto the round that waits for it."""
+        yield from self._take_turn()
+        if self.member:
+            yield from self.member.run_bare_round(
+                kind=pb.Part.ASSIGN if assign else pb.Part.PUSH, veto=veto_text(error)
+            )
+        raise (InvalidValue if isinstance(error, ValueError) else InvalidType)(str(error)) from error
+
+    def skip_step(self, reason: str) -> Op[None]:
+        if not isinstance(reason, str):
+            yield from self.refuse(BadType(f"skip_step: the reason is {reason!r}, expected a string"))
+        yield from self._take_turn()
+        if not self.member:
+            self.writer.step += 1
+            return
+        step = self.member.step
+        veto = veto_text(reason or "no reason was given")
+        commit = yield from self.member.run_bare_round(kind=pb.Part.PUSH, veto=veto, skip=True)
+        if commit.step == step:
+            raise StepRefused(
+                f"step {step} was not skipped, since another rank assigns or loads in its place"
+            )
+
+    def _take_turn(self) -> Op[None]:
+        """Every write starts here: it must be allowed, and must come after any that was interrupted."""
+        self.check_writable()
+        yield from self.settle()
+
+    def _is_repeat(self, member: Member, write: ShardedWrite) -> Op[bool]:
+        """Whether the job made this assign before this rank joined. Not so if its table has been made anew since."""
+        name = write.rows[0][0].table
+        if name in self._made_anew or member.earlier(write.fingerprint) is None:
             return False
-        if not any(
-            table.written for table in sections_of((yield from self.shards.describe()), name).values()
-        ):
+        sections = sections_of((yield from self.shards.describe()), name)
+        if not any(section.written for section in sections.values()):
             self._made_anew.add(name)
         # The fingerprint is used up last, so that it is still there for a retry if a shard has not answered.
-        return name not in self._made_anew and member.is_repeat(parts.fingerprint)
+        return name not in self._made_anew and member.is_repeat(write.fingerprint)
 
     def leave(self) -> Op[None]:
-        """The network's share of a clean close. A rank with a round still open stays in the job."""
+        """What a clean close tells the shards. A rank with a round still open stays in the job."""
         if self.shards.mismatch:
             return
         if self.member is None:
@@ -180,5 +209,12 @@ class Session:
                 return  # There is no job left to leave.
 
 
-def veto_text(error: BaseException) -> str:
-    return (str(error) or type(error).__name__)[:1000].encode(errors="replace").decode()
+def _refusal(commit: pb.Commit, subject: str) -> StepRefused:
+    if commit.skipped:
+        return StepSkipped(f"{subject} was skipped by {commit.refusal}")
+    return (OutOfSpace if commit.out_of_space else StepRefused)(f"{subject} was refused: {commit.refusal}")
+
+
+def veto_text(cause: BaseException | str) -> str:
+    """Text that is fit for the wire: not empty, not too long, and valid UTF-8."""
+    return (str(cause) or type(cause).__name__)[:MAX_REASON_LENGTH].encode(errors="replace").decode()

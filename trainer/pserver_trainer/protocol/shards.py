@@ -28,6 +28,8 @@ _PINNED_TRIES = 5
 
 @dataclass
 class Message:
+    """A request for one shard, with its payload."""
+
     request: pb.Request
     payload: Payload = field(default_factory=lambda: EMPTY)
     in_doubt: bool = False
@@ -37,6 +39,8 @@ class Message:
 
 
 class Answer(NamedTuple):
+    """A shard's reply, with its payload."""
+
     reply: pb.Reply
     payload: Payload
 
@@ -82,10 +86,13 @@ def decided(rounds: Sequence[pb.Round]) -> pb.Commit | None:
 
 
 class Shards:
+    """What a client knows of its cluster, and the exchanges that every mode needs."""
+
     def __init__(
         self, addresses: Sequence[str], clock: Callable[[], float], timeout: float, step_timeout: float
     ) -> None:
-        self.addresses, self.count = list(addresses), len(addresses)
+        self.addresses = list(addresses)
+        self.count = len(addresses)
         self.clock, self.step_timeout = clock, step_timeout
         self.lineages = [0] * self.count
         self.room = [0] * self.count
@@ -102,7 +109,7 @@ class Shards:
         return from_failure(answer.reply.failure, self.name(shard))
 
     def owe(self, commit: pb.Commit) -> None:
-        """Have a decided round ride on the next message to each shard."""
+        """Send the commit of a decided round along with the next message to each shard."""
         if self._commit is None or (commit.run, commit.round) > (self._commit.run, self._commit.round):
             self._commit = commit
 
@@ -126,11 +133,13 @@ class Shards:
             commit, busy = self._commit, {}
             for shard, message in messages.items():
                 request = message.request
-                request.lineage, request.wait_ms = self.lineages[shard], self._wait_ms
+                request.lineage = self.lineages[shard]
+                request.wait_ms = self._wait_ms
                 if commit is not None and self._has_commit[shard] is not commit:
                     request.commit.CopyFrom(commit)
             for shard, answer in (yield messages).items():
-                answers[shard], reply = answer, answer.reply
+                answers[shard] = answer
+                reply = answer.reply
                 self.room[shard] = reply.room
                 if not reply.HasField("failure"):
                     self._has_commit[shard] = commit
@@ -167,7 +176,8 @@ class Shards:
     def open(self, *, bind: bool) -> Op[None]:
         """Learn who the shards are. A wrong list raises; lost tables only set `mismatch`, so that `load` works."""
         self.forget_commit()  # If it is still owed, it is found again below.
-        self.mismatch, known = "", self.lineages
+        self.mismatch = ""
+        known = self.lineages
         self.lineages = [0] * self.count
         try:
             infos = yield from self.describe()
@@ -193,7 +203,7 @@ class Shards:
             self.mismatch = str(error)
 
     def _check_runs(self, rounds: Sequence[pb.Round]) -> Op[None]:
-        """A job that has finished a round anywhere had reached every shard by then."""
+        """Notice a shard that has missed a whole job. One that has finished a round must have reached them all."""
         run = max((state.run for state in rounds if state.number), default=0)
         behind = [shard for shard, state in enumerate(rounds) if state.run < run]
         for shard, (reply, _) in sorted((yield from self.ask(self.each(behind))).items()):
@@ -215,7 +225,7 @@ class Shards:
         return ""
 
     def pinned(self, work: Callable[[int, pb.Round], Op[T]]) -> Op[T]:
-        """Run `work(lease, round)` while all shards stand at one decided step, again if one has not stood still."""
+        """Run `work(lease, round)` while a lease keeps all shards at one decided step. Start again if it is lost."""
         for _ in range(_PINNED_TRIES - 1):
             with contextlib.suppress(LeaseLost):
                 return (yield from self._pinned_once(work))

@@ -1,5 +1,6 @@
 """Creating, finding and dropping tables, so that a table is on every shard or on none."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -21,14 +22,16 @@ def no_table(infos: Sequence[pb.ShardInfo], name: str) -> TableNotFound:
 
 
 def open_table(shards: Shards, name: str, wanted: TableSpec | None, *, may_create: bool) -> Op[TableSpec]:
-    """The table's spec. With `wanted`, that spec, once the table is known to match it or has been made."""
-    started, infos = shards.clock(), (yield from shards.describe())
+    """Find a table, or create it if `wanted` says how. Returns its spec, with the rate that was wanted."""
+    started = shards.clock()
+    infos = yield from shards.describe()
     while True:
         try:
             return (yield from _open(shards, infos, name, wanted, may_create))
         except TableConflict:
             # The drop of any table makes a shard refuse the creates that were under way.
-            generations, infos = [info.generation for info in infos], (yield from shards.describe())
+            generations = [info.generation for info in infos]
+            infos = yield from shards.describe()
             if (
                 generations == [info.generation for info in infos]
                 or shards.clock() - started > shards.step_timeout
@@ -54,9 +57,11 @@ def _open(
     spec = wanted or stored
     if spec is None or (len(found) < shards.count and not may_create):
         raise no_table(infos, name)
-    if len(found) < shards.count:
-        yield from _create(shards, infos, stored or spec)
-    return spec
+    tag = (stored and stored.tag) or (spec.tag if may_create else None)
+    lacks_tag = may_create and tag and not all(table.spec.tag for table in found.values())
+    if len(found) < shards.count or lacks_tag:
+        yield from _create(shards, infos, dataclasses.replace(stored or spec, tag=tag))
+    return dataclasses.replace(spec, tag=tag)
 
 
 def _create(shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec) -> Op[None]:
@@ -78,7 +83,8 @@ def _create(shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec) -> O
 
 def drop_table(shards: Shards, name: str) -> Op[None]:
     yield from shards.settle()
-    started, infos = shards.clock(), (yield from shards.describe())
+    started = shards.clock()
+    infos = yield from shards.describe()
     while True:
         drops = [pb.DropTable(name=name, generation=info.generation) for info in infos]
         yield from shards.ask(
@@ -92,8 +98,15 @@ def drop_table(shards: Shards, name: str) -> Op[None]:
             raise TableConflict(f"table {name!r} is being created again as fast as it is dropped")
 
 
-def count_rows(shards: Shards, name: str) -> Op[int]:
-    infos = infos_of((yield from shards.read(shards.each(describe=pb.Describe(count=name)))))
+def table_names(infos: Sequence[pb.ShardInfo]) -> list[str]:
+    """The tables that are on every shard. One that is being created or dropped is left out."""
+    return sorted(set.intersection(*({table.spec.name for table in info.tables} for info in infos)))
+
+
+def read_sections(shards: Shards, name: str, *, count: bool = False) -> Op[list[pb.TableInfo]]:
+    """Every shard's section of a table, at one step. With `count`, their rows are counted exactly."""
+    describe = pb.Describe(count=name if count else "")
+    infos = infos_of((yield from shards.read(shards.each(describe=describe))))
     if len(found := sections_of(infos, name)) < shards.count:
         raise no_table(infos, name)
-    return sum(table.rows for table in found.values())
+    return list(found.values())

@@ -12,14 +12,20 @@ _MAY_PASS = (pb.Failure.OUT_OF_SPACE, pb.Failure.JOB_CONFLICT)
 
 
 class Writer:
+    """A client's asynchronous writes. Each has a number, by which a shard knows a repeat."""
+
     def __init__(self, shards: Shards, step: int = 0) -> None:
-        self._shards, self._id, self._number = shards, random_id(), 0
+        self._shards = shards
+        self._id = random_id()
+        self._number = 0
         self.step = step
         self.registered = False
         self.pending: Messages = {}
-        """The parts of the last write that some shards have not acknowledged."""
+        """The messages of the last write that some shards have not acknowledged."""
         self._applied: list[int] = []
+        """The shards that have acknowledged the last write."""
         self._stray_register = False
+        """Whether a copy of a Register may still be on its way."""
 
     def write(self, messages: Messages, need: int) -> Op[None]:
         """Send a Write to each shard. `need` bounds the bytes that it can take on any. Call `settle` first."""
@@ -31,7 +37,8 @@ class Writer:
         if shards.count > 1 and min(shards.room) < _ROOM_FACTOR * need:
             yield from self._try_out(messages)
         try:
-            self.pending, self._applied = messages, []
+            self._applied = []
+            self.pending = messages
             yield from self.settle()
         finally:
             for message in self.pending.values():
@@ -47,7 +54,8 @@ class Writer:
     def _number_anew(self, messages: Messages) -> None:
         self._number += 1
         for message in messages.values():
-            message.request.write.writer, message.request.write.number = self._id, self._number
+            message.request.write.writer = self._id
+            message.request.write.number = self._number
             message.in_doubt = False
 
     def _try_out(self, messages: Messages) -> Op[None]:
@@ -56,7 +64,8 @@ class Writer:
         for shard, answer in sorted((yield from self._shards.ask(messages, check=False)).items()):
             if answer.reply.HasField("failure") and answer.reply.failure.code != pb.Failure.WRITER_EXPIRED:
                 raise self._shards.error(shard, answer)
-            messages[shard].request.write.check_only, messages[shard].in_doubt = False, False
+            messages[shard].request.write.check_only = False
+            messages[shard].in_doubt = False
 
     def settle(self) -> Op[None]:
         """Deliver what is pending."""
@@ -101,13 +110,14 @@ class Writer:
                 f"{shards.error(shard, answer)} (shards {sorted(self._applied)} have applied the write; "
                 "the next one finishes it first)"
             )
-        self.pending, error = {}, shards.error(shard, answer)
+        self.pending = {}
+        error = shards.error(shard, answer)
         if self._applied and isinstance(error, StepRefused):
             # As when a table is dropped meanwhile. A refusal would say that nothing has changed.
             raise PServerError(f"{error} (but shards {sorted(self._applied)} have applied the write)")
         raise error
 
     def leave(self) -> Op[None]:
-        """Be forgotten, unless a late Register could then open the way to a late copy of a write."""
+        """Have the shards forget this writer, unless a late Register could then let in a late copy of a write."""
         if not self._stray_register:
             yield from self._shards.ask(self._shards.each(forget=pb.Forget(writers=[self._id])), check=False)

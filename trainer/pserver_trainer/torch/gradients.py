@@ -30,7 +30,8 @@ class Piece(NamedTuple):
 
 def stack(pieces: Sequence[Piece], table: Table) -> HostArray:
     """The pieces' values in a new matrix, each copied once whatever its strides."""
-    flat, start = np.empty(sum([piece.values.size for piece in pieces]), table.dtype), 0
+    flat = np.empty(sum([piece.values.size for piece in pieces]), table.dtype)
+    start = 0
     for _, values in pieces:
         flat[start : start + values.size].reshape(values.shape)[...] = values
         start += values.size
@@ -42,7 +43,7 @@ def gather(pieces: Sequence[Piece], table: Table) -> Piece:
 
 
 class Gradient:
-    """The pieces that the modules of one table hold."""
+    """One table's pending gradient: the pieces that its modules have gathered since the last step."""
 
     def __init__(self, table: Table, holders: list[list[Piece]]) -> None:
         self.table, self._holders = table, holders
@@ -81,7 +82,7 @@ class Gradient:
 
 
 class TableParameter(torch.Tensor):
-    """Stands for a table in a parameter group.
+    """An empty tensor that stands for a table in a parameter group.
 
     Its `grad` is the merged gradient's values, as real numbers. `GradScaler` checks and unscales them in place
     like any other. They are merged only when asked for, so a plain step pays nothing for this.

@@ -9,6 +9,7 @@ import torch
 from pserver_kernels.arrays import HostArray, check_range
 from pserver_kernels.bags import Bags
 
+from ..connection import Connection, connection_of
 from ..table import Table
 from .gradients import Piece, gather, stack
 from .selections import Selection, ids_of, join, same, split, to_host
@@ -16,6 +17,8 @@ from .selections import Selection, ids_of, join, same, split, to_host
 
 @dataclass(slots=True, eq=False)
 class Lookup:
+    """What one module asks of its table in a forward pass."""
+
     table: Table
     selection: Selection
     """Plain ids may be the caller's memory, until a Batch takes the lookup."""
@@ -44,7 +47,9 @@ class _Group:
             start = end
 
     def record(self, gradients: dict[Lookup, torch.Tensor | None]) -> None:
-        holders, pieces, whole = [], [], True
+        holders = []
+        pieces = []
+        whole = True
         for lookup in self.lookups:
             if (gradient := gradients[lookup]) is None or lookup.pieces is None:
                 whole = False
@@ -66,7 +71,12 @@ class Batch:
         by_name: dict[str, list[Lookup]] = {}
         for lookup in lookups:
             by_name.setdefault(lookup.table.name, []).append(lookup)
-        self.lookups, self.groups = lookups, [_Group(group) for group in by_name.values()]
+        self.lookups = lookups
+        self.groups = [_Group(group) for group in by_name.values()]
+
+    @property
+    def connection(self) -> Connection:
+        return connection_of(self.lookups[0].table)
 
     def reads_as(self, other: "Batch") -> bool:
         return len(self.lookups) == len(other.lookups) and all(
@@ -77,14 +87,12 @@ class Batch:
     def fetch(self) -> list[HostArray]:
         """The rows of each lookup, of which there must be some."""
         try:
-            pulled = self.lookups[0].table._client.pull(
-                {group.table: group.selection for group in self.groups}
-            )
+            pulled = self.connection.pull({group.table: group.selection for group in self.groups})
         except ValueError as error:
             raise _by_feature(self.lookups) or error from None
         rows: dict[Lookup, HostArray] = {}
-        for group in self.groups:
-            shares = split(pulled[group.table], [lookup.selection for lookup in group.lookups])
+        for group, joined in zip(self.groups, pulled, strict=True):
+            shares = split(joined, [lookup.selection for lookup in group.lookups])
             rows.update(zip(group.lookups, shares, strict=True))
         return [rows[lookup] for lookup in self.lookups]
 
@@ -120,6 +128,8 @@ def _tensors(lookups: Sequence[Lookup], rows: Sequence[HostArray]) -> tuple[torc
 
 
 class _Recorded(torch.autograd.Function):
+    """The node in torch's graph that stands for a pull. Its backward pass hands the gradients to the modules."""
+
     @staticmethod
     def forward(
         ctx: Any, anchor: torch.Tensor, batch: Batch, rows: Sequence[HostArray]

@@ -11,6 +11,7 @@ from torch import nn
 from pserver_kernels.arrays import HostArray, as_integer
 from pserver_kernels.bags import Bags
 
+from ..connection import connection_of
 from ..table import Table
 from .gradients import Piece
 from .lookups import Batch, Lookup
@@ -19,6 +20,8 @@ from .selections import Selection, host_ids, to_host, without_id
 
 
 class _Puller(nn.Module):
+    """A module whose forward pass is one pull, which `prefetch` may start early."""
+
     def __init__(self) -> None:
         super().__init__()
         self._prefetcher = Prefetcher()
@@ -45,7 +48,7 @@ class _Puller(nn.Module):
 
 
 class RemoteModule(_Puller):
-    """What `Embedding` and `EmbeddingBag` share. It has no parameters, so DDP and dense optimizers pass it by."""
+    """A module whose weights are on the shards. It has no parameters, so DDP and dense optimizers pass it by."""
 
     def __init__(self, table: Table, padding_idx: int | None) -> None:
         super().__init__()
@@ -62,7 +65,7 @@ class RemoteModule(_Puller):
         return self
 
     def _lookup(self, selection: Selection, device: torch.device) -> Lookup:
-        records = self.requires_grad and self.table._client.mode != "read"
+        records = self.requires_grad and connection_of(self.table).session.mode != "read"
         return Lookup(self.table, selection, device, self._pieces if records else None)
 
     @property
@@ -83,6 +86,11 @@ class RemoteModule(_Puller):
             return super().__getattr__(name)
 
 
+def pieces_of(module: RemoteModule) -> list[Piece]:
+    """The list in which the module's gradients gather until the step."""
+    return module._pieces
+
+
 def _padding_id(table: Table, given: int) -> int:
     subject = f"table {table.name!r}: padding_idx"
     if table.height is None:
@@ -91,7 +99,7 @@ def _padding_id(table: Table, given: int) -> int:
 
 
 class Embedding(RemoteModule):
-    """As `nn.Embedding`. `padding_idx` reads as zeros and gets no gradient."""
+    """An `nn.Embedding` on the shards. `padding_idx` reads as zeros and gets no gradient."""
 
     def __init__(self, table: Table, padding_idx: int | None = None) -> None:
         super().__init__(table, padding_idx)
@@ -106,8 +114,15 @@ class Embedding(RemoteModule):
         return self._pull(input)[0]  # type: ignore[no-any-return]
 
 
+def like_torch_embedding(table: Table, padding_idx: int | None) -> Embedding:
+    """An Embedding that gives the stored row for `padding_idx`, as torch does. That need not be zeros."""
+    module = Embedding(table, padding_idx)
+    module._zero_padding = False
+    return module
+
+
 class EmbeddingBag(RemoteModule):
-    """As `nn.EmbeddingBag`. `padding_idx` is left out of its bag, and of the count that a mean divides by."""
+    """An `nn.EmbeddingBag` on the shards. `padding_idx` is left out of its bag, and of the count in a mean."""
 
     def __init__(
         self,
@@ -129,7 +144,8 @@ class EmbeddingBag(RemoteModule):
         per_sample_weights: torch.Tensor | None = None,
     ) -> list[Lookup]:
         # A copy, since the caller may refill its tensor before the step.
-        ids, weights = host_ids(input, f"{self._subject} input").copy(), per_sample_weights
+        ids = host_ids(input, f"{self._subject} input").copy()
+        weights = per_sample_weights
         starts = None if offsets is None else host_ids(offsets, f"{self._subject} offsets")
         if starts is not None and self.include_last_offset:
             if starts.ndim != 1 or starts[-1:].tolist() != [ids.size]:
@@ -193,7 +209,7 @@ def _pool(bags: Bags, weights: torch.Tensor, rows: torch.Tensor) -> torch.Tensor
 
 
 class EmbeddingCollection(_Puller):
-    """Serves many features with one pull a shard. Features may share a table or a module.
+    """Many features, served by one pull per shard. Features may share a table or a module.
 
     It maps `{feature: input}` to `{feature: rows}`. An input is a tensor, or a tuple of its module's arguments.
     """
@@ -212,8 +228,8 @@ class EmbeddingCollection(_Puller):
                     "expected a pserver.torch.Embedding or EmbeddingBag"
                 )
             self._features[feature] = module
-        if len({module.table._client for module in self._features.values()}) > 1:
-            raise ValueError("the features' tables belong to several clients; make one collection a client")
+        if len({connection_of(module.table) for module in self._features.values()}) > 1:
+            raise ValueError("the features' tables belong to several clients; make one collection per client")
         # A ModuleDict would refuse features such as "items", "type" and "user.id".
         self.members = nn.ModuleList(self._features.values())
 

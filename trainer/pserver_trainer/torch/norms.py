@@ -40,10 +40,8 @@ def joint_squares(gradients: Sequence[SelectedRows], scales: Sequence[float], gr
     for position, (gradient, scale) in enumerate(zip(gradients, scales, strict=True)):
         order = np.argsort(owners[position], kind="stable")
         sizes = counts[:, position].tolist(), incoming[:, position].tolist()
-        ids, values = (
-            exchange(gradient.rows[order], *sizes),
-            exchange(as_real(gradient.values)[order], *sizes),
-        )
+        ids = exchange(gradient.rows[order], *sizes)
+        values = exchange(as_real(gradient.values)[order], *sizes)
         total += scale**2 * squares(torch.from_numpy(merge_rows(SelectedRows(ids, values, None)).values))
     summed = torch.tensor(total, dtype=torch.float64, device=device)
     dist.all_reduce(summed, group=group)

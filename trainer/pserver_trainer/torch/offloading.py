@@ -12,9 +12,10 @@ from pserver_proto.tables.initializers import Zeros
 from pserver_proto.tables.optimizers import Optimizer
 
 from ..client import Client
+from ..connection import connection_of
 from ..protocol.tables import sections_of
 from ..table import Table
-from .modules import Embedding, EmbeddingBag, RemoteModule
+from .modules import EmbeddingBag, RemoteModule, like_torch_embedding
 from .selections import to_host
 
 M = TypeVar("M", bound=nn.Module)
@@ -123,7 +124,7 @@ def _same_memory(other: torch.Tensor, weight: torch.Tensor) -> bool:
 
 def _upload(client: Client, tables: dict[torch.Tensor, Table]) -> None:
     # No step can pass without this rank, so every rank of a job finds the same tables trained.
-    infos = client._describe()
+    infos = connection_of(client).describe()
     for weight, table in tables.items():
         if any(section.steps for section in sections_of(infos, table.name).values()):
             logger.warning(
@@ -145,6 +146,5 @@ def _replacement(module: Local, table: Table) -> RemoteModule:
             table, mode, padding_idx=module.padding_idx, include_last_offset=module.include_last_offset
         )
     else:
-        remote = Embedding(table, module.padding_idx)
-        remote._zero_padding = False  # torch gives the stored row, which need not be zeros.
+        remote = like_torch_embedding(table, module.padding_idx)
     return remote.requires_grad_(module.weight.requires_grad).train(module.training)

@@ -1,6 +1,5 @@
 """The optimizer of a model's tables."""
 
-import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterable
@@ -12,22 +11,21 @@ from torch import nn
 
 from pserver_kernels.arrays import as_real
 from pserver_proto.checks import as_number
-from pserver_proto.errors import InvalidValue, StepRefused
+from pserver_proto.errors import StepSkipped
 
 from ..client import Client
+from ..connection import connection_of, router_of
 from .gradients import Gradient, TableParameter
-from .modules import RemoteModule
+from .modules import RemoteModule, pieces_of
 from .norms import joint_squares, squares
 
 logger = logging.getLogger("pserver")
 
-_OVERFLOW = "its gradient overflowed at the GradScaler's scale"
-
 
 class Optimizer(torch.optim.Optimizer):
-    """Pushes the gradients of the remote modules in `model`. The shards apply each table's own rule.
+    """The optimizer of the remote modules in `model`. It pushes their gradients, and the shards apply them.
 
-    There is one parameter group a table, with its name under "table" and its rate under "lr".
+    There is one parameter group per table, with its name under "table" and its rate under "lr".
     """
 
     # With this, GradScaler calls `step` after an overflow too, so that the other ranks are not left waiting.
@@ -44,7 +42,7 @@ class Optimizer(torch.optim.Optimizer):
         by_name: dict[str, list[RemoteModule]] = {}
         for module in model.modules():
             if isinstance(module, RemoteModule):
-                if module.table._client is not client:
+                if connection_of(module.table) is not connection_of(client):
                     raise ValueError(f"{module.table!r} belongs to another client than the optimizer's")
                 by_name.setdefault(module.table.name, []).append(module)
         if not by_name:
@@ -54,7 +52,7 @@ class Optimizer(torch.optim.Optimizer):
         self._client = client
         groups = []
         for name, modules in by_name.items():
-            gradient = Gradient(modules[0].table, [module._pieces for module in modules])
+            gradient = Gradient(modules[0].table, list(map(pieces_of, modules)))
             groups.append(
                 {"params": [TableParameter.of(gradient)], "table": name, "lr": gradient.table.optimizer.lr}
             )
@@ -112,31 +110,20 @@ class Optimizer(torch.optim.Optimizer):
 
     def _push_scaled(self, overflowed: bool, scale: torch.Tensor | None) -> None:
         if overflowed:
-            self._veto()
+            if self._client.mode == "sync":
+                self._client.skip_step("its gradient overflowed at the GradScaler's scale")
             return
         if scale is not None:
             self._multiply(1 / float(scale))
         try:
             self._push()
-        except StepRefused as error:
-            if _OVERFLOW not in str(error):
-                raise
+        except StepSkipped as error:
             if _has_peers(self._client):
                 logger.warning(
-                    "%s; the ranks' scales now differ, which DDP does not allow for. "
+                    "%s; after an overflow on only some ranks their scales differ, which DDP does not allow for. "
                     "Use a ShardedGradScaler, and call its unscale_ before its step",
                     error,
                 )
-
-    def _veto(self) -> None:
-        """Have every rank skip this step."""
-
-        def refuse(_: object) -> NoReturn:
-            raise ValueError(_OVERFLOW)
-
-        if self._client.mode == "sync":
-            with contextlib.suppress(InvalidValue):
-                self._client._write(refuse)
 
     def _multiply(self, factor: float) -> None:
         for gradient in self._gradients():
@@ -173,7 +160,8 @@ class Optimizer(torch.optim.Optimizer):
         return torch.tensor(norm, dtype=torch.float64, device="cpu")
 
     def _squares(self, group: "dist.ProcessGroup | None") -> float:
-        client, merged = self._client, [gradient.merged() for gradient in self._gradients()]
+        client = self._client
+        merged = [gradient.merged() for gradient in self._gradients()]
         if group is None and not _has_peers(client):
             return sum(squares(torch.from_numpy(rows.values)) for rows in merged)
         if client.mode == "sync" and (ranks := dist.get_world_size(group)) != client.world_size:
@@ -181,7 +169,7 @@ class Optimizer(torch.optim.Optimizer):
                 f"the process group has {ranks} ranks, but the job has {client.world_size}; "
                 "pass the job's ranks as process_group"
             )
-        means = [gradient.table._router.spec.reduce == "mean" for gradient in self._gradients()]
+        means = [router_of(gradient.table).spec.reduce == "mean" for gradient in self._gradients()]
         return joint_squares(merged, [1 / client.world_size if mean else 1 for mean in means], group)
 
 

@@ -55,7 +55,9 @@ def join(selections: Sequence[Selection], dtype: DType) -> Selection:
     ids: Indices = np.concatenate([ids_of(each) for each in selections], axis=None)
     if not any(isinstance(each, Bags) for each in selections):
         return ids
-    offsets, weights, start = [], np.ones(len(ids), real_dtype(dtype)), 0
+    offsets = []
+    weights = np.ones(len(ids), real_dtype(dtype))
+    start = 0
     for each in selections:
         end = start + ids_of(each).size
         if isinstance(each, Bags):
@@ -70,7 +72,9 @@ def join(selections: Sequence[Selection], dtype: DType) -> Selection:
 
 def split(rows: HostArray, selections: Sequence[Selection]) -> list[HostArray]:
     """Each selection's share of the rows of their `join`, as views."""
-    matrix, shares, start = rows.reshape(-1, rows.shape[-1]), [], 0
+    matrix = rows.reshape(-1, rows.shape[-1])
+    shares = []
+    start = 0
     for shape in map(_shape_of, selections):
         end = start + math.prod(shape)
         shares.append(matrix[start:end].reshape(*shape, matrix.shape[1]))

@@ -16,8 +16,11 @@ _File: TypeAlias = str | os.PathLike[str] | None
 
 @dataclass(frozen=True)
 class TLS:
-    """PEM files: the authority that signed the shards' certificates (by default, the public ones), and for
-    mutual TLS this client's certificate and key. `server_name` is checked in place of each shard's host."""
+    """A client's TLS settings.
+
+    PEM files: the authority that signed the shards' certificates (by default, the public ones), and for
+    mutual TLS this client's certificate and key. `server_name` is checked in place of each shard's host.
+    """
 
     ca: _File = None
     cert: _File = None
@@ -39,6 +42,8 @@ _VARIABLES = (
 
 @dataclass(frozen=True)
 class Credentials:
+    """A client's token and TLS settings, with the environment's defaults filled in."""
+
     metadata: Metadata = field(default=(), repr=False)
     tls: TLS | None = None
 

@@ -9,16 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from pserver_proto.errors import PServerError, ShardUnavailable
-from pserver_proto.wire.grpc_options import keep_freed_memory
-from pserver_proto.wire.payload import Payload
+from pserver_proto.wire.allocator import keep_freed_memory
 
-from ..protocol.shards import Answers, Messages, Op
+from ..protocol.shards import Answers, Lend, Messages, Op
 from .credentials import Credentials
 from .link import Link
 
 T = TypeVar("T")
-Allocator = Callable[[int, int], Payload]
-"""Gives a buffer of some size for the next message to a shard."""
 
 _TICK_SECONDS = 0.05
 _LONGEST_TICK = 1.0
@@ -26,7 +23,7 @@ _LONGEST_TICK = 1.0
 
 
 class Transport:
-    """Safe to share between threads: each running operation has its own stream to each shard."""
+    """The driver of the protocol's operations. Each one that is running has its own link to each shard."""
 
     def __init__(
         self,
@@ -37,11 +34,9 @@ class Transport:
         shared_memory: bool,
     ) -> None:
         keep_freed_memory()
-        self._shards, self._timeout, self._pid = (
-            list(zip(names, addresses, strict=True)),
-            timeout,
-            os.getpid(),
-        )
+        self._shards = list(zip(names, addresses, strict=True))
+        self._timeout = timeout
+        self._pid = os.getpid()
         self._credentials, self._shared_memory = credentials, shared_memory
         self._links: list[Link] = []
         self._idle: list[list[Link]] = []
@@ -64,7 +59,7 @@ class Transport:
         if self._closed.is_set():
             raise PServerError("the client has been closed")
 
-    def run(self, start: Callable[[Allocator], Op[T]], timeout: float | None = None) -> T:
+    def run(self, start: Callable[[Lend], Op[T]], timeout: float | None = None) -> T:
         """Drive an operation to its end. Payloads that it is given are its own only until then."""
         self.check_usable()
         try:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import grpc
 
+from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import AccessDenied, PServerError, ShardUnavailable
 from pserver_proto.limits import size_text
@@ -32,12 +33,10 @@ class Link:
     """A transfer of any length may go on while chunks keep moving. `tick` and `cancel` are for other threads."""
 
     def __init__(self, name: str, address: str, credentials: Credentials, *, shared_memory: bool) -> None:
-        self._name, self._address, self._credentials, self._wants_shared_memory = (
-            name,
-            address,
-            credentials,
-            shared_memory,
-        )
+        self._name = name
+        self._address = address
+        self._credentials = credentials
+        self._wants_shared_memory = shared_memory
         self._stream: Stream | None = None
         self._shared: SharedMemory | None = None
         self._message: Message | None = None
@@ -56,15 +55,18 @@ class Link:
     def allocate(self, size: int) -> Payload:
         """A buffer for the next message, which will need no copying if it can be in shared memory."""
         if size > self._limit:
-            raise ValueError(
+            raise BadValue(
                 f"{self._name} would be sent {size_text(size)}, over its limit of {size_text(self._limit)}; "
                 "send fewer rows at once, or raise --max-pending"
             )
         return self._shared.requests[:size] if self._shared and size <= HALF_BYTES else outgoing(size)
 
     def start(self, message: Message, patience: float) -> None:
-        self._patience, self._silence, self._most_chunks = patience, 0.0, 0
-        self._pause, self._last_error = _FIRST_RETRY_SECONDS, ""
+        self._patience = patience
+        self._silence = 0.0
+        self._most_chunks = 0
+        self._pause = _FIRST_RETRY_SECONDS
+        self._last_error = ""
         self._begin(message)
 
     def post(self, request: pb.Request) -> None:
@@ -80,7 +82,9 @@ class Link:
     def _begin(self, message: Message) -> None:
         if self._cancelled:
             raise PServerError("the client has been closed")
-        request, self._message, self._chunks = message.request, message, 0
+        request = message.request
+        self._message = message
+        self._chunks = 0
         request.large_messages = is_first = self._stream is None
         request.want_lane = self._wants_shared_memory and is_first
         request.in_lane = self._shared is not None and message.payload.base is self._shared.requests
@@ -93,7 +97,9 @@ class Link:
 
     def advance(self) -> Answer | None:
         """Send one chunk, or if all are sent, receive one. Returns the answer once it is whole."""
-        stream, whole, self._waiting = self._stream, None, True
+        stream = self._stream
+        whole = None
+        self._waiting = True
         assert stream is not None
         try:
             if self.unsent:
@@ -114,11 +120,13 @@ class Link:
         # Only getting further than before counts, or a shard that fails each time would be tried for ever.
         self._chunks += 1
         if self._chunks > self._most_chunks and self._silence < self._patience:
-            self._most_chunks, self._silence = self._chunks, 0.0
+            self._most_chunks = self._chunks
+            self._silence = 0.0
         return whole and self._finish(*whole)
 
     def _finish(self, reply: pb.Reply, payload: Payload) -> Answer:
-        self._message, self._limit = None, reply.limit or self._limit
+        self._message = None
+        self._limit = reply.limit or self._limit
         if reply.in_lane and self._shared:
             payload = self._shared.replies[: reply.payload_size]
         elif reply.HasField("lane"):
@@ -145,11 +153,15 @@ class Link:
         """Give up on an outstanding answer, and so on the stream that it would come by."""
         message, self._message = self._message, None
         if message is not None:
-            message.in_doubt, self._assembler = True, Assembler(pb.Reply)
+            message.in_doubt = True
+            self._assembler = Assembler(pb.Reply)
             self.close()
 
     def close(self) -> None:
-        stream, self._stream, self._shared, self._unwanted = self._stream, None, None, 0
+        stream = self._stream
+        self._stream = None
+        self._shared = None
+        self._unwanted = 0
         self._frames = _NO_FRAMES
         if stream:
             stream.close()

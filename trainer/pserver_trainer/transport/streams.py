@@ -17,12 +17,16 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class StreamBroken(Exception):
+    """A stream has ended or failed, with this gRPC status."""
+
     def __init__(self, code: grpc.StatusCode, details: str) -> None:
         super().__init__(details or "the stream has ended")
         self.code = code
 
 
 class Stream(Protocol):
+    """A two-way stream of messages to one shard."""
+
     def send(self, frame: bytes, *, last: bool = False) -> None:
         """Wait for the frame before this one to be taken. If the stream is broken, `receive` says why.
 
@@ -46,7 +50,9 @@ def open_stream(channel: grpc.Channel, metadata: Metadata) -> Stream:
 
 
 class DirectStream:
-    """Drives grpcio's call object in the caller's thread.
+    """A stream on grpcio's inner layer.
+
+    Drives grpcio's call object in the caller's thread.
 
     The public API passes each message through two more threads, which costs about a third of a small step. The
     layer below it is not public, so `open_stream` falls back if a grpcio version has changed it.
@@ -56,11 +62,10 @@ class DirectStream:
         from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
         self._channel, core = channel, channel._channel  # type: ignore[attr-defined]
-        self._send_operation, self._receive_operation = (
-            cygrpc.SendMessageOperation,
-            cygrpc.ReceiveMessageOperation,
-        )
-        self._next_event, self._cancelled = core.next_call_event, cygrpc.StatusCode.cancelled
+        self._send_operation = cygrpc.SendMessageOperation
+        self._receive_operation = cygrpc.ReceiveMessageOperation
+        self._next_event = core.next_call_event
+        self._cancelled = cygrpc.StatusCode.cancelled
         opening = (cygrpc.SendInitialMetadataOperation(metadata, 0),), "send"
         headers = (cygrpc.ReceiveInitialMetadataOperation(0),), "headers"
         status = (cygrpc.ReceiveStatusOnClientOperation(0),), "status"
@@ -128,12 +133,12 @@ class DirectStream:
 
 
 class PublicStream:
+    """A stream on grpcio's public API, for versions whose inner layer has changed."""
+
     def __init__(self, channel: grpc.Channel, metadata: Metadata) -> None:
-        self._channel, self._outbox, self._free = (
-            channel,
-            queue.SimpleQueue[bytes | None](),
-            threading.Semaphore(2),
-        )
+        self._channel = channel
+        self._outbox = queue.SimpleQueue[bytes | None]()
+        self._free = threading.Semaphore(2)
         method: Callable[..., Any] = channel.stream_stream(_METHOD)
         self._call = method(self._frames(), metadata=metadata)
         self._call.add_done_callback(lambda _: self._free.release())

@@ -1,0 +1,16 @@
+"""Tunes the C library's allocator for a process that keeps taking and freeing large messages."""
+
+import ctypes
+import functools
+import os
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse message buffers rather than map and fault them in anew. PSERVER_MALLOPT=0 opts out."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)  # musl has none.
+    if mallopt and os.environ.get("PSERVER_MALLOPT") != "0":
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)

@@ -1,0 +1,126 @@
+"""The one path that every request takes through a shard: check, log, apply, answer."""
+
+from typing import Any
+
+from pserver_kernels.arrays import aligned_bytes
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import REFUSALS, Busy, ClusterMismatch, LeaseLost, OutOfSpace, to_failure
+from pserver_proto.wire.payload import EMPTY, Allocate, Payload
+
+from . import reads
+from .operations import OPERATIONS, Operation, operation_of
+from .shard import Change, ShardCore
+
+_COMMIT = OPERATIONS["commit"]
+_FORGOTTEN_AT_ONCE = 4096
+
+
+def handle(
+    shard: ShardCore, request: pb.Request, payload: Payload, now: float, allocate: Allocate = aligned_bytes
+) -> tuple[pb.Reply, Payload]:
+    """Answer one request. A refusal becomes the reply's `failure`; any other error is a bug, and is raised.
+
+    A write is answered before it is applied. The next request applies it first, so calling `shard.catch_up`
+    once the reply has been sent only saves that request the wait.
+    """
+    shard.catch_up()
+    shard.now = now
+    reply = pb.Reply()
+    try:
+        result = _run(shard, request, payload, reply, allocate)
+    except REFUSALS as refusal:
+        reply, result = pb.Reply(failure=to_failure(refusal)), EMPTY
+    shard.report(reply)
+    return reply, result
+
+
+def _run(
+    shard: ShardCore, request: pb.Request, payload: Payload, reply: pb.Reply, allocate: Allocate
+) -> Payload:
+    if request.lineage and request.lineage != shard.lineage:
+        raise ClusterMismatch(
+            "it has come back without its tables, or another shard has taken its address; "
+            "load a checkpoint, and use --data-dir so that a shard survives restarts"
+        )
+    if request.HasField("commit"):
+        _change(shard, _COMMIT, request.commit, EMPTY)
+    if request.lease and not shard.leases.renew(request.lease, shard.now):
+        raise LeaseLost("the lease has run out, or the shard has restarted")
+    operation = operation_of(request)
+    if operation.check:
+        _change(shard, operation, getattr(request, operation.name), payload)
+    return operation.answer(shard, request, payload, reply, allocate) if operation.answer else EMPTY
+
+
+def _change(shard: ShardCore, operation: Operation, message: Any, payload: Payload) -> None:
+    assert operation.check
+    if operation.is_new and not operation.is_new(shard, message):
+        return
+    if operation.held_by_lease:
+        shard.check_writable()
+    try:
+        if change := operation.check(shard, message, payload):
+            _log_and_apply(shard, operation, change)
+    except Busy:
+        raise  # The same request will come again.
+    except REFUSALS as refusal:
+        substitute = operation.on_refusal and operation.on_refusal(shard, message, refusal)
+        if not substitute:
+            raise
+        _log_and_apply(shard, operation, substitute)
+
+
+def _log_and_apply(shard: ShardCore, operation: Operation, change: Change) -> None:
+    """The point of no return: a change that reaches the log is applied, by this process or by the next."""
+    assert operation.apply
+    if shard.journal and operation.logged:
+        field: dict[str, Any] = {operation.name: change.message}
+        try:
+            shard.journal.append(pb.Request(**field), change.payload, essential=change.essential)
+        except OutOfSpace as error:
+            # An essential change may not be refused, so its sender is told to wait for space.
+            raise (Busy(str(error)) if change.essential else error) from None
+    shard.newest_logged = operation.apply, change
+    if not operation.answered_early:
+        shard.catch_up()
+
+
+def replay(shard: ShardCore, record: pb.Request, payload: Payload, now: float) -> None:
+    """Apply a record of the log, before the shard has a journal. It was accepted once, so no limit applies."""
+    shard.now = now
+    operation = _COMMIT if record.HasField("commit") else operation_of(record)
+    message = getattr(record, operation.name, None)
+    if not operation.check or (operation.is_new and not operation.is_new(shard, message)):
+        return
+    with shard.catalog.unlimited():
+        if change := operation.check(shard, message, payload):
+            _log_and_apply(shard, operation, change)
+            shard.catch_up()
+
+
+def peek(
+    shard: ShardCore, request: pb.Request, payload: Payload, allocate: Allocate = aligned_bytes
+) -> tuple[pb.Reply, Payload] | None:
+    """Answer a pull that needs nothing but rows, or return None to leave it to `handle`.
+
+    This changes nothing, so it may run while another thread handles an operation that is `beside_pulls`.
+    Every write that has been answered must have been applied before that thread started.
+    """
+    job, commit = shard.rounds.job, request.commit
+    brings_commit = request.HasField("commit") and (commit.run, commit.round) >= (job.run, job.round)
+    if not request.HasField("pull") or brings_commit or request.lease:
+        return None
+    if request.lineage not in (0, shard.lineage):
+        return None
+    reply = pb.Reply()
+    try:
+        result = reads.pull(shard, request, payload, reply, allocate)
+    except REFUSALS:
+        return None
+    shard.report(reply)
+    return reply, result
+
+
+def forget_idle_writers(shard: ShardCore, now: float) -> None:
+    if idle := shard.writers.idle(now):
+        handle(shard, pb.Request(forget=pb.Forget(writers=idle[:_FORGOTTEN_AT_ONCE])), EMPTY, now)

@@ -1,0 +1,125 @@
+"""The table of operations: all that a shard can be asked to do. `dispatch.py` runs its entries."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.wire.payload import Allocate, Payload
+
+from . import lifecycle, loads, reads, steps, writes
+from .shard import Apply, Change, ShardCore
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One kind of request: the functions that carry it out, and the traits that decide how it is run."""
+
+    name: str
+    """The field of `Request` that holds its message."""
+    check: Callable[[ShardCore, Any, Payload], Change | None] | None = None
+    """Returns the accepted change, or None if there is nothing to do, or raises a refusal.
+
+    It may reserve memory, but changes nothing that a client can see. An operation without one only reads.
+    """
+    apply: Apply | None = None
+    """Makes a change that has been logged. It must not fail, and a replay calls it again."""
+    _: KW_ONLY
+    is_new: Callable[[ShardCore, Any], bool] | None = None
+    """Comes first: checks the sender and notes that it is alive. A repeat is answered without further work."""
+    on_refusal: Callable[[ShardCore, Any, Exception], Change | None] | None = None
+    """Makes a refusal final, for late copies of the request. It may return a change to log in its place."""
+    answer: Callable[[ShardCore, pb.Request, Payload, pb.Reply, Allocate], Payload] | None = None
+    """Comes last: fills in the reply, and returns its payload."""
+
+    for_readers: bool = False
+    """A read-only token may ask for it."""
+    held_by_lease: bool = False
+    """It is answered with BUSY while a save has pinned the shard, or a snapshot has fallen behind."""
+    logged: bool = True
+    """If not, a restart forgets the change."""
+    answered_early: bool = False
+    """It is answered once it is logged, and applied while the answer travels."""
+    waits_for_round: bool = False
+    """Its answer is delayed until the other ranks' parts have arrived, or `wait_ms` has passed."""
+    slow: bool = False
+    """It runs in a thread whatever its size, so that the event loop goes on taking messages."""
+    fills_tables: bool = False
+    """It can outlast a client's timeout, so it runs on its own while clients are told BUSY."""
+    beside_pulls: bool = False
+    """Small pulls may be answered while a thread works on it."""
+
+
+_TABLE = (
+    # Reads
+    Operation("round", for_readers=True),
+    Operation("pull", answer=reads.pull, for_readers=True),
+    Operation("scan", answer=reads.scan, for_readers=True, slow=True, beside_pulls=True),
+    Operation("describe", answer=reads.describe, for_readers=True, slow=True, beside_pulls=True),
+    Operation("poll", answer=reads.poll, for_readers=True, waits_for_round=True),
+    # Asynchronous writes
+    Operation("register", writes.check_register, writes.apply_register),
+    Operation("forget", writes.check_forget, writes.apply_forget),
+    Operation(
+        "write",
+        writes.check_write,
+        writes.apply_write,
+        is_new=writes.is_new_write,
+        on_refusal=writes.remember_refusal,
+        held_by_lease=True,
+        answered_early=True,
+        beside_pulls=True,
+    ),
+    # Synchronous steps
+    Operation("retire", steps.check_retire, steps.apply_retire),
+    Operation("join", steps.check_join, steps.apply_join, answer=reads.describe),
+    Operation("withdraw", steps.check_withdraw, steps.apply_withdraw, answer=reads.describe),
+    Operation(
+        "part",
+        steps.check_part,
+        steps.apply_part,
+        is_new=steps.is_new_part,
+        on_refusal=steps.veto_instead,
+        held_by_lease=True,
+        waits_for_round=True,
+        beside_pulls=True,
+    ),
+    Operation("commit", steps.check_commit, steps.apply_commit),
+    # The cluster and its tables
+    Operation("bind", lifecycle.check_bind, lifecycle.apply_bind, slow=True),
+    Operation(
+        "create_table",
+        lifecycle.check_create,
+        lifecycle.apply_create,
+        slow=True,
+        fills_tables=True,
+        beside_pulls=True,
+    ),
+    Operation(
+        "drop_table",
+        lifecycle.check_drop,
+        lifecycle.apply_drop,
+        is_new=lifecycle.is_new_drop,
+        held_by_lease=True,
+        slow=True,
+    ),
+    # Checkpoints
+    Operation("pin", loads.check_pin, loads.apply_pin, for_readers=True, logged=False),
+    Operation(
+        "begin_load",
+        loads.check_begin_load,
+        loads.apply_begin_load,
+        is_new=loads.is_new_load,
+        held_by_lease=True,
+        slow=True,
+        fills_tables=True,
+    ),
+    Operation("restore", loads.check_restore, loads.apply_restore, is_new=loads.is_of_this_load, slow=True),
+    Operation("end_load", loads.check_end_load, loads.apply_end_load, is_new=loads.is_of_this_load),
+)
+OPERATIONS = {operation.name: operation for operation in _TABLE}
+
+
+def operation_of(request: pb.Request) -> Operation:
+    """A request with no operation asks for the round alone. A commit is not counted: it rides on any request."""
+    return OPERATIONS[request.WhichOneof("operation") or "round"]

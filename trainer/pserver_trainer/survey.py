@@ -1,0 +1,142 @@
+"""Asks each shard once how it stands, for `pserver status` and `pserver health`. It loads no kernels."""
+
+import contextlib
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import grpc
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.checks import split_address
+from pserver_proto.errors import ShardUnavailable
+from pserver_proto.jobs import is_running
+from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.grpc_options import SERVICE
+
+from .protocol.shards import decided
+from .protocol.tables import sections_of
+from .transport.credentials import Credentials
+
+
+def is_serving(address: str, timeout: float) -> bool:
+    """The answer of a shard's health service."""
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    with Credentials.resolve().channel(address) as channel:
+        stub: Any = health_pb2_grpc.HealthStub(channel)
+        try:
+            reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout)
+        except grpc.RpcError as error:
+            raise ShardUnavailable(f"{address}: {_reason(address, error, timeout)}") from None
+    return bool(reply.status == reply.SERVING)
+
+
+def reports(addresses: Sequence[str], timeout: float) -> Iterator[dict[str, Any]]:
+    """A new report on the cluster whenever one is taken, in the form of `pserver status --json`."""
+    credentials = Credentials.resolve()
+    request = pb.Request(describe=pb.Describe())
+    with contextlib.ExitStack() as stack:
+        calls = [
+            stack.enter_context(credentials.channel(address)).unary_unary(
+                f"/{SERVICE}/Call", pb.Request.SerializeToString, pb.Reply.FromString
+            )
+            for address in addresses
+        ]
+        while True:
+            asked = [call.future(request, timeout=timeout, metadata=credentials.metadata) for call in calls]
+            answers = [
+                _reason(address, call, timeout) if call.exception() else call.result()
+                for address, call in zip(addresses, asked, strict=True)
+            ]
+            yield _summarize(addresses, answers)
+
+
+def _reason(address: str, error: Any, timeout: float) -> str:
+    """Why a call failed, without gRPC's account of its attempts."""
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return f"no answer in {timeout:g} s"
+    if error.code() == grpc.StatusCode.UNAVAILABLE and _refuses_connections(address, timeout):
+        return "connection refused; is it running?"
+    return str(error.details() or "no answer")
+
+
+def _refuses_connections(address: str, timeout: float) -> bool:
+    """gRPC has one status for every way of failing to connect, so this asks the system."""
+    host, port = split_address(address, "the address")
+    try:
+        socket.create_connection((host.strip("[]"), port), timeout).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False
+
+
+def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[str, Any]:
+    answer = answers[index]
+    entry: dict[str, Any] = {
+        "shard": index,
+        "address": address,
+        "device": None,
+        "durable": None,
+        "bytes": None,
+    }
+    if isinstance(answer, str) or answer.HasField("failure"):
+        return entry | {"problem": answer if isinstance(answer, str) else answer.failure.message}
+    info, problem = answer.info, None
+    clusters = [other.info.cluster for other in answers if not isinstance(other, str)]
+    if (info.index, info.shards) != (index, len(answers)):
+        problem = f"it is shard {info.index} of {info.shards}; list every shard, in order"
+    elif any(len(cluster) > index and cluster[index] != info.lineage for cluster in clusters):
+        problem = "it has come back without its tables"
+    elif info.needs_load or any(table.load for table in info.tables):
+        problem = "a load has not finished"
+    size = sum(table.bytes for table in info.tables)
+    return entry | {"device": info.device, "durable": info.durable, "bytes": size, "problem": problem}
+
+
+def _table(found: Mapping[int, pb.TableInfo], shards: int) -> dict[str, Any]:
+    sections = list(found.values())
+    spec = TableSpec.from_message(sections[0].spec)
+    rows = [section.rows for section in sections]
+    return {
+        "name": spec.name,
+        "height": spec.height,
+        "dim": spec.dim,
+        "dtype": spec.dtype.name,
+        "optimizer": type(spec.optimizer).__name__,
+        "steps": max(section.steps for section in sections),
+        "rows": sum(rows),
+        "rows_by_shard": [found[shard].rows if shard in found else None for shard in range(shards)],
+        "skew": round(max(rows) * len(rows) / sum(rows), 3) if sum(rows) else 1.0,
+        "bytes": sum(section.bytes for section in sections),
+    }
+
+
+def _job(replies: Sequence[pb.Reply], shards: int) -> dict[str, Any] | None:
+    job = max(
+        (reply.info.job for reply in replies), key=lambda each: (each.run, each.round), default=pb.Job()
+    )
+    if not job.members:
+        return None
+    rounds = [reply.round for reply in replies]
+    commit = decided(rounds) if len(rounds) == shards else None
+    return {
+        "name": job.name or None,
+        "world_size": len(job.members),
+        "step": job.step if commit is None else commit.step,
+        "running": is_running(job),
+        "waiting_for": sorted({rank for state in rounds for rank in state.waiting_for}),
+        "left": [rank for rank, member in enumerate(job.members) if member.left],
+    }
+
+
+def _summarize(addresses: Sequence[str], answers: Sequence[pb.Reply | str]) -> dict[str, Any]:
+    """`answers` holds each shard's reply to Describe, or why there is none."""
+    replies = [answer for answer in answers if not isinstance(answer, str)]
+    infos = [reply.info for reply in replies]
+    names = sorted({table.spec.name for info in infos for table in info.tables})
+    return {
+        "shards": [_shard(index, address, answers) for index, address in enumerate(addresses)],
+        "tables": [_table(sections_of(infos, name), len(addresses)) for name in names],
+        "job": _job(replies, len(addresses)),
+    }

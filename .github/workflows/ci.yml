@@ -25,6 +25,7 @@ jobs:
           - test
           - lint check-proto
           - test-slow
+          - test-releases
           - test-oldest test-newest
           - test-torch lint-torch
           - test-cuda
@@ -35,6 +36,8 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          # test-releases, test-torch and test-ray take earlier releases from the history.
+          fetch-depth: 0
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

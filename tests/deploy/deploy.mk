@@ -12,9 +12,13 @@ test-compose: docker-is-running $(DEPLOY_VENV)/installed
 
 # Ray looks beyond the machine as it starts, so it gets a network of loopback alone. With process ids
 # of their own, its many processes all end when the tests do.
-test-ray: $(DEPLOY_VENV)/ray
-	unshare $(if $(filter 0,$(shell id -u)),,--map-root-user) --net --pid --mount-proc --kill-child \
-		sh -c 'ip link set lo up && "$$@"; exit $$?' sh $(DEPLOY_PYTEST) tests/deploy/test_ray.py
+ISOLATED = unshare $(if $(filter 0,$(shell id -u)),,--map-root-user) --net --pid --mount-proc --kill-child \
+	sh -c 'ip link set lo up && "$$@"; exit $$?' sh
+
+# Each file needs a process that has not imported Ray yet.
+test-ray: $(DEPLOY_VENV)/ray release-sources
+	$(ISOLATED) $(DEPLOY_PYTEST) tests/deploy/test_ray.py
+	$(ISOLATED) $(DEPLOY_PYTEST) tests/releases/test_ray.py
 
 test-k8s: $(DEPLOY_VENV)/installed $(KUSTOMIZE)
 	KUSTOMIZE=$(KUSTOMIZE) $(DEPLOY_PYTEST) tests/deploy/test_kubernetes.py

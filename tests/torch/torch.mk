@@ -17,9 +17,9 @@ $(TORCH_VENV)/installed: pyproject.toml | $(TORCH_VENV)/bin/python
 
 .PHONY: test-torch lint-torch
 
-# The usual addopts leave this folder out.
-test-torch: $(TORCH_VENV)/installed
-	$(TORCH_VENV)/bin/python -m pytest -q -o addopts=--strict-markers tests/torch
+# The usual addopts leave these tests out.
+test-torch: $(TORCH_VENV)/installed release-sources
+	$(TORCH_VENV)/bin/python -m pytest -q -o addopts=--strict-markers tests/torch tests/releases/test_torch.py
 
 lint-torch: $(TORCH_VENV)/installed
 	$(TORCH_VENV)/bin/mypy --config-file tests/torch/mypy.ini --cache-dir $(TORCH_VENV)/mypy-cache \

@@ -1,0 +1,154 @@
+"""What each operation must give, in plain NumPy. It knows nothing of shards and shares no code with pserver."""
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.reference import ReferenceTable, real, summed
+from tests.sameness.operations import (
+    REFUSED,
+    Assign,
+    Count,
+    Create,
+    Drop,
+    Load,
+    Outcome,
+    Pull,
+    Push,
+    Restart,
+    Save,
+    Scan,
+)
+
+
+class ModelTable(ReferenceTable):
+    """A reference table with admission, expiry, assigns and a rate per step."""
+
+    def __init__(self, spec, first_values):
+        first = dict(zip(spec.ids.tolist(), first_values, strict=True))
+        super().__init__(*spec.optimizer, first.get, spec.reduce)
+        self.spec = spec
+        self.default_hyper = self.hyper
+        self.waiting = {}  # For each id that is not yet admitted, the number of steps that have touched it.
+        self.touched = {}  # For each stored or waiting id, the step that last touched it.
+        if spec.stores_every_row:
+            self.rows = dict(first)
+
+    def read(self, ids):
+        return self.pull(ids).astype(self.spec.dtype).reshape(len(ids), self.spec.dim)
+
+    def push(self, parts, ranks, lr):
+        """One step. `parts` are the Rows of the ranks that named this table; the other ranks count as zeros."""
+        self.steps += 1
+        self.hyper = self.default_hyper if lr is None else self.default_hyper | {"lr": lr}
+        scale = 1 / ranks if self.reduce == "mean" else 1
+        for key, gradient in summed([(rows.ids, rows.values) for rows in parts]).items():
+            self.touched[key] = self.steps
+            if key in self.rows or self.admit(key):
+                self.apply(key, real(gradient) * scale)
+        self.expire()
+
+    def admit(self, key):
+        """Count a step for an id that is not stored, and say whether that ends its wait."""
+        count = self.waiting.pop(key, 0) + 1
+        if count < self.spec.admit_after:
+            self.waiting[key] = count
+        return count >= self.spec.admit_after
+
+    def expire(self):
+        if self.spec.expire_after is None:
+            return
+        for key, step in list(self.touched.items()):
+            if self.steps - step >= self.spec.expire_after:
+                for known in (self.rows, self.state, self.waiting, self.touched):
+                    known.pop(key, None)
+
+    def assign(self, rows):
+        """An assign admits its ids at once and renews their age. It keeps their optimizer state."""
+        for key, row in zip(rows.ids.tolist(), rows.values, strict=True):
+            self.rows[key] = row
+            self.touched[key] = self.steps
+            self.waiting.pop(key, None)
+
+    def forget_optimizer_state(self):
+        """Adam's step count and the ages start anew too. Admission counts stay."""
+        self.state = {}
+        self.steps = 0
+        self.touched = dict.fromkeys(self.touched, 0)
+
+
+@dataclass
+class Checkpoint:
+    """A copy of the model at one step."""
+
+    tables: dict[str, ModelTable]
+    step: int
+    extra: bytes
+
+
+class Model:
+    """A cluster and its clients. `first_values(create)` gives the first rows of a new table's ids."""
+
+    def __init__(self, program, first_values):
+        self.program = program
+        self.first_values = first_values
+        self.tables = {}
+        self.checkpoints = {}
+        self.step = 0
+
+    def run(self, operation):
+        """The Outcome that every rank must see."""
+        result = self.perform(operation)
+        return Outcome(result, self.step)
+
+    def perform(self, operation):
+        match operation:
+            case Create(table):
+                self.tables[table] = ModelTable(operation, self.first_values(operation))
+            case Drop(table):
+                del self.tables[table]
+            case Push():
+                return self.push(operation)
+            case Assign(table, rows):
+                for rows_of_rank in rows:
+                    self.tables[table].assign(rows_of_rank)
+            case Pull(ids):
+                return {table: self.tables[table].read(ids[table].tolist()) for table in ids}
+            case Scan(table):
+                stored = sorted(self.tables[table].rows)
+                return {"ids": np.array(stored, np.int64), "values": self.tables[table].read(stored)}
+            case Count(table):
+                return len(self.tables[table].rows)
+            case Save(checkpoint, extra):
+                self.checkpoints[checkpoint] = Checkpoint(copy.deepcopy(self.tables), self.step, extra)
+            case Load():
+                return self.load(operation)
+            case Restart():
+                pass
+            case _:
+                raise NotImplementedError(f"the model has no case for {operation}")
+        return None
+
+    def push(self, push):
+        if not push.is_finite:
+            if self.program.mode == "sync":
+                self.step += 1  # A refused step uses up its number.
+            return REFUSED
+        self.step += 1
+        for name, table in self.tables.items():
+            parts = [gradients[name] for gradients in push.gradients if name in gradients]
+            lr = push.lr.get(name) if isinstance(push.lr, dict) else push.lr
+            if parts:
+                table.push(parts, self.program.ranks, lr)
+        return None
+
+    def load(self, load):
+        checkpoint = self.checkpoints[load.checkpoint]
+        for name in load.tables or checkpoint.tables:
+            self.tables[name] = copy.deepcopy(checkpoint.tables[name])
+            if not load.optimizer_state:
+                self.tables[name].forget_optimizer_state()
+        if load.tables is None:
+            self.step = checkpoint.step
+        return checkpoint.extra

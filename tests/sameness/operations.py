@@ -1,0 +1,125 @@
+"""The operations of a program, as plain records. None depends on how the cluster is set up."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+REFUSED = "refused"
+"""The result of a push that raised StepRefused."""
+
+
+class Outcome(NamedTuple):
+    """What one rank sees of an operation: what it returned, and `client.step` afterwards."""
+
+    result: object
+    step: int
+
+
+@dataclass
+class Rows:
+    """One row of values per id. Ids may repeat, and there may be none."""
+
+    ids: np.ndarray
+    values: np.ndarray
+
+    def __repr__(self):
+        return f"Rows({self.ids.tolist()})"
+
+
+class Operation:
+    """One thing that a program does. All ranks finish it before any starts the next."""
+
+
+@dataclass
+class Create(Operation):
+    """Create a table. `optimizer` and `init` are each a class's name and its arguments."""
+
+    table: str
+    height: int | None
+    dim: int
+    dtype: str
+    optimizer: tuple[str, dict]
+    init: tuple[str, dict]
+    placement: str
+    reduce: str
+    admit_after: int
+    expire_after: int | None
+    ids: np.ndarray = field(repr=False)
+    """Every id that the program may use in this table."""
+
+    @property
+    def stores_every_row(self):
+        return self.height is not None and self.admit_after == 1 and self.expire_after is None
+
+
+@dataclass
+class Drop(Operation):
+    """Remove a table."""
+
+    table: str
+
+
+@dataclass
+class Push(Operation):
+    """One step. `gradients` has one dict per rank, by table. `lr` is None, a number, or a dict by table."""
+
+    gradients: list[dict[str, Rows]]
+    lr: float | dict[str, float] | None
+
+    @property
+    def is_finite(self):
+        return all(np.isfinite(rows.values).all() for rank in self.gradients for rows in rank.values())
+
+
+@dataclass
+class Assign(Operation):
+    """Set rows of a table. `rows` has one entry per rank."""
+
+    table: str
+    rows: list[Rows]
+
+
+@dataclass
+class Pull(Operation):
+    """Read some ids of some tables, in one call. Gives an array per table."""
+
+    ids: dict[str, np.ndarray]
+
+
+@dataclass
+class Scan(Operation):
+    """Read all the stored rows of a table. Gives their `ids`, in ascending order, and their `values`."""
+
+    table: str
+
+
+@dataclass
+class Count(Operation):
+    """Gives the number of rows that a table stores."""
+
+    table: str
+
+
+@dataclass
+class Save(Operation):
+    """Write a checkpoint, in place of any with the same name."""
+
+    checkpoint: str
+    extra: bytes
+
+
+@dataclass
+class Load(Operation):
+    """Restore some tables of a checkpoint, or with `tables=None` all of it. Gives its `extra`."""
+
+    checkpoint: str
+    tables: list[str] | None
+    optimizer_state: bool
+
+
+@dataclass
+class Restart(Operation):
+    """Kill a shard and bring it back, which must change nothing. `shard` is taken modulo the shard count."""
+
+    shard: int

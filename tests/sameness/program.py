@@ -1,0 +1,214 @@
+"""Draws a random, valid program from a seed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tests.reference import DTYPES, OPTIMIZERS, random_values, real
+from tests.sameness.operations import Assign, Count, Create, Drop, Load, Pull, Push, Restart, Rows, Save, Scan
+
+RANKS = {"async": 1, "sync": 2}
+TABLES = ["a", "b", "c", "d"]
+CHECKPOINTS = ["first", "second"]
+EXTREME_IDS = [0, -1, 2**32, 2**63 - 1, -(2**63)]
+RATES = [0.003, 0.05, 0.7]
+INITS = [("Zeros", {}), ("Normal", {"std": 0.5, "seed": 1}), ("Uniform", {"low": -1, "high": 2, "seed": 2})]
+LIFETIMES = [(1, None), (1, None), (1, None), (3, None), (1, 2), (2, 5), (3, 3)]
+"""Pairs of `admit_after` and `expire_after`."""
+LAYOUTS = [(None, "hash"), (None, "hash"), (60, "hash"), (23, "range"), (50, "range"), (2, "range")]
+"""Pairs of `height` and `placement`. A height of 2 leaves one of three shards without rows."""
+LOADS = [("all", True), ("all", False), ("some", True), ("some", False)]
+"""Which tables a load restores, and whether with their optimizer state."""
+
+
+@dataclass(frozen=True)
+class Program:
+    """All that decides a list of operations. `length` counts random choices; some make several operations."""
+
+    seed: int
+    mode: str
+    length: int
+    restarts: int
+
+    @property
+    def ranks(self):
+        return RANKS[self.mode]
+
+    def operations(self):
+        return list(Author(self.seed, self.ranks).write(self.length, self.restarts))
+
+
+class Author:
+    """Writes one program. It remembers which tables and checkpoints exist, so that every operation is valid."""
+
+    def __init__(self, seed, ranks):
+        self.rng = np.random.default_rng(seed)
+        self.ranks = ranks
+        self.optimizers = self.deck(OPTIMIZERS)
+        self.dtypes = self.deck(DTYPES)
+        self.layouts = self.deck(LAYOUTS)
+        self.lifetimes = self.deck(LIFETIMES)
+        self.loads = self.deck(LOADS)
+        self.tables = {}  # The Create of each table that exists, by name.
+        self.checkpoints = {}  # What `tables` was when each checkpoint was saved.
+
+    def write(self, length, restarts):
+        weights = {
+            self.push: 12,
+            self.empty_push: 1,
+            self.refused_push: 1,
+            self.assign: 2,
+            self.pull: 4,
+            self.scan: 2,
+            self.count: 2,
+            self.create: 2,
+            self.drop: 1,
+            self.save: 1,
+            self.load: 2,
+        }
+        choices = self.deck([method for method, weight in weights.items() for _ in range(weight)])
+        # A restart takes a second or more, so their number is fixed. None is early, when there is little to lose.
+        restart_at = self.shuffled(range(length // 2, length))[:restarts]
+
+        for _ in TABLES:
+            yield from self.create()
+        # Until an asynchronous client has pushed, it saves the step of whichever job last had the shards.
+        yield self.full_push()
+        yield from self.save()
+        for position in range(length):
+            method = next(choices)
+            yield from method()
+            if position in restart_at:
+                yield from self.restart()
+        yield from self.audit()
+
+    # Each method of this group yields the operations of one choice.
+
+    def create(self):
+        """Fill a free name, or else replace a table."""
+        name = self.pick([name for name in TABLES if name not in self.tables] or TABLES)
+        if name in self.tables:
+            yield Drop(name)
+        self.tables[name] = self.random_table(name)
+        yield self.tables[name]
+
+    def drop(self):
+        if len(self.tables) > 1:
+            name = self.pick(self.tables)
+            del self.tables[name]
+            yield Drop(name)
+
+    def push(self):
+        gradients = [self.random_gradients(self.some(self.tables)) for _ in range(self.ranks)]
+        rates = {name: self.pick(RATES) for name in self.some(self.tables)}
+        yield Push(gradients, lr=self.pick([None, None, self.pick(RATES), rates]))
+
+    def empty_push(self):
+        yield Push([{} for _ in range(self.ranks)], lr=None)
+
+    def refused_push(self):
+        """One number of one rank is NaN, and all the others are good."""
+        push = self.full_push()
+        rows = self.pick(self.pick(push.gradients).values())
+        numbers = real(rows.values)
+        numbers.flat[self.rng.integers(numbers.size)] = np.nan
+        yield push
+
+    def assign(self):
+        name = self.pick(self.tables)
+        yield Assign(name, [self.random_rows(name, self.pick([0, 2, 8])) for _ in range(self.ranks)])
+
+    def pull(self):
+        yield Pull({name: self.random_ids(name, self.pick([0, 5, 30])) for name in self.some(self.tables)})
+
+    def scan(self):
+        yield Scan(self.pick(self.tables))
+
+    def count(self):
+        yield Count(self.pick(self.tables))
+
+    def save(self):
+        checkpoint = self.pick(CHECKPOINTS)
+        self.checkpoints[checkpoint] = dict(self.tables)
+        yield Save(checkpoint, extra=self.rng.bytes(4))
+
+    def load(self):
+        scope, optimizer_state = next(self.loads)
+        checkpoint = self.pick(self.checkpoints)
+        saved = self.checkpoints[checkpoint]
+        chosen = None if scope == "all" else self.some(saved) or [self.pick(saved)]
+        for name in chosen or saved:
+            # A load refuses a table that has since been made again with another spec.
+            if name in self.tables and self.tables[name] is not saved[name]:
+                yield Drop(name)
+            self.tables[name] = saved[name]
+        yield Load(checkpoint, chosen, optimizer_state)
+
+    def restart(self):
+        """Kill just after a step, which the shard may not have applied. Look before a load can hide the harm."""
+        while len(self.tables) < len(TABLES):
+            yield from self.create()
+        for _ in range(3):
+            yield self.full_push()
+        yield Restart(shard=int(self.rng.integers(60)))
+        yield from self.audit()
+
+    def audit(self):
+        """Read every row, then step and read again, which shows optimizer state, admission counts and ages."""
+        yield from map(Scan, self.tables)
+        for _ in range(2):
+            yield self.full_push()
+        yield from map(Scan, self.tables)
+
+    # The parts of operations.
+
+    def random_table(self, name):
+        admit_after, expire_after = next(self.lifetimes)
+        height, placement = next(self.layouts)
+        if height is None:
+            ids = np.concatenate([EXTREME_IDS, self.rng.integers(-(2**63), 2**63, size=40)])
+        else:
+            ids = np.arange(height)
+        return Create(
+            table=name,
+            height=height,
+            dim=self.pick([1, 3, 8, 19]),
+            dtype=next(self.dtypes),
+            optimizer=next(self.optimizers),
+            init=self.pick(INITS),
+            placement=placement,
+            reduce=self.pick(["mean", "sum"]),
+            admit_after=admit_after,
+            expire_after=expire_after,
+            ids=ids,
+        )
+
+    def full_push(self):
+        """A push in which every rank has rows for every table."""
+        gradients = [{name: self.random_rows(name, 20) for name in self.tables} for _ in range(self.ranks)]
+        return Push(gradients, lr=None)
+
+    def random_gradients(self, names):
+        return {name: self.random_rows(name, self.pick([0, 1, 6, 25])) for name in names}
+
+    def random_rows(self, name, count):
+        table = self.tables[name]
+        return Rows(self.random_ids(name, count), random_values(self.rng, (count, table.dim), table.dtype))
+
+    def random_ids(self, name, count):
+        return self.rng.choice(self.tables[name].ids, size=count)
+
+    def pick(self, options):
+        options = list(options)
+        return options[self.rng.integers(len(options))]
+
+    def some(self, options):
+        return [option for option in options if self.rng.random() < 0.7]
+
+    def deck(self, options):
+        """Endless random options. Each comes once before any comes again, so a short program has them all."""
+        while True:
+            yield from self.shuffled(options)
+
+    def shuffled(self, options):
+        return [options[index] for index in self.rng.permutation(len(options))]

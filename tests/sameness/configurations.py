@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+LOG_LIMIT = 4096
+
 
 @dataclass
 class Configuration:
@@ -22,16 +24,23 @@ class Configuration:
     """Whether `make test` runs it too, at the cost of a start of each shard and a restart of one."""
 
 
-def every_shard_has_a_snapshot(runner):
-    folders = [runner.data_dir / f"shard-{shard}" for shard in range(runner.configuration.shards)]
-    # An unfinished snapshot's name ends in ".tmp".
-    return all(any(folder.glob("snapshot-*[0-9]")) for folder in folders)
+def snapshots_are_recent(runner):
+    """Every shard has a snapshot and a short log. Replaying a long one could hide what the snapshot had lost."""
+    for shard in range(runner.configuration.shards):
+        folder = runner.data_dir / f"shard-{shard}"
+        try:
+            log_bytes = sum(log.stat().st_size for log in folder.glob("log-*"))
+        except FileNotFoundError:
+            return False  # A snapshot is replacing that log.
+        if log_bytes > LOG_LIMIT or not any(folder.glob("snapshot-*[0-9]")):
+            return False
+    return True
 
 
 NO_SHARED_MEMORY = {"connect_args": {"shared_memory": False}}
 LOG = {"durable": True}
 FSYNC = {"durable": True, "serve_args": ["--fsync"]}
-SNAPSHOTS = {"durable": True, "serve_args": ["--log-limit=8K"], "evidence": every_shard_has_a_snapshot}
+SNAPSHOTS = {"durable": True, "serve_args": [f"--log-limit={LOG_LIMIT}"], "evidence": snapshots_are_recent}
 
 CONFIGURATIONS = [
     Configuration("1-memory", shards=1, quick=True),

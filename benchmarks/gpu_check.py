@@ -78,7 +78,7 @@ def time_kernels(gpu, batches, gradient, height):
         ids = batches[done % len(batches)]
         rows.values.read(ids, out)
         slots, sums = gpu.merge(ids, gradient)
-        rows.update(slots, Terms.one_row_a_slot(sums, slots), coefficients(ADAM, ADAM.lr, done + 1, 1.0))
+        rows.update(slots, Terms.one_row_per_slot(sums, slots), coefficients(ADAM, ADAM.lr, done + 1, 1.0))
         wait()  # The update reads `sums` by address.
 
     times = {

@@ -51,12 +51,20 @@ def address_of(array: HostArray) -> int:
     return int(array.ctypes.data)
 
 
+def shown(value: object) -> str:
+    """A caller's value for an error message, however long it is."""
+    try:
+        return repr(value)[:200]
+    except ValueError:  # Python will not write out an integer of thousands of digits.
+        return f"a huge {type(value).__name__}"
+
+
 def as_integer(value: object, subject: str, low: int = 0, high: int = MAX_HEIGHT) -> int:
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise BadType(f"{subject} is {value!r}, expected an integer")
+        raise BadType(f"{subject} is {shown(value)}, expected an integer")
     if not low <= value <= high:
         bounds = f"at least {low}" if value < low else f"at most {high}"
-        raise BadValue(f"{subject} is {value}, expected {bounds}")
+        raise BadValue(f"{subject} is {shown(int(value))}, expected {bounds}")
     return int(value)
 
 
@@ -93,7 +101,9 @@ def as_ids(ids: Any, subject: str = "ids") -> Array:
     if array.dtype.kind not in "iu":
         if array.size:
             raise BadType(f"{subject}[0] is {array.ravel()[0]!r}: ids must be integers, not {array.dtype}")
-        return array.real.astype(np.int64)
+        return array.real.astype(np.int64) if is_cupy(array) else np.empty(array.shape, np.int64)
+    if array.size > MAX_HEIGHT // 8:
+        raise BadValue(f"there are {array.size} {subject}, more than memory can hold")
     return array.astype(np.int64, order="C", copy=False)
 
 

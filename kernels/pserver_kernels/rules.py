@@ -70,9 +70,8 @@ class RowFormat:
     @property
     def state_width(self) -> int:
         """State columns. Adam's are `m` then `v`; FTRL's are `n` then `z`."""
-        if self.rule == Rule.ROWWISE_ADAGRAD:
-            return 1
-        return self.width * {Rule.SGD: 0, Rule.MOMENTUM: 1, Rule.ADAGRAD: 1}.get(self.rule, 2)
+        per_column = {Rule.SGD: 0, Rule.MOMENTUM: 1, Rule.ADAGRAD: 1, Rule.ADAM: 2, Rule.FTRL: 2}
+        return 1 if self.rule == Rule.ROWWISE_ADAGRAD else self.width * per_column[self.rule]
 
     @property
     def accumulator_width(self) -> int:

@@ -2,7 +2,9 @@
 
 import math
 import numbers
+import sys
 
+from pserver_kernels.arrays import shown
 from pserver_kernels.errors import BadType, BadValue
 
 from .limits import MAX_NAME_LENGTH
@@ -12,11 +14,12 @@ def as_number(value: object, subject: str, low: float = 0.0, below: float = math
     if getattr(value, "shape", None) == ():
         value = value.item()  # type: ignore[attr-defined]
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise BadType(f"{subject} is {value!r}, expected a number")
-    if not (math.isfinite(value) and low <= float(value) < below):
+        raise BadType(f"{subject} is {shown(value)}, expected a number")
+    number = math.inf if isinstance(value, int) and abs(value) > sys.float_info.max else float(value)
+    if not (math.isfinite(number) and low <= number < below):
         bounds = "" if low == -math.inf else f" in [{low:g}, {below:g})"
-        raise BadValue(f"{subject} is {value}, expected a finite number{bounds}")
-    return float(value)
+        raise BadValue(f"{subject} is {shown(value)}, expected a finite number{bounds}")
+    return number
 
 
 def check_fields(setting: object, *names: str, low: float = 0.0, below: float = math.inf) -> None:

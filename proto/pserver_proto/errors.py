@@ -96,10 +96,9 @@ _BY_CODE: dict["Failure.Code", type[PServerError]] = {
 
 
 def to_failure(error: Exception) -> Failure:
-    if isinstance(error, PServerError):
-        codes = (code for code, kind in _BY_CODE.items() if isinstance(error, kind))
-        return Failure(code=next(codes, Failure.INTERNAL), message=str(error))
-    code = Failure.OUT_OF_SPACE if isinstance(error, MemoryError) else Failure.INVALID
+    """A refusal as it travels. One with no code of its own counts as invalid input."""
+    codes = (code for code, kind in _BY_CODE.items() if isinstance(error, kind))
+    code = Failure.OUT_OF_SPACE if isinstance(error, MemoryError) else next(codes, Failure.INVALID)
     return Failure(code=code, message=str(error) or "out of memory")
 
 

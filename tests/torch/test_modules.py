@@ -178,10 +178,10 @@ def test_two_features_that_share_a_table_are_merged_before_adagrad(client):
 
 
 def test_rows_are_not_copied_and_the_push_reuses_the_routing_of_the_pull(client, weight, monkeypatch):
-    collection, pull, pulled = pair(table_of(client, weight)), client.pull, []
-    monkeypatch.setattr(client, "pull", lambda ids: (pulled.append(pull(ids)), pulled[0])[1])
+    collection, pull, pulled = pair(table_of(client, weight)), connection_of(client).pull, []
+    monkeypatch.setattr(connection_of(client), "pull", lambda ids: (pulled.append(pull(ids)), pulled[0])[1])
     rows, table = collection({"b": T([1, 2]), "a": T([9, 1])}), collection["a"].table
-    assert rows["a"].data_ptr() == pulled[0][table].ctypes.data
+    assert rows["a"].data_ptr() == pulled[0][0].ctypes.data
     (rows["a"] * rows["b"]).sum().backward()
     with calls(router_of(table).placement, "plan") as planned:
         Optimizer(client, collection).step()

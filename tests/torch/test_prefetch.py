@@ -5,6 +5,7 @@ import torch
 
 import pserver
 from pserver.torch import Embedding, EmbeddingBag, EmbeddingCollection, Optimizer
+from pserver_trainer.connection import connection_of
 
 from .helpers import calls, table_of, weights
 
@@ -22,14 +23,14 @@ def module(client):
 
 
 def test_the_pull_runs_while_the_caller_goes_on(client, module, monkeypatch):
-    release, pull, threads = threading.Event(), client.pull, []
+    release, pull, threads = threading.Event(), connection_of(client).pull, []
 
     def held(ids):
         threads.append(threading.current_thread())
         assert release.wait(20)
         return pull(ids)
 
-    monkeypatch.setattr(client, "pull", held)
+    monkeypatch.setattr(connection_of(client), "pull", held)
     module.prefetch(T([1]))
     release.set()
     assert module(T([1])).tolist() == [[0]]
@@ -39,7 +40,7 @@ def test_the_pull_runs_while_the_caller_goes_on(client, module, monkeypatch):
 def test_rows_lack_one_step_and_every_gradient_arrives(client, module):
     optimizer, seen = Optimizer(client, module), []
     batches = [T([0, 1 + step % 3]) for step in range(6)]
-    with calls(client, "pull") as pulls:
+    with calls(connection_of(client), "pull") as pulls:
         for step in range(5):
             prefetched(module, batches[step + 1])
             (rows := module(batches[step])).sum().backward()
@@ -64,7 +65,7 @@ def test_a_collection_uses_a_prefetch_only_for_equal_input(client):
     collection = EmbeddingCollection({"id": Embedding(table), "bag": EmbeddingBag(table, "sum")})
     ids = T([0, 1, 2])
     prefetched(collection, {"id": ids, "bag": (ids, T([0, 1]))})
-    with calls(client, "pull") as pulls:
+    with calls(connection_of(client), "pull") as pulls:
         assert collection({"id": ids, "bag": (ids, T([0, 2]))})["bag"].tolist() == [[3], [4]]
         assert collection({"bag": (ids.clone(), T([0, 1])), "id": ids})["bag"].tolist() == [[1], [6]]
     assert len(pulls) == 1

@@ -260,3 +260,10 @@ def test_a_recorded_operation_must_give_gradients_of_its_inputs_shapes():
         record("total", x.value.sum(), (x, lambda g: g)).backward()
     with pytest.raises(TypeError, match=r"edge 0 .* expected a \(Tensor, rule\) pair"):
         record("total", x.value.sum(), x)
+
+
+def test_a_rule_cannot_change_the_gradient_that_others_share():
+    x, upstream = Tensor([1.0, -2.0], requires_grad=True), np.ones(2)
+    with pytest.raises(ValueError, match="read-only"):
+        record("relu", x.value.clip(0), (x, lambda g: np.multiply(g, x.value > 0, out=g))).backward(upstream)
+    assert upstream.tolist() == [1, 1] and upstream.flags.writeable

@@ -244,14 +244,26 @@ def test_a_bad_batch_is_not_taken_for_a_skip_whatever_its_error_says(shared_clus
 def test_a_skip_that_meets_an_assign_says_that_no_step_has_passed(shared_cluster):
     def rank(client):
         table = plain_table(client)
-        with pytest.raises(pserver.StepRefused, match="was not skipped" if client.rank else "an assign was"):
+        with pytest.raises(
+            pserver.StepRefused, match="was not skipped" if client.rank else "an assign was refused"
+        ):
             client.skip_step("no batch") if client.rank else table.assign([0], [[1]])
         return client.step, table.pull([0]).item()
 
     assert run_ranks(shared_cluster(2), 2, rank) == [(0, 0)] * 2
 
 
-@pytest.mark.parametrize("gradient", [([0, [1, 2]], [[1]]), ([0, 1], [[1], [2, 3]]), [[1], [2, 3]]])
+@pytest.mark.parametrize(
+    "gradient",
+    [
+        ([0, [1, 2]], [[1]]),
+        ([0, 1], [[1], [2, 3]]),
+        [[1], [2, 3]],
+        ([10**5000], [[1]]),
+        (np.zeros(0, "i4,i4"), [[1]]),
+    ],
+    ids=range(5),
+)
 def test_input_that_numpy_cannot_read_is_refused_on_every_rank(shared_cluster, gradient):
     def rank(client):
         table = plain_table(client)

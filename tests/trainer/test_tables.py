@@ -38,8 +38,8 @@ def test_a_table_keeps_the_first_tag_that_it_is_given(client, shared_cluster):
         assert plain_table(reader, tag="not mine to give").tag is None
         assert plain_table(writer, tag="first").tag == "first"
         assert plain_table(writer).tag == reader.table("t").tag == "first"
-        with pytest.raises(pserver.TableConflict, match="tag is first, not second"):
-            plain_table(writer, tag="second")
+        with pytest.raises(pserver.TableConflict, match="tag is 'first', not 'second'"):
+            writer.table("t", tag="second")
     with pytest.raises(ValueError, match="tag is '', expected 1 to 200"):
         plain_table(client, tag="")
 
@@ -69,10 +69,11 @@ def test_a_load_brings_a_tag_along_with_the_optimizer_state(tmp_path):
     whole.load(tmp_path)
     weights.load(tmp_path, optimizer_state=False)
     plain_table(other, tag="second")
-    with pytest.raises(pserver.CheckpointError, match="tag is second, not first"):
-        other.load(tmp_path)
     other.load(tmp_path, optimizer_state=False)
     assert [client.table("t").tag for client in (whole, weights, other)] == ["first", None, "second"]
+    for client in (weights, other):
+        client.load(tmp_path)
+        assert client.table("t").tag == "first"
 
 
 def test_export_takes_a_table_or_its_name_and_shows_the_last_step(shared_cluster, tmp_path):

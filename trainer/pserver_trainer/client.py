@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -22,6 +23,7 @@ from .protocol.tables import drop_table, open_table, table_names
 from .table import Table
 
 _UNSET: Any = type("Unset", (), {"__repr__": lambda _: "..."})()
+_SPEC_FIELDS = [field.name for field in dataclasses.fields(TableSpec) if field.name != "name"]
 
 
 class Client(Handle):
@@ -83,6 +85,10 @@ class Client(Handle):
         }
         given = {key: value for key, value in given.items() if value is not _UNSET}
         check_name(name, "the table's name")
+        connection, shards = self._connection, self._connection.shards
+        if given.keys() == {"tag"}:
+            stored = connection.read(open_table(shards, name, None, may_create=False))
+            given = {key: getattr(stored, key) for key in _SPEC_FIELDS} | given
         if given and (missing := {"height", "dim"} - given.keys()):
             raise TypeError(
                 f"table {name!r}: a spec needs {' and '.join(sorted(missing))}; give the name alone to attach"
@@ -93,7 +99,6 @@ class Client(Handle):
             )
         fields: dict[str, Any] = {"dtype": "float32", "optimizer": SGD(), "init": Zeros()} | given
         wanted = TableSpec(name, **fields) if given else None
-        connection, shards = self._connection, self._connection.shards
         spec = connection.read(open_table(shards, name, wanted, may_create=self.mode != "read"))
         connection.attached.add(name)
         number = HALVES[wire_dtype] if wire_dtype else number_of(spec.precision)

@@ -91,7 +91,7 @@ def update(block_table: Indices, slots: Indices, gradient: HostArray, rule: int,
             _adam(c, width, (p, p + size, p + 2 * size, g))
         elif rule == _FTRL:
             _ftrl(c, width, (p, p + size, p + 2 * size, g))
-        else:
+        elif rule == _ROWWISE_ADAGRAD:
             scale = k[0]
             eps = k[3]
             squares = real(0)

@@ -43,6 +43,7 @@ INLINE void apply(const Coefficients<T>& c, Real<T>& p, Real<T>& a, Real<T>& b, 
         b = c.beta2 * b + c.rest2 * (g * g);
         p = p - c.rate * a / (b.root() + c.eps);
     } else {
+        static_assert(RULE == FTRL, "this rule has no formula");
         constexpr T most = sizeof(T) == 4 ? T(0x1.fffffep127) : T(0x1.fffffffffffffp1023);
         const Real<T> zero = {0}, largest = {most}, sum = a + g * g, grown = sum <= largest ? sum : largest;
         b = b + (g - p * (grown.root() - a.root()) / c.rate);

@@ -17,8 +17,6 @@ _LARGEST = 1e30
 class Zeros:
     """First values that are all zero."""
 
-    pass
-
 
 @dataclass(frozen=True)
 class Normal:

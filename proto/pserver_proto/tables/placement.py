@@ -12,7 +12,10 @@ from .spec import TableSpec
 
 
 class Placement:
-    """An id's position is the id itself, or with hash placement its shuffle. A shard holds a run of positions."""
+    """The map from one table's ids to shards.
+
+    An id's position is the id itself, or with hash placement its shuffle. A shard holds a run of positions.
+    """
 
     def __init__(self, spec: TableSpec, shards: int) -> None:
         self.height = spec.height

@@ -131,6 +131,8 @@ class TableSpec:
             del mine["sections"]
         if self.tag is None or wanted.tag is None:
             del mine["tag"]
+        else:
+            mine["tag"], theirs["tag"] = repr(self.tag), repr(wanted.tag)
         return "; ".join(
             f"{key} is {mine[key]}, not {theirs[key]}" for key in mine if mine[key] != theirs[key]
         )

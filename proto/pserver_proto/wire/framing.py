@@ -73,9 +73,7 @@ def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
 
 
 class Assembler(Generic[M]):
-    """The joiner of a stream's chunks.
-
-    Takes a stream's messages and gives back whole operations, whose payloads may be read-only.
+    """A buffer that joins a stream's messages into whole operations, whose payloads may be read-only.
 
     After an error the stream is of no use.
     """

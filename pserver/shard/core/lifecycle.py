@@ -1,7 +1,5 @@
 """The operations that bind shards into a cluster, and that create and drop its tables."""
 
-import dataclasses
-
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import ClusterMismatch, JobConflict, TableConflict
 from pserver_proto.tables.spec import TableSpec
@@ -52,8 +50,7 @@ def apply_create(shard: ShardCore, create: pb.CreateTable, new: Table | None) ->
     if new:
         shard.catalog.put(new)
     else:
-        table = shard.catalog.get(create.spec.name)
-        table.spec = dataclasses.replace(table.spec, tag=create.spec.tag)
+        shard.catalog.get(create.spec.name).set_tag(create.spec.tag)
 
 
 def is_new_drop(shard: ShardCore, drop: pb.DropTable) -> bool:

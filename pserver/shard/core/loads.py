@@ -45,6 +45,7 @@ def apply_begin_load(shard: ShardCore, begin: pb.BeginLoad, tables: list[Table])
     shard.load = begin.load
     for table, info in zip(tables, begin.tables, strict=True):
         table.clear(info.steps, begin.load)
+        table.set_tag(info.spec.tag)
         shard.catalog.put(table)
     shard.leases.loader_seen(shard.now)
 

@@ -155,13 +155,13 @@ class Rounds:
         offer = pb.Commit(run=self.job.run, round=self.job.round, attempts=attempts, step=self.job.step)
         if vetoes := [part for part in parts if part.veto]:
             offer.refusal = f"rank {vetoes[0].rank}: {vetoes[0].veto}"
-            offer.skipped = vetoes[0].skip
             offer.out_of_space = all(part.out_of_space for part in vetoes)
         else:
             offer.refusal = self._objection(parts)
         # A bad batch uses up its step, so that a restarted rank resumes where the others are.
         if {part.kind for part in parts} == {pb.Part.PUSH} and not offer.out_of_space:
             offer.step += 1
+            offer.skipped = bool(vetoes) and vetoes[0].skip
         elif parts and parts[0].HasField("step") and not offer.refusal:
             offer.step = parts[0].step
         return offer

@@ -35,12 +35,16 @@ def is_new_write(shard: ShardCore, write: pb.Write) -> bool:
     writer = shard.writers.get(write.writer, shard.now)
     if writer.refusal and writer.last < write.number <= writer.refused:
         raise copy.copy(writer.refusal)
-    return write.number > writer.last
+    if write.number <= writer.last:
+        return False
+    if shard.rounds.running:  # Here rather than in the check, so that it does not wait for a lease.
+        refusal = JobConflict(f"asynchronous writes are refused during {describe_job(shard.rounds.job)}")
+        remember_refusal(shard, write, refusal)
+        raise refusal
+    return True
 
 
 def check_write(shard: ShardCore, write: pb.Write, payload: Payload) -> Change | None:
-    if shard.rounds.running:
-        raise JobConflict(f"asynchronous writes are refused during {describe_job(shard.rounds.job)}")
     updates = shard.prepare_updates(write.rows, payload, assign=write.assign)
     if write.check_only:
         if shard.journal and len(payload) + write.ByteSize() + _DISK_BLOCK_BYTES > shard.journal.room():

@@ -63,8 +63,8 @@ class Access:
             list(commit.attempts),
             commit.refusal,
             commit.out_of_space,
-            commit.skipped,
             commit.step,
+            *["skipped"] * commit.skipped,  # Left out otherwise, so that shards of release 1 sign alike.
         )
         return hmac.digest(self._key, repr(facts).encode(), "sha256")
 

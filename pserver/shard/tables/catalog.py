@@ -1,6 +1,7 @@
 """A shard's tables, and the memory that they may take."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -139,7 +140,8 @@ class Catalog:
 
     def to_load(self, info: pb.TableInfo) -> Table:
         """The table that a load will clear and fill: the present one if it suits, as two may not fit."""
-        return self.find_matching(TableSpec.from_message(info.spec)) or self.build(info, blank=True)
+        untagged = dataclasses.replace(TableSpec.from_message(info.spec), tag=None)
+        return self.find_matching(untagged) or self.build(info, blank=True)
 
     def make_room(self, writes: Mapping[Table, Sequence[Indices]], *, counting: bool) -> None:
         """Make sure that writing these ids cannot run out of memory, or raise OutOfSpace."""

@@ -1,5 +1,6 @@
 """One shard's section of a table."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -64,6 +65,9 @@ class Table:
         )
         return rows, IndexedSlotMap(spec.expire_after, counted=True) if spec.admit_after > 1 else None
 
+    def set_tag(self, tag: str) -> None:
+        self.spec = dataclasses.replace(self.spec, tag=tag or None)
+
     def clear(self, steps: int, load: int) -> None:
         """Forget every id, for a load that will write all the rows again. The store's memory is reused."""
         self.rows, self.waiting = self._new_slot_maps()
@@ -106,8 +110,8 @@ class Table:
             generation=self.generation,
         )
 
-    def check_spec_hash(self, key: int) -> None:
-        if key and key != self._spec_hash:
+    def check_spec_hash(self, spec_hash: int) -> None:
+        if spec_hash and spec_hash != self._spec_hash:
             raise TableConflict(f"{self.spec} has been made again with another spec; attach to it again")
 
     def check_ids(self, ids: Indices) -> None:

@@ -45,5 +45,9 @@ def test_a_checkpoint_tells_what_it_holds(client, tmp_path):
         assert (checkpoint.tag("a"), checkpoint.tag("b")) == (None, "mine")
         with pytest.raises(pserver.CheckpointError, match="no table 'c'"):
             checkpoint.table("c")
-    with pytest.raises(pserver.CheckpointError, match="no checkpoint"), pserver.open_checkpoint(tmp_path):
-        pass
+    with pytest.raises(ValueError, match="has been closed"):
+        checkpoint.table("a")
+    with pytest.raises(pserver.CheckpointError, match="no checkpoint"):
+        pserver.open_checkpoint(tmp_path)
+    with pytest.raises(TypeError, match="timeout is None"):
+        pserver.open_checkpoint(tmp_path / "saved", timeout=None)

@@ -1,6 +1,7 @@
 """Single schedules that are too rare for the simulation to be relied on for them."""
 
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -221,3 +222,13 @@ def test_peek_answers_plain_pulls_and_leaves_the_rest_to_handle():
     reply, payload = handle(core, with_commit, ids, 0.0)
     peeked = peek(core, with_commit, ids)
     assert peeked[0] == reply and peeked[1].view(np.float32) == payload.view(np.float32) == -1
+
+
+def test_an_asynchronous_write_during_a_job_is_refused_at_once_even_under_a_lease():
+    cores = new_cores(1)
+    writer, job = connect(cores), connect(cores, "job")
+    table = table_of(writer)
+    handle(cores[0], pb.Request(pin=pb.Pin(lease=1, seconds=600)), EMPTY, time.monotonic())
+    with pytest.raises(pserver.JobConflict):
+        table.push(BOTH, ONES)
+    assert not table_of(job).pull(BOTH).any() and not connection_of(writer).session.writer.pending

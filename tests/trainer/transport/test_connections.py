@@ -364,3 +364,10 @@ def test_importing_pserver_loads_nothing_heavy():
     )
     assert "pserver" in loaded
     assert not loaded & {"pserver.shard", "numba", "grpc", "torch", "cupy", "ray", "pyarrow"}
+
+
+def test_a_call_that_fails_before_it_sends_anything_keeps_no_link(client):
+    for call in (client.save, client.load, lambda path: client.export("t", path)):
+        with pytest.raises(TypeError):
+            call(None)
+    assert len(connection_of(client).transport._links) == 2, "one for each shard"

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pserver_kernels import SelectedRows, add_n, check_finite, complex_to_real
+from pserver_kernels.arrays import as_values
 
 Array: TypeAlias = NDArray[Any]
 Gradient: TypeAlias = Array | SelectedRows
@@ -70,11 +71,15 @@ def as_tensor(x: Operand) -> Tensor:
 def record(operation: str, value: ArrayLike, *edges: tuple[Tensor, Rule]) -> Tensor:
     """Put the result of an operation on the tape. Each edge pairs an input with the rule for its gradient.
 
-    A rule maps the gradient of the result to that of its input, and must not write to its argument. The rule
-    of an input that needs no gradient is never called.
+    A rule maps the gradient of the result to that of its input, which it gets read-only. The rule of an input
+    that needs no gradient is never called.
     """
+    if not isinstance(operation, str) or isinstance(value, Tensor):
+        raise TypeError("record: expected a name and then an array; for a Tensor, pass its .value")
     for position, edge in enumerate(edges):
-        if not (isinstance(edge, tuple) and len(edge) == 2 and isinstance(edge[0], Tensor)):
+        if not (
+            isinstance(edge, tuple) and len(edge) == 2 and isinstance(edge[0], Tensor) and callable(edge[1])
+        ):
             raise TypeError(f"{operation}: edge {position} is {edge!r}, expected a (Tensor, rule) pair")
     output = Tensor(value)
     output._operation = operation
@@ -110,7 +115,7 @@ def _walk(root: Tensor, upstream: Array, checked: bool) -> list[tuple[Tensor, Gr
 
     def send(node: Tensor, gradient: Gradient, subject: str) -> None:
         if not isinstance(gradient, SelectedRows):
-            gradient = np.asarray(gradient)
+            gradient = as_values(gradient, f"the values of {subject}")
         if gradient.shape != node.value.shape:
             raise ValueError(
                 f"{subject} has shape {gradient.shape}, expected its input's, {node.value.shape}"
@@ -127,7 +132,8 @@ def _walk(root: Tensor, upstream: Array, checked: bool) -> list[tuple[Tensor, Gr
         if not node._edges:
             leaves.append((node, total))
             continue
-        dense = total.to_dense() if isinstance(total, SelectedRows) else np.asarray(total)
+        dense = total.to_dense() if isinstance(total, SelectedRows) else np.asarray(total).view()
+        dense.flags.writeable = False  # Other rules, and the caller, may have the same array.
         for parent, rule in node._edges:
             send(parent, rule(dense), f"the gradient of {node._operation}")
     return leaves

@@ -136,18 +136,19 @@ def _lay_out(sources: Sequence[_Source], shards: int, lend: Lend) -> tuple[Shard
         growth = ids_at = 0
         ids = [source.plan.ids[shard] for source in sources]
         room.place(sum([each.nbytes for each in ids]))
-        for (spec, key, _, values, number, lr, _), each, size in zip(sources, ids, row_bytes, strict=True):
-            count, is_complex = len(each), values.dtype.kind == "c"
-            places = {"layout": key, "ids_at": ids_at, "values_at": room.place(count * size)}
+        for source, each, size in zip(sources, ids, row_bytes, strict=True):
+            spec, count = source.spec, len(each)
             listed.append(
                 pb.Rows(
                     table=spec.name,
                     count=count,
-                    number=number,
-                    complex=is_complex,
+                    ids_at=ids_at,
+                    values_at=room.place(count * size),
+                    number=source.number,
+                    complex=source.values.dtype.kind == "c",
                     dim=spec.dim,
-                    lr=lr,
-                    **places,
+                    lr=source.lr,
+                    layout=source.spec_hash,
                 )
             )
             ids_at += 8 * count

@@ -23,7 +23,9 @@ def locked(folder: Path, seconds: float, *, shared: bool) -> Iterator[None]:
         # Some network file systems cannot lock a folder. Checksums still catch a load that meets a save.
         with contextlib.suppress(OSError):
             if not atomic_files.try_lock(descriptor, seconds, shared=shared):
-                raise CheckpointError(f"{str(folder)!r} has been in use by another process for {seconds:g} s")
+                raise CheckpointError(
+                    f"{str(folder)!r} has been in use by another save, load or open_checkpoint for {seconds:g} s"
+                )
         yield
 
 

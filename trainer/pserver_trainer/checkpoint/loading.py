@@ -125,9 +125,12 @@ def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -
 def _target_spec(
     saved: TableSpec, present: TableSpec | None, shards: int, optimizer_state: bool
 ) -> TableSpec:
-    """The spec to load into. A table that exists keeps its own, which must suit the saved rows."""
+    """The spec to load into. A table that exists keeps its own, which must suit the saved rows.
+
+    The tag comes with the optimizer state, since the weights alone may be the start of another run.
+    """
     if not optimizer_state:
-        saved = dataclasses.replace(saved, tag=None)  # The weights alone may start another run.
+        saved = dataclasses.replace(saved, tag=present.tag if present else None)
     if present is None:
         return (
             saved
@@ -142,6 +145,7 @@ def _target_spec(
         "sections": present.sections,
         "placement": present.placement,
         "reduce": present.reduce,
+        "tag": present.tag,
     }
     if not optimizer_state:
         free["optimizer"] = present.optimizer
@@ -149,7 +153,7 @@ def _target_spec(
         free["init"] = present.init
     if difference := present.differences(dataclasses.replace(saved, **free), shards):
         raise CheckpointError(f"{saved} exists with another spec: {difference}; drop it first")
-    return present
+    return dataclasses.replace(present, tag=saved.tag)
 
 
 def _prepare(shards: Shards, source: Source) -> Op[pb.BeginLoad]:

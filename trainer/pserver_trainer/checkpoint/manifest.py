@@ -18,10 +18,10 @@ from pserver_proto.tables.spec import TableSpec
 
 FORMAT = 1
 NAME = "manifest.json"
-PARTS_FOLDER = re.compile(r"parts-[0-9a-f]{16}")
+ROWS_FOLDER = re.compile(r"parts-[0-9a-f]{16}")
 _FINGERPRINT = re.compile(r"[0-9a-f]{16}")
 _KIND = "pserver checkpoint"
-_FILE = re.compile(PARTS_FOLDER.pattern + r"/\w[\w.-]*")
+_FILE = re.compile(ROWS_FOLDER.pattern + r"/\w[\w.-]*")
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Manifest:
     """The fingerprints of the job's set-up assigns, in hexadecimal."""
 
     @property
-    def parts_folder(self) -> str:
+    def rows_folder(self) -> str:
         return f"parts-{self.id}"
 
     def table(self, name: str) -> SavedTable:
@@ -98,13 +98,13 @@ def check_replaceable(folder: Path) -> None:
     if (
         path.exists()
         and _KIND.encode() not in path.read_bytes()
-        and not any(map(is_parts_folder, folder.iterdir()))
+        and not any(map(is_rows_folder, folder.iterdir()))
     ):
         raise CheckpointError(f"{str(path)!r} is not a pserver manifest; save to another folder")
 
 
-def is_parts_folder(path: Path) -> bool:
-    return bool(PARTS_FOLDER.fullmatch(path.name))
+def is_rows_folder(path: Path) -> bool:
+    return bool(ROWS_FOLDER.fullmatch(path.name))
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -2,37 +2,46 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from pserver_kernels.arrays import HostArray, Indices, as_ids, check_range
 from pserver_kernels.cpu.first_values import fill_first_values
+from pserver_proto.checks import as_number
 
 from ..attributes import TableAttributes
 from .folders import locked
 from .source import Source
 
 
-@contextlib.contextmanager
-def open_checkpoint(path: str | os.PathLike[str], *, timeout: float = 1800.0) -> Iterator["Checkpoint"]:
-    """Open a checkpoint for a `with` block, during which no save replaces it.
-
-    `timeout` bounds the wait for a save that is under way.
-    """
-    with locked(Path(path), timeout, shared=True):
-        yield Checkpoint(Source(Path(path), None, optimizer_state=False))
+def open_checkpoint(path: str | os.PathLike[str], *, timeout: float = 1800.0) -> "Checkpoint":
+    """Open a checkpoint, which no save replaces until it is closed. `timeout` bounds the wait for a save."""
+    return Checkpoint(Path(path), as_number(timeout, "timeout"))
 
 
 class Checkpoint:
-    """A checkpoint that is open for reading. Made by `open_checkpoint`."""
+    """A checkpoint that is open for reading, until `close` or the end of a `with` block. Made by `open_checkpoint`."""
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self.step = source.manifest.step
-        self.extra = source.extra
+    def __init__(self, folder: Path, timeout: float) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(locked(folder, timeout, shared=True))
+            self._source = Source(folder, None, optimizer_state=False)
+            self._lock: contextlib.ExitStack | None = stack.pop_all()
+        self.step = self._source.manifest.step
+        self.extra = self._source.extra
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     def tables(self) -> list[str]:
         """The names of its tables, sorted."""
@@ -43,7 +52,9 @@ class Checkpoint:
         return self._source.manifest.table(name).spec.tag
 
     def table(self, name: str) -> "CheckpointTable":
-        """Read a table's weights into memory. The result stays usable after the `with` block."""
+        """Read a table's weights into memory. The result stays usable after `close`."""
+        if self._lock is None:
+            raise ValueError(f"the checkpoint has been closed; read table {name!r} before that")
         return CheckpointTable(self._source, name)
 
 

@@ -20,7 +20,7 @@ from pserver_proto.wire.payload import Records
 from ..protocol.session import Session
 from ..protocol.shards import Lend, Op, unshared
 from .folders import locked, progress
-from .manifest import NAME, File, Manifest, SavedTable, check_replaceable, is_parts_folder, read_manifest
+from .manifest import NAME, File, Manifest, SavedTable, check_replaceable, is_rows_folder, read_manifest
 from .scanning import scan, whole_tables
 
 _WRITERS = 2
@@ -58,7 +58,7 @@ def _fetch(session: Session, folder: Path, lend: Lend, lease: int, state: pb.Rou
     ]
     rows = sum(section.rows for sections in tables for section in sections)
     with ThreadPoolExecutor(_WRITERS) as pool, progress("saving", rows) as bar:
-        writer = _RowFileWriter(folder / manifest.parts_folder, pool, bar.update)
+        writer = _RowFileWriter(folder / manifest.rows_folder, pool, bar.update)
         for table in manifest.tables:
             for content, listing in ((pb.Scan.ROWS, table.row_files), (pb.Scan.WAITING, table.waiting)):
                 take = functools.partial(writer.add, listing)
@@ -69,9 +69,9 @@ def _fetch(session: Session, folder: Path, lend: Lend, lease: int, state: pb.Rou
 
 def _switch(folder: Path, manifest: Manifest, extra: bytes | None) -> None:
     if extra is not None:
-        manifest.extra = File(f"{manifest.parts_folder}/extra.bin", xxhash.xxh3_64_hexdigest(extra))
+        manifest.extra = File(f"{manifest.rows_folder}/extra.bin", xxhash.xxh3_64_hexdigest(extra))
         atomic_files.write_synced(folder / manifest.extra.file, [extra])
-    atomic_files.sync_folder(folder / manifest.parts_folder)
+    atomic_files.sync_folder(folder / manifest.rows_folder)
     atomic_files.sync_folder(folder)
     atomic_files.sync_parent(folder)
     manifest.write(folder)
@@ -80,8 +80,8 @@ def _switch(folder: Path, manifest: Manifest, extra: bytes | None) -> None:
 def _remove_unused(folder: Path) -> None:
     """Remove the row files that the manifest does not name, if that is certain. Otherwise the next save does."""
     with contextlib.suppress(OSError, CheckpointError):
-        used = read_manifest(folder).parts_folder if (folder / NAME).exists() else None
-        if unused := [path for path in folder.iterdir() if is_parts_folder(path) and path.name != used]:
+        used = read_manifest(folder).rows_folder if (folder / NAME).exists() else None
+        if unused := [path for path in folder.iterdir() if is_rows_folder(path) and path.name != used]:
             atomic_files.sync_folder(folder)  # A power cut must not bring back the manifest that names them.
             for path in unused:
                 atomic_files.remove(path)

@@ -69,23 +69,26 @@ class Transport:
                 Link(*shard, self._credentials, shared_memory=self._shared_memory) for shard in self._shards
             ]
             self._links += links
-        operation = start(lambda shard, size: links[shard].allocate(size))
+        try:
+            with contextlib.closing(start(lambda shard, size: links[shard].allocate(size))) as operation:
+                return self._drive(operation, links, timeout or self._timeout)
+        finally:
+            self._idle.append(links)
+            if self._closed.is_set():
+                self._close_idle()
+
+    def _drive(self, operation: Op[T], links: list[Link], timeout: float) -> T:
         try:
             messages = next(operation)
             while True:
                 try:
-                    answers = self._exchange(links, messages, timeout or self._timeout)
+                    answers = self._exchange(links, messages, timeout)
                 except ShardUnavailable as error:
                     messages = operation.throw(error)
                 else:
                     messages = operation.send(answers)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
-        finally:
-            operation.close()
-            self._idle.append(links)
-            if self._closed.is_set():
-                self._close_idle()
 
     def _exchange(self, links: list[Link], messages: Messages, timeout: float) -> Answers:
         self.check_usable()

@@ -30,7 +30,10 @@ _FINAL = {
 
 
 class Link:
-    """A transfer of any length may go on while chunks keep moving. `tick` and `cancel` are for other threads."""
+    """A stream to one shard, opened again whenever it breaks, with the message that is on its way.
+
+    A transfer of any length may go on while chunks keep moving. `tick` and `cancel` are for other threads.
+    """
 
     def __init__(self, name: str, address: str, credentials: Credentials, *, shared_memory: bool) -> None:
         self._name = name

@@ -1,5 +1,6 @@
 """A real client joined straight to cores in this process, and ways to compare what shards hold."""
 
+import contextlib
 import time
 
 import numpy as np
@@ -46,14 +47,18 @@ class DirectTransport:
         pass
 
     def run(self, start, timeout=None):
-        operation, answers = start(lambda shard, size: aligned_bytes(size)), None
-        try:
-            while True:
-                answers = {shard: self._ask(shard, sent) for shard, sent in operation.send(answers).items()}
-        except StopIteration as end:
-            return end.value
-        finally:
-            operation.close()
+        with contextlib.closing(start(lambda shard, size: aligned_bytes(size))) as operation:
+            try:
+                messages = next(operation)
+                while True:
+                    try:
+                        answers = {shard: self._ask(shard, sent) for shard, sent in messages.items()}
+                    except pserver.PServerError as error:
+                        messages = operation.throw(error)
+                    else:
+                        messages = operation.send(answers)
+            except StopIteration as end:
+                return end.value
 
     def _ask(self, shard, message):
         request = pb.Request.FromString(message.request.SerializeToString())
@@ -80,9 +85,10 @@ def take_snapshot(storage, between=lambda: None):
         while piece := writer.view.take():
             writer.write(*piece)
             between()
-        storage.finish_snapshot(writer)
+        if not writer.view.abandoned:
+            storage.finish_snapshot(writer)
     finally:
-        writer.view.close()
+        storage.core.abandon_frozen_view()
 
 
 def stored_rows(core):

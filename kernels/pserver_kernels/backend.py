@@ -39,8 +39,8 @@ class RowStore(Protocol):
     @property
     def capacity(self) -> int: ...
 
-    def growth(self, rows: int) -> int:
-        """The bytes of host memory that `rows` more rows will occupy."""
+    def release(self) -> None:
+        """Forget the rows of a growing store, and give back their host memory. Its capacity stays."""
 
     def reserve(self, capacity: int) -> None:
         """Make a growing store hold at least `capacity` slots, without moving any row."""

@@ -2,6 +2,7 @@
 
 from pserver_kernels.errors import BadInput
 
+from .limits import MAX_MESSAGE_LENGTH
 from .shard_pb2 import Failure
 
 
@@ -99,7 +100,7 @@ def to_failure(error: Exception) -> Failure:
     """A refusal as it travels. One with no code of its own counts as invalid input."""
     codes = (code for code, kind in _BY_CODE.items() if isinstance(error, kind))
     code = Failure.OUT_OF_SPACE if isinstance(error, MemoryError) else next(codes, Failure.INVALID)
-    return Failure(code=code, message=str(error) or "out of memory")
+    return Failure(code=code, message=str(error)[:MAX_MESSAGE_LENGTH] or "out of memory")
 
 
 def from_failure(failure: Failure, shard: str) -> PServerError:

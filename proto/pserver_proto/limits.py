@@ -2,7 +2,14 @@
 
 MAX_NAME_LENGTH = 200
 MAX_REASON_LENGTH = 1000
-"""The characters of a veto or a refusal. A longer one is cut."""
+"""The characters of a veto. A longer one is cut."""
+MAX_MESSAGE_LENGTH = 2 * MAX_REASON_LENGTH
+"""The characters of a failure's message, and of a round's refusal."""
+MAX_COUNT = 2**62
+"""A step, a run, a fence or a load's number, as a request or a manifest may set it."""
+MAX_FINGERPRINT_BYTES = 32 << 20
+"""What a job may remember of the assigns that its restarted ranks must skip."""
+MAX_PULLED_TABLES = 1 << 16
 MAX_TABLES = 4096
 MAX_DIM = 1 << 24
 MAX_SHARDS = 4096

@@ -101,7 +101,7 @@ class Request(_message.Message):
     def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., large_messages: bool = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "limit", "padding", "info", "rows", "records", "cursor")
+    __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "limit", "padding", "info", "rows", "records", "cursor", "reserved", "disk_full")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +115,8 @@ class Reply(_message.Message):
     ROWS_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
+    RESERVED_FIELD_NUMBER: _ClassVar[int]
+    DISK_FULL_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     payload_size: int
     failure: Failure
@@ -128,7 +130,9 @@ class Reply(_message.Message):
     rows: _containers.RepeatedCompositeFieldContainer[Rows]
     records: Records
     cursor: int
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ..., in_lane: bool = ..., limit: _Optional[int] = ..., padding: _Optional[bytes] = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ...) -> None: ...
+    reserved: int
+    disk_full: bool
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ..., in_lane: bool = ..., limit: _Optional[int] = ..., padding: _Optional[bytes] = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ..., reserved: _Optional[int] = ..., disk_full: bool = ...) -> None: ...
 
 class Lane(_message.Message):
     __slots__ = ("pid", "descriptor", "name")
@@ -218,7 +222,7 @@ class Setting(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., numbers: _Optional[_Mapping[str, float]] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load", "generation")
+    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load", "generation", "waiting")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
@@ -226,6 +230,7 @@ class TableInfo(_message.Message):
     BYTES_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
     spec: TableSpec
     steps: int
     written: bool
@@ -233,7 +238,8 @@ class TableInfo(_message.Message):
     bytes: int
     load: int
     generation: int
-    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ..., generation: _Optional[int] = ...) -> None: ...
+    waiting: int
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ..., generation: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
 
 class Rows(_message.Message):
     __slots__ = ("table", "count", "ids_at", "values_at", "number", "complex", "dim", "lr", "layout")
@@ -275,13 +281,15 @@ class Records(_message.Message):
     def __init__(self, columns: _Optional[_Iterable[_Union[Records.Column, _Mapping]]] = ...) -> None: ...
 
 class Describe(_message.Message):
-    __slots__ = ("count",)
+    __slots__ = ("count", "only")
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    ONLY_FIELD_NUMBER: _ClassVar[int]
     count: str
-    def __init__(self, count: _Optional[str] = ...) -> None: ...
+    only: str
+    def __init__(self, count: _Optional[str] = ..., only: _Optional[str] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation")
+    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation", "leases", "disk")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -293,6 +301,8 @@ class ShardInfo(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     NEEDS_LOAD_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     lineage: int
@@ -304,7 +314,9 @@ class ShardInfo(_message.Message):
     load: int
     needs_load: bool
     generation: int
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ...) -> None: ...
+    leases: int
+    disk: int
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ..., leases: _Optional[int] = ..., disk: _Optional[int] = ...) -> None: ...
 
 class Bind(_message.Message):
     __slots__ = ("cluster", "reset", "replaces")
@@ -369,18 +381,22 @@ class Register(_message.Message):
     def __init__(self, writer: _Optional[int] = ..., after: _Optional[int] = ...) -> None: ...
 
 class Write(_message.Message):
-    __slots__ = ("writer", "number", "rows", "assign", "check_only")
+    __slots__ = ("writer", "number", "rows", "assign", "check_only", "reserve", "promised")
     WRITER_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     ASSIGN_FIELD_NUMBER: _ClassVar[int]
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_FIELD_NUMBER: _ClassVar[int]
+    PROMISED_FIELD_NUMBER: _ClassVar[int]
     writer: int
     number: int
     rows: _containers.RepeatedCompositeFieldContainer[Rows]
     assign: bool
     check_only: bool
-    def __init__(self, writer: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., assign: bool = ..., check_only: bool = ...) -> None: ...
+    reserve: int
+    promised: bool
+    def __init__(self, writer: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., assign: bool = ..., check_only: bool = ..., reserve: _Optional[int] = ..., promised: bool = ...) -> None: ...
 
 class Forget(_message.Message):
     __slots__ = ("writers",)
@@ -561,26 +577,30 @@ class Round(_message.Message):
     def __init__(self, run: _Optional[int] = ..., number: _Optional[int] = ..., step: _Optional[int] = ..., load: _Optional[int] = ..., ready: _Optional[_Union[Commit, _Mapping]] = ..., last: _Optional[_Union[Commit, _Mapping]] = ..., waiting_for: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Pin(_message.Message):
-    __slots__ = ("lease", "seconds")
+    __slots__ = ("lease", "seconds", "by_reader")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    BY_READER_FIELD_NUMBER: _ClassVar[int]
     lease: int
     seconds: int
-    def __init__(self, lease: _Optional[int] = ..., seconds: _Optional[int] = ...) -> None: ...
+    by_reader: bool
+    def __init__(self, lease: _Optional[int] = ..., seconds: _Optional[int] = ..., by_reader: bool = ...) -> None: ...
 
 class BeginLoad(_message.Message):
-    __slots__ = ("load", "tables", "check_only", "job", "member")
+    __slots__ = ("load", "tables", "check_only", "job", "member", "log_bytes")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     MEMBER_FIELD_NUMBER: _ClassVar[int]
+    LOG_BYTES_FIELD_NUMBER: _ClassVar[int]
     load: int
     tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
     check_only: bool
     job: Job
     member: Poll
-    def __init__(self, load: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., check_only: bool = ..., job: _Optional[_Union[Job, _Mapping]] = ..., member: _Optional[_Union[Poll, _Mapping]] = ...) -> None: ...
+    log_bytes: int
+    def __init__(self, load: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., check_only: bool = ..., job: _Optional[_Union[Job, _Mapping]] = ..., member: _Optional[_Union[Poll, _Mapping]] = ..., log_bytes: _Optional[int] = ...) -> None: ...
 
 class Restore(_message.Message):
     __slots__ = ("load", "table", "records")

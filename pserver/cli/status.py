@@ -72,7 +72,7 @@ def render(report: dict[str, Any]) -> str:
             s["device"],
             {True: "yes", False: "no"}.get(s["durable"]),
             None if s["bytes"] is None else size_text(s["bytes"]),
-            s["problem"] or "ok",
+            s["problem"] or ("ok, but writes wait for a save or an export" if s["leases"] else "ok"),
         ]
         for s in report["shards"]
     ]

@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -63,7 +64,7 @@ def test_expiry_makes_room_for_ever(tight):
 
 def test_a_table_that_fits_only_some_shards_is_made_on_none(tight):
     with pserver.connect(tight) as client:
-        with pytest.raises(pserver.OutOfSpace, match=r"shard 1 .*'big' needs 3.8\d* MiB"):
+        with pytest.raises(pserver.OutOfSpace, match=r"shard 1 .*'big' needs 4.9\d* MiB"):
             plain_table(client, "big", height=10**6 + 1, sections=[1, 10**6])
         assert plain_table(client, "big", height=4).count() == 4
 
@@ -121,7 +122,7 @@ async def test_transfers_are_bounded_together_and_a_stalled_one_is_dropped(monke
 
     async def stall():
         with pool.open() as connection:
-            connection.account(8 << 20, waiting=True)
+            connection.account(8 << 20, moved=8 << 20)
             holding.set()
             await asyncio.sleep(60)
 
@@ -174,6 +175,9 @@ class GatedJournal:
     def room(self):
         return 2**60
 
+    def is_full(self):
+        return False
+
 
 async def test_a_small_pull_is_answered_during_a_large_push():
     count = 20_000
@@ -203,3 +207,18 @@ def test_a_shard_started_without_standard_input_stops_cleanly():
         assert b"listening" in shard.stdout.readline()
         shard.terminate()
     assert shard.returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("bytes_per_second", "others_wait", "dropped"),
+    [(0.1, False, True), (100_000, False, False), (100_000, True, True), (10_000_000, True, False)],
+)
+async def test_a_transfer_that_crawls_is_dropped(monkeypatch, bytes_per_second, others_wait, dropped):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(connections, "time", clock)
+    verdicts = []
+    with connections.Connections(1 << 30, Stats()).open() as connection:
+        for now in range(0, 60, 10):
+            connection.account(900 << 20, moved=int(10 * bytes_per_second))
+            verdicts.append(connection.has_stalled(now, last_overload=now if others_wait else -1))
+    assert any(verdicts) == dropped

@@ -25,7 +25,7 @@ from pserver_trainer.protocol.shards import Message
 from pserver_trainer.protocol.tables import open_table
 
 from .invariants import Invariant, require
-from .simulator import HOP, World
+from .simulator import HOP, Interrupt, World
 
 STEPS, RANKS, SAVED_STEP = 4, 3, 2
 _FLOAT = np.dtype("float64")
@@ -77,12 +77,19 @@ def _again(start):
             return (yield from start())
 
 
+def _finish(session):
+    """Finish the write that was left open, if there is one."""
+    while (session.member or session.writer).pending:
+        with contextlib.suppress(pserver.OutOfSpace):
+            yield from _again(session.settle)
+
+
 def _write(operation, session):
     """False if the write is known not to be applied, True if it is known to be, and None if it was in doubt."""
     try:
         yield from operation
     except pserver.OutcomeUnknown:
-        yield from _again(session.settle)
+        yield from _finish(session)
         return None
     except (*_WAITS, pserver.StepRefused):
         return False
@@ -392,7 +399,45 @@ def asynchronous(world, folders):
     assert all(outcomes[place] == 1 for place in ledger.acknowledged)
 
 
-SCENARIOS = [training, resuming, contention, replacing, training, asynchronous]
+def by_the_table(world, folders):
+    """Callers who do what the table of errors in docs/guarantees.md says get every batch applied exactly once."""
+    mode, size = world.random.choice(["async", "sync"]), world.random.randint(1, 2)
+    columns = iter(range(size))
+
+    def caller(session):
+        me = session.seat.rank if session.seat else next(columns)
+        yield from _connect(session)
+        world.careful.add(session)
+        batch, last_error = 0, None
+        while batch < STEPS:
+            row = np.zeros((STEPS, RANKS))
+            row[batch, me] = 1
+            try:
+                yield from session.write(_sharded(world, {"ledger": -row}))
+                batch, last_error = batch + 1, None
+            except Interrupt:
+                batch = session.step
+            except (pserver.OutOfSpace, pserver.AccessDenied, *_WAITS) as error:
+                world.seen[f"{type(error).__name__} after {type(last_error).__name__}"] += 1
+                batch, last_error = batch + isinstance(error, pserver.OutcomeUnknown), error
+            require(
+                session.step == batch,
+                Invariant.ONCE,
+                f"batch {batch} is next, but the step is {session.step}",
+            )
+        world.careful.remove(session)
+        yield from _finish(session)
+
+    _set_up(world)
+    world.hunt_callers()
+    for me in range(size):
+        _start(world, caller, _seat(me, size) if mode == "sync" else {"mode": mode}, restart=False)
+    world.run()
+    final = _one(_final(world, job_has_ended=False)[0])
+    require((final == (np.arange(RANKS) < size)).all(), Invariant.ONCE, final)
+
+
+SCENARIOS = [training, resuming, contention, replacing, training, asynchronous, by_the_table]
 
 
 class Folders:

@@ -11,7 +11,7 @@ from pserver.shard.core.shard import ShardCore
 from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.devices import get_backend
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import OutOfSpace, ShardUnavailable
+from pserver_proto.errors import AccessDenied, OutOfSpace, ShardUnavailable
 from pserver_trainer.protocol.session import Session
 from pserver_trainer.protocol.shards import Answer, Shards
 
@@ -24,6 +24,10 @@ _MAX_MESSAGES = 6000
 
 class Killed(BaseException):
     """A shard dies at this point."""
+
+
+class Interrupt(BaseException):
+    """Ctrl-C, in a script that catches it."""
 
 
 class SimulatedShard:
@@ -53,6 +57,13 @@ class SimulatedShard:
 
     def room(self):
         return 0 if self.refusals_left else 1 << 40
+
+    def is_full(self):
+        self.refusals_left = max(self.refusals_left - 1, 0)  # Someone is making room.
+        return bool(self.refusals_left)
+
+    def disk(self):
+        return self.index
 
     def append(self, change, payload, *, essential):
         if not essential and (change.HasField("part") or change.HasField("write")):
@@ -104,7 +115,7 @@ class Process:
         if not self.alive:
             return
         try:
-            messages = self.run.throw(value) if isinstance(value, Exception) else self.run.send(value)
+            messages = self.run.throw(value) if isinstance(value, BaseException) else self.run.send(value)
         except StopIteration:
             # A process may also die between its last message and its exit.
             self.end(killed=self.restart and self.world.fault("kill at exit"))
@@ -121,10 +132,17 @@ class Process:
         if killed:
             self.end(killed=True)
         elif self.restart is not None and self.world.fault("timeout", request):
-            for message in messages.values():
-                message.in_doubt = True
-            self.exchange = {}
-            self.world.later(HOP, self.resume, ShardUnavailable("a shard has not answered"))
+            self.fail(ShardUnavailable("a shard has not answered"))
+        elif self.session in self.world.careful and self.world.fault("interrupt", request):
+            self.fail(Interrupt())
+        elif self.session in self.world.careful and self.world.fault("denied", request):
+            self.fail(AccessDenied("a shard has come back with another token"))
+
+    def fail(self, error):
+        for message in self.exchange.values():
+            message.in_doubt = True
+        self.exchange = {}
+        self.world.later(HOP, self.resume, error)
 
     def send(self, shard, message, *, lingering=False):
         world, request = self.world, message.request
@@ -183,6 +201,8 @@ class World:
         self._faults_left = Counter(dict.fromkeys(rates, 0 if calm else 6))
         self._weights = dict.fromkeys(["describe", "look", "create_table", "poll", "pull"], 0.15)
         self._weights |= dict.fromkeys(["retire", "withdraw", "begin_load", "end_load", "leave"], 2)
+        self.careful = set()
+        """The sessions whose scripts are ready for interrupts and for any error."""
         self.slow = 0.04
         """How many of the messages are late."""
         self.seen, self.processes = Counter(), []
@@ -192,6 +212,13 @@ class World:
         """Kill ranks in the middle of their rounds, and let messages overtake each other more."""
         self._rates["rank kill"], self._faults_left["rank kill"], self.slow = 0.1, 12, 0.15
         self._weights |= {"push": 5, "poll": 2, "join": 0.3}
+
+    def hunt_callers(self):
+        """Kill no caller, but fail their calls often, several times in a row."""
+        for name, rate in {"timeout": 0.15, "interrupt": 0.1, "denied": 0.05, "full disk": 0.1}.items():
+            self._rates[name] = rate
+            self._faults_left[name] = 10
+        self._faults_left["rank kill"] = self._faults_left["kill at exit"] = 0
 
     def fault(self, name, request=None):
         label = request and _label(request)

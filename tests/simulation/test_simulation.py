@@ -36,6 +36,11 @@ EVENTS = [
     "kill before apply",
     "request before apply",
     "skip",
+    "interrupt at push",
+    "interrupt at write",
+    "denied at push",
+    "ShardUnavailable after OutcomeUnknown",
+    "OutOfSpace after OutcomeUnknown",
     "snapshot mid-round",
     "checkpoint mid-job",
 ]

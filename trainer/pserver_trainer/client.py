@@ -170,7 +170,7 @@ class Client(Handle):
         names = None if chosen is None else [_name_of(table) for table in chosen]
         session = self._connection.session
         return self._connection.write(
-            lambda lend: load(session, Path(path), names, optimizer_state=optimizer_state, lend=lend)
+            lambda lend: load(session, path, names, optimizer_state=optimizer_state, lend=lend)
         )
 
     def close(self) -> None:

@@ -57,6 +57,11 @@ class Connection:
             try:
                 self._in_write = True
                 return self.transport.run(start)
+            except (KeyboardInterrupt, SystemExit):
+                # The lease of a save that was cut off would hold up every writer until it ran out.
+                with contextlib.suppress(PServerError):
+                    self.transport.run(lambda _: self.shards.release_leases(), _FAREWELL_SECONDS)
+                raise
             finally:
                 self._in_write = False
 
@@ -67,6 +72,10 @@ class Connection:
         """The rows of each table, in the order of `ids`."""
         wanted = list(zip(self._routers(ids), ids.values(), strict=True))
         return self.transport.run(lambda lend: pull(self.shards, wanted, lend))
+
+    def refuse_push(self, error: BadInput) -> None:
+        """Raise `error` in place of a push, and have the other ranks raise too."""
+        self.write(lambda _: self.session.refuse(error))
 
     def push(self, gradients: Mapping[Any, Any], lr: Rates, clip_norm: float | None) -> None:
         self.write(lambda lend: self._push(gradients, lr, clip_norm, lend))

@@ -79,6 +79,7 @@ def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[
         "device": None,
         "durable": None,
         "bytes": None,
+        "leases": None,
     }
     if isinstance(answer, str) or answer.HasField("failure"):
         return entry | {"problem": answer if isinstance(answer, str) else answer.failure.message}
@@ -91,7 +92,13 @@ def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[
     elif info.needs_load or any(table.load for table in info.tables):
         problem = "a load has not finished"
     size = sum(table.bytes for table in info.tables)
-    return entry | {"device": info.device, "durable": info.durable, "bytes": size, "problem": problem}
+    return entry | {
+        "device": info.device,
+        "durable": info.durable,
+        "bytes": size,
+        "leases": info.leases,
+        "problem": problem,
+    }
 
 
 def _table(found: Mapping[int, pb.TableInfo], shards: int) -> dict[str, Any]:

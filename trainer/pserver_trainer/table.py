@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pserver_kernels.arrays import Array, HostArray, Indices
+from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import InvalidValue
 from pserver_proto.wire.payload import decode_records, number_of
 
 from .attributes import TableAttributes
@@ -44,10 +44,11 @@ class Table(TableHandle, TableAttributes):
         """A step of this table alone. Repeated ids are summed."""
         connection = self._connection
         if connection.session.mode == "sync" and len(connection.attached) > 1:
-            raise InvalidValue(
+            problem = BadValue(
                 f"table {self.name!r}: with several tables, each table.push would be a step of its own; "
                 "use client.push({table: gradient, ...})"
             )
+            connection.refuse_push(problem)
         connection.push({self: (ids, values)}, lr, None)
 
     def assign(self, ids: Any, values: Any) -> None:

@@ -5,15 +5,14 @@ batch has one block per shard, so the same kernels serve both. Kernels find the 
 the array `[shift, row bytes, *block addresses]`.
 """
 
-import contextlib
-import mmap
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 from numba import types
 
-from ..arrays import CACHE_LINE, HostArray, Indices, address_of, aligned_bytes
+from ..arrays import CACHE_LINE, HostArray, Indices, address_of
+from ..pages import SMALL_PAGES_UP_TO, Pages, lasting_bytes
 from .jit import I64, NONE, helper, kernel, reads, writes
 from .simd import pointer, prefetch, row_loop
 
@@ -23,7 +22,6 @@ ONE_BLOCK = 62
 BLOCK_BYTES = 64 << 20
 AHEAD = 24
 """How many rows ahead kernels prefetch short rows. Long ones are a third as many ahead."""
-_HUGE_PAGE = 2 << 20
 _SHORT_ROW_BYTES, _PREFETCH_BYTES = 256, 1024
 
 
@@ -32,44 +30,37 @@ def block_table_of(blocks: Sequence[HostArray], shift: int, row_bytes: int) -> I
     return np.array([shift, row_bytes, *map(address_of, blocks)], np.int64)
 
 
-def lasting_bytes(size: int) -> HostArray:
-    """Zeros for a table to live in. Rows are read at random, so large ones get huge pages, from end to end."""
-    if size < _HUGE_PAGE:
-        memory = aligned_bytes(size)
-        memory[:] = 0
-        return memory
-    try:
-        pages = mmap.mmap(-1, size + 2 * _HUGE_PAGE, mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"the system will not map {size} bytes: {error}") from None
-    memory = np.frombuffer(pages, np.uint8)
-    start = -address_of(memory) % _HUGE_PAGE
-    # The end is rounded up to a whole huge page only where that wastes little.
-    length = size + -size % _HUGE_PAGE if -size % _HUGE_PAGE < size // 8 else size
-    with contextlib.suppress(OSError):  # The kernel may have been built without them.
-        pages.madvise(mmap.MADV_HUGEPAGE, start, length)
-    return memory[start : start + size]
-
-
 class Blocks:
     """Memory for rows that grows without moving any. The system backs a page when it is first written."""
 
     def __init__(self, row_bytes: int, capacity: int | None = None) -> None:
         self._row_bytes = row_bytes
-        if capacity is None:
-            self._shift = (BLOCK_BYTES // row_bytes | 1).bit_length() - 1
-            self._blocks = []
-        else:
-            self._shift = ONE_BLOCK
-            self._blocks = [lasting_bytes(capacity * row_bytes)]
+        self._shift = (BLOCK_BYTES // row_bytes | 1).bit_length() - 1 if capacity is None else ONE_BLOCK
+        self._blocks = [] if capacity is None else [lasting_bytes(capacity * row_bytes)]
+        self._pages: list[Pages] = []
+        self._on_huge_pages = 0
+        """How many of the blocks that `reserve` has added are."""
         self.capacity = capacity or 0
         self.block_table = block_table_of(self._blocks, self._shift, row_bytes)
 
     def reserve(self, capacity: int) -> None:
-        while self.capacity < capacity:
-            self._blocks.append(lasting_bytes(self._row_bytes << self._shift))
-            self.capacity += 1 << self._shift
+        if capacity > self.capacity:
+            count = ((capacity - self.capacity - 1) >> self._shift) + 1
+            added = [Pages(self._row_bytes << self._shift) for _ in range(count)]
+            self._pages += added
+            self._blocks += [pages.array for pages in added]
+            self.capacity += count << self._shift
             self.block_table = block_table_of(self._blocks, self._shift, self._row_bytes)
+        if capacity * self._row_bytes > SMALL_PAGES_UP_TO:
+            for pages in self._pages[self._on_huge_pages :]:
+                pages.use_huge_pages(len(pages.array))
+            self._on_huge_pages = len(self._pages)
+
+    def release(self) -> None:
+        """Give back the memory of the blocks that `reserve` has added. They keep their capacity."""
+        for pages in self._pages:
+            pages.release()
+        self._on_huge_pages = 0
 
     def read(self, slots: Indices, out: HostArray, offset: int = 0) -> int:
         """Fill the matrix `out` from each slot's row, from `offset` bytes in. Skips and counts negative slots."""

@@ -5,13 +5,15 @@ are cut into segments that double one at a time, at staggered sizes, so growth n
 and memory rises smoothly.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numba import types
 
 from ..arrays import HostArray, Indices, address_of
-from .blocks import AHEAD, Blocks, lasting_bytes, locate, look_ahead
+from ..pages import lasting_bytes
+from .blocks import AHEAD, Blocks, locate, look_ahead
 from .ids import GOLDEN, mix
 from .jit import I64, NONE, helper, kernel, reads, writes
 from .simd import pointer, prefetch
@@ -41,10 +43,6 @@ class IdIndex:
     def __len__(self) -> int:
         return self.end - self._free_count
 
-    @property
-    def nbytes(self) -> int:
-        return 8 * (int(self._segments[:, _SIZE].sum()) + self.end * self._fields + len(self._free))
-
     def end_after(self, added: int) -> int:
         """What `end` will be once `added` more ids are in."""
         return max(self.end, len(self) + added)
@@ -55,11 +53,22 @@ class IdIndex:
         _find(self._segments, self._records.block_table, ids, slots)
         return slots
 
+    def reserve(self, batches: Sequence[Indices]) -> None:
+        """Allocate all that adding these ids can take, so that `add` cannot run out of memory."""
+        self._records.reserve(self.end_after(sum(map(len, batches))))
+        self._grow_segments(batches)
+
+    def reserve_removals(self, end: int) -> None:
+        """Allocate all that `remove` can take while there are at most `end` slots."""
+        if end > len(self._free):
+            free = np.empty(2 * end, np.int64)
+            free[: self._free_count] = self._free[: self._free_count]
+            self._free = free
+
     def add(self, ids: Indices) -> Indices:
         """Give slots to distinct ids that are not in the index, freed slots first. Other fields start at 0."""
         reused, end = min(len(ids), self._free_count), self.end_after(len(ids))
-        self._records.reserve(end)
-        self._make_room(ids)
+        self.reserve([ids])
         self._free_count -= reused
         slots = np.concatenate([self._free[self._free_count :][:reused], np.arange(self.end, end)])
         self.end = end
@@ -71,10 +80,9 @@ class IdIndex:
 
     def remove(self, slots: Indices) -> None:
         """Free distinct slots that are in use. Their records stay until the slots are reused."""
+        self.reserve_removals(self.end)
         _remove(self._segments, self.get(slots, 0), slots)
         count = self._free_count + len(slots)
-        if count > len(self._free):
-            self._free = np.resize(self._free, 2 * count)
         self._free[self._free_count : count] = slots
         self._free_count = count
 
@@ -89,9 +97,10 @@ class IdIndex:
         column[:, 0] = values
         self._records.write(slots, column, 8 * field)
 
-    def _make_room(self, ids: Indices) -> None:
+    def _grow_segments(self, batches: Sequence[Indices]) -> None:
         needed = self._segments[:, _USED].copy()
-        _count_by_segment(ids, needed)
+        for ids in batches:
+            _count_by_segment(ids, needed)
         for k in np.flatnonzero(needed > _MAX_LOAD * self._segments[:, _SIZE]):
             size = 2 * len(self._entries[k])
             while needed[k] > _MAX_LOAD * size:

@@ -40,8 +40,8 @@ class CpuStore:
     def capacity(self) -> int:
         return self._blocks.capacity
 
-    def growth(self, rows: int) -> int:
-        return rows * self._row_bytes
+    def release(self) -> None:
+        self._blocks.release()
 
     def reserve(self, capacity: int) -> None:
         self._blocks.reserve(capacity)

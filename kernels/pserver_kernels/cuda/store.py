@@ -37,8 +37,8 @@ class CudaStore:
     def capacity(self) -> int:
         return self._rows.capacity
 
-    def growth(self, rows: int) -> int:
-        return 0
+    def release(self) -> None:
+        """The rows take no host memory."""
 
     def reserve(self, capacity: int) -> None:
         self._device.use()

@@ -8,8 +8,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from pserver_kernels.arrays import DType
+from pserver_kernels.arrays import DType, HostArray, Indices
 from pserver_kernels.errors import BadValue
+from pserver_kernels.rules import Rule
 
 from ..tables.spec import TableSpec
 from ..wire.payload import IDS, Records
@@ -82,3 +83,30 @@ def check_records(spec: TableSpec, records: Records) -> None:
     found = {name: (array.shape, np.dtype(array.dtype)) for name, array in records.items()}
     if found != expected:
         raise BadValue(f"{spec}: the records have columns {found}, expected {expected}")
+
+
+def check_contents(spec: TableSpec, records: Records) -> None:
+    """Refuse numbers that training could not go on from, in records that have passed `check_records`."""
+    ids = records["ids"]
+    if "counts" in records:
+        counts = records["counts"]
+        _refuse_any(
+            (counts < 1) | (counts >= spec.admit_after), ids, spec, "a count that admit_after rules out"
+        )
+        return
+    if not np.isfinite(records["values"]).all():
+        _refuse_any(~np.isfinite(records["values"]), ids, spec, "a value that is not finite")
+    if "state" in records:
+        state, form = records["state"], spec.row_format
+        bad = ~np.isfinite(state)
+        columns = {Rule.MOMENTUM: slice(0), Rule.ADAM: slice(form.width, None)}.get(
+            form.rule, slice(form.width)
+        )
+        # A sum of squares may have overflowed, which only stops that number from changing.
+        bad[:, columns] = ~(state[:, columns] >= 0)
+        _refuse_any(bad, ids, spec, "optimizer state that is not finite, or a negative sum of squares")
+
+
+def _refuse_any(bad: HostArray, ids: Indices, spec: TableSpec, problem: str) -> None:
+    if bad.any():
+        raise BadValue(f"{spec}: id {ids[np.argwhere(bad)[0][0]]} has {problem}")

@@ -3,8 +3,9 @@
 import ctypes
 import functools
 import os
+import resource
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 @functools.cache
@@ -14,3 +15,5 @@ def keep_freed_memory() -> None:
     if mallopt and os.environ.get("PSERVER_MALLOPT") != "0":
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+        if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:
+            mallopt(_M_ARENA_MAX, 1)  # Each further arena would take 64 MiB of the address space.

@@ -4,6 +4,7 @@ The payload field is written and sliced out by hand, which keeps the bytes valid
 copies that the protobuf library would make.
 """
 
+import secrets
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
@@ -21,6 +22,9 @@ M = TypeVar("M", pb.Request, pb.Reply)
 
 CHUNK_BYTES = 2 << 20
 _NOTHING = memoryview(b"")
+_UNSEEN = secrets.token_bytes(16)
+_UNSEEN_FIELD = pb.Request(payload=_UNSEEN).SerializeToString()
+"""Stands in for a payload that has been sliced out. In protobuf a later one replaces it, even an empty one."""
 
 
 def _payload_prefix(size: int) -> bytearray:
@@ -62,12 +66,12 @@ def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
                     chunk, rest = memoryview(data)[end - size : end], data[end:]
                 break
     try:
-        message = kind.FromString(rest)
+        message = kind.FromString(_UNSEEN_FIELD + rest)
     except DecodeError as error:
         raise BadValue(f"the message is not a valid {kind.__name__}: {error}") from None
-    if message.payload:
+    if message.payload != _UNSEEN:
         chunk = memoryview(message.payload)
-        message.ClearField("payload")
+    message.ClearField("payload")
     message.ClearField("padding")
     return message, chunk
 

@@ -14,6 +14,8 @@ import secrets
 
 import numpy as np
 
+from pserver_kernels.pages import map_memory
+
 from .. import shard_pb2 as pb
 from .payload import Payload
 
@@ -45,8 +47,11 @@ def create_shared_memory() -> tuple[SharedMemory, pb.Lane] | None:
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, 2 * HALF_BYTES)
         fcntl.fcntl(descriptor, _ADD_SEALS, _SEAL_SHRINK | _SEAL_GROW | _SEAL_SEAL)
-        return SharedMemory(descriptor), pb.Lane(pid=os.getpid(), descriptor=descriptor, name=name)
-    except OSError:
+        with map_memory(
+            4 * HALF_BYTES
+        ):  # Under `ulimit -v`, this must not take the last of the address space.
+            return SharedMemory(descriptor), pb.Lane(pid=os.getpid(), descriptor=descriptor, name=name)
+    except (OSError, MemoryError):
         if descriptor >= 0:
             os.close(descriptor)
         return None

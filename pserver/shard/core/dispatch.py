@@ -59,6 +59,8 @@ def _change(shard: ShardCore, operation: Operation, message: Any, payload: Paylo
     if operation.held_by_lease:
         shard.check_writable()
     try:
+        if operation.screen:
+            operation.screen(shard, message, payload)
         if change := operation.check(shard, message, payload):
             _log_and_apply(shard, operation, change)
     except Busy:

@@ -6,6 +6,7 @@ from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import Payload
 
 from ..tables.table import Table
+from .rounds import next_count
 from .shard import Change, ShardCore
 
 
@@ -25,7 +26,7 @@ def apply_bind(shard: ShardCore, bind: pb.Bind, _: None) -> None:
         shard.abandon_frozen_view()
         for table in shard.catalog:
             shard.catalog.drop(table.spec.name)
-        shard.rounds.replace(pb.Job(run=shard.rounds.job.run + 1))
+        shard.rounds.replace(pb.Job(run=next_count(shard.rounds.job.run)))
         shard.needs_load = True
 
 
@@ -42,7 +43,7 @@ def check_create(shard: ShardCore, create: pb.CreateTable, _: Payload) -> Change
         raise TableConflict(f"{spec} was not created, as tables were dropped meanwhile; try again")
     shard.check_loaded()
     info = pb.TableInfo(spec=create.spec)
-    shard.catalog.check_fit([info])
+    shard.catalog.check_fit([info], shard.spoken_for())
     return None if create.check_only else Change(create, shard.catalog.build(info))
 
 

@@ -1,22 +1,23 @@
 """The operations behind checkpoints: a saver pins the shard, and a loader replaces its tables."""
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import InvalidValue, JobConflict
+from pserver_proto.errors import Busy, InvalidValue, JobConflict, OutOfSpace
+from pserver_proto.limits import size_text
 from pserver_proto.wire.payload import Payload, Records, decode_records
 
-from ..tables.table import Table
+from ..tables.table import Table, Use
 from .shard import Change, ShardCore
 
 _OVERTAKEN = "another load has begun since this one"
 
 
 def check_pin(shard: ShardCore, pin: pb.Pin, _: Payload) -> Change:
-    shard.leases.check_pin(pin.lease, pin.seconds, shard.now)
+    shard.leases.check_pin(pin, shard.now)
     return Change(pin)
 
 
 def apply_pin(shard: ShardCore, pin: pb.Pin, _: None) -> None:
-    shard.leases.pin(pin.lease, pin.seconds, shard.now)
+    shard.leases.pin(pin, shard.now)
 
 
 def is_new_load(shard: ShardCore, begin: pb.BeginLoad) -> bool:
@@ -25,7 +26,12 @@ def is_new_load(shard: ShardCore, begin: pb.BeginLoad) -> bool:
 
 def check_begin_load(shard: ShardCore, begin: pb.BeginLoad, _: Payload) -> Change | None:
     shard.catalog.check_fit(begin.tables)
+    present = [shard.catalog.find_to_load(info) for info in begin.tables]
     if begin.check_only:
+        if shard.journal and begin.log_bytes > (room := shard.journal.room()):
+            raise OutOfSpace(
+                f"the load would write {size_text(begin.log_bytes)} to its disk, which has {size_text(room)} left"
+            )
         return None
     if begin.load <= shard.load:
         raise JobConflict(_OVERTAKEN)
@@ -35,7 +41,8 @@ def check_begin_load(shard: ShardCore, begin: pb.BeginLoad, _: Payload) -> Chang
             raise InvalidValue("a member may begin a load only after a LOAD round")
     else:
         shard.rounds.check_replaceable(begin.job)
-    return Change(begin, [shard.catalog.to_load(info) for info in begin.tables])
+    pairs = zip(present, begin.tables, strict=True)
+    return Change(begin, [table or shard.catalog.build(info, blank=True) for table, info in pairs])
 
 
 def apply_begin_load(shard: ShardCore, begin: pb.BeginLoad, tables: list[Table]) -> None:
@@ -44,8 +51,7 @@ def apply_begin_load(shard: ShardCore, begin: pb.BeginLoad, tables: list[Table])
         shard.rounds.replace(begin.job)
     shard.load = begin.load
     for table, info in zip(tables, begin.tables, strict=True):
-        table.clear(info.steps, begin.load)
-        table.set_tag(info.spec.tag)
+        table.begin_load(begin.load, info)
         shard.catalog.put(table)
     shard.leases.loader_seen(shard.now)
 
@@ -65,8 +71,14 @@ def check_restore(shard: ShardCore, restore: pb.Restore, payload: Payload) -> Ch
         raise JobConflict(f"{table.spec} is not being loaded")
     shard.check_backlog()
     table.check_restorable(records)
-    shard.catalog.make_room({table: [records["ids"]]}, counting="counts" in records)
+    shard.catalog.make_room({table: [records["ids"]]}, Use.COUNTS if "counts" in records else Use.ROWS)
     return Change(restore, records, payload)
+
+
+def wait_for_snapshot(shard: ShardCore, _: pb.Restore, refusal: Exception) -> None:
+    """The load was found to fit. If a snapshot has taken its space since, that will end or fail, and give it back."""
+    if isinstance(refusal, OutOfSpace) and shard.frozen_view:
+        raise Busy(str(refusal))
 
 
 def apply_restore(shard: ShardCore, restore: pb.Restore, records: Records) -> None:
@@ -83,4 +95,5 @@ def apply_end_load(shard: ShardCore, end: pb.EndLoad, _: None) -> None:
     shard.needs_load = False
     for table in shard.catalog:
         if table.load == end.load:
-            table.load = 0
+            table.end_load()
+            shard.catalog.recount([table])

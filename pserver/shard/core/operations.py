@@ -7,7 +7,7 @@ from typing import Any
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import Allocate, Payload
 
-from . import lifecycle, loads, reads, steps, writes
+from . import lifecycle, loads, reads, screens, steps, writes
 from .shard import Apply, Change, ShardCore
 
 
@@ -27,8 +27,10 @@ class Operation:
     _: KW_ONLY
     is_new: Callable[[ShardCore, Any], bool] | None = None
     """Comes first: checks the sender and notes that it is alive. A repeat is answered without further work."""
+    screen: Callable[[ShardCore, Any, Payload], None] | None = None
+    """Comes just before `check`, and refuses values past the stated limits. A replay leaves it out."""
     on_refusal: Callable[[ShardCore, Any, Exception], Change | None] | None = None
-    """Makes a refusal final, for late copies of the request. It may return a change to log in its place."""
+    """Sees a refusal first. It may make it final for late copies, or return a change to log in its place."""
     answer: Callable[[ShardCore, pb.Request, Payload, pb.Reply, Allocate], Payload] | None = None
     """Comes last: fills in the reply, and returns its payload."""
 
@@ -52,7 +54,7 @@ class Operation:
 
 _TABLE = (
     # Reads
-    Operation("round", for_readers=True),
+    Operation("round", answer=reads.look, for_readers=True),
     Operation("pull", answer=reads.pull, for_readers=True),
     Operation("scan", answer=reads.scan, for_readers=True, slow=True, beside_pulls=True),
     Operation("describe", answer=reads.describe, for_readers=True, slow=True, beside_pulls=True),
@@ -65,32 +67,36 @@ _TABLE = (
         writes.check_write,
         writes.apply_write,
         is_new=writes.is_new_write,
+        screen=screens.write,
         on_refusal=writes.remember_refusal,
+        answer=writes.answer_write,
         held_by_lease=True,
         answered_early=True,
         beside_pulls=True,
     ),
     # Synchronous steps
-    Operation("retire", steps.check_retire, steps.apply_retire),
-    Operation("join", steps.check_join, steps.apply_join, answer=reads.describe),
+    Operation("retire", steps.check_retire, steps.apply_retire, screen=screens.retire),
+    Operation("join", steps.check_join, steps.apply_join, screen=screens.join, answer=reads.describe),
     Operation("withdraw", steps.check_withdraw, steps.apply_withdraw, answer=reads.describe),
     Operation(
         "part",
         steps.check_part,
         steps.apply_part,
         is_new=steps.is_new_part,
+        screen=screens.part,
         on_refusal=steps.veto_instead,
         held_by_lease=True,
         waits_for_round=True,
         beside_pulls=True,
     ),
-    Operation("commit", steps.check_commit, steps.apply_commit),
+    Operation("commit", steps.check_commit, steps.apply_commit, screen=screens.commit),
     # The cluster and its tables
     Operation("bind", lifecycle.check_bind, lifecycle.apply_bind, slow=True),
     Operation(
         "create_table",
         lifecycle.check_create,
         lifecycle.apply_create,
+        screen=screens.create_table,
         slow=True,
         fills_tables=True,
         beside_pulls=True,
@@ -100,6 +106,7 @@ _TABLE = (
         lifecycle.check_drop,
         lifecycle.apply_drop,
         is_new=lifecycle.is_new_drop,
+        screen=screens.drop_table,
         held_by_lease=True,
         slow=True,
     ),
@@ -110,11 +117,20 @@ _TABLE = (
         loads.check_begin_load,
         loads.apply_begin_load,
         is_new=loads.is_new_load,
+        screen=screens.begin_load,
         held_by_lease=True,
         slow=True,
         fills_tables=True,
     ),
-    Operation("restore", loads.check_restore, loads.apply_restore, is_new=loads.is_of_this_load, slow=True),
+    Operation(
+        "restore",
+        loads.check_restore,
+        loads.apply_restore,
+        is_new=loads.is_of_this_load,
+        screen=screens.restore,
+        on_refusal=loads.wait_for_snapshot,
+        slow=True,
+    ),
     Operation("end_load", loads.check_end_load, loads.apply_end_load, is_new=loads.is_of_this_load),
 )
 OPERATIONS = {operation.name: operation for operation in _TABLE}

@@ -3,8 +3,8 @@
 import numpy as np
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import OutOfSpace
-from pserver_proto.limits import size_text
+from pserver_proto.errors import InvalidValue, OutOfSpace
+from pserver_proto.limits import MAX_PULLED_TABLES, size_text
 from pserver_proto.wire.payload import (
     EMPTY,
     Allocate,
@@ -27,6 +27,10 @@ def pull(
     plan = PayloadPlan()
     wanted = []
     listed = reply.rows
+    if len(request.pull.rows) > MAX_PULLED_TABLES:
+        raise InvalidValue(
+            f"a pull lists {len(request.pull.rows)} tables, over the limit of {MAX_PULLED_TABLES}"
+        )
     for rows in request.pull.rows:
         table = shard.usable(rows.table)
         ids = checked_ids(table, rows, payload)
@@ -72,7 +76,14 @@ def scan(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, all
 
 
 def describe(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, __: Allocate) -> Payload:
-    shard.describe(reply.info, count=request.describe.count)
+    shard.describe(reply.info, request.describe.count, request.describe.only)
+    reply.info.leases = shard.leases.in_force(shard.now)
+    reply.info.disk = shard.journal.disk() if shard.journal else 0
+    return EMPTY
+
+
+def look(shard: ShardCore, _: pb.Request, __: Payload, reply: pb.Reply, ___: Allocate) -> Payload:
+    reply.disk_full = bool(shard.journal and shard.journal.is_full())
     return EMPTY
 
 

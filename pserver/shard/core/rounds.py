@@ -12,7 +12,7 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.checks import check_name
 from pserver_proto.errors import ClusterMismatch, InvalidValue, JobConflict
 from pserver_proto.jobs import describe_job, incarnation, is_running, remaining_ranks
-from pserver_proto.limits import MAX_WORLD_SIZE
+from pserver_proto.limits import MAX_MESSAGE_LENGTH, MAX_WORLD_SIZE
 from pserver_proto.wire.payload import EMPTY, Payload
 
 from .updates import Update, check_together
@@ -41,6 +41,7 @@ class Rounds:
         self.ready: pb.Commit | None = None
         """The commit that this shard offers, while it has a part from every member."""
         self._ranks = remaining_ranks(job)
+        self.fingerprint_bytes = fingerprint_bytes(job)
 
     @property
     def running(self) -> bool:
@@ -157,10 +158,10 @@ class Rounds:
             offer.refusal = f"rank {vetoes[0].rank}: {vetoes[0].veto}"
             offer.out_of_space = all(part.out_of_space for part in vetoes)
         else:
-            offer.refusal = self._objection(parts)
+            offer.refusal = self._objection(parts)[:MAX_MESSAGE_LENGTH]
         # A bad batch uses up its step, so that a restarted rank resumes where the others are.
         if {part.kind for part in parts} == {pb.Part.PUSH} and not offer.out_of_space:
-            offer.step += 1
+            offer.step = next_count(offer.step)
             offer.skipped = bool(vetoes) and vetoes[0].skip
         elif parts and parts[0].HasField("step") and not offer.refusal:
             offer.step = parts[0].step
@@ -216,6 +217,7 @@ class Rounds:
         job.round += 1
         job.step = commit.step
         job.last.CopyFrom(commit)
+        job.last.refusal = commit.refusal[:MAX_MESSAGE_LENGTH]  # A log of release 1 may hold any length.
         self.parts = {}
         self.ready = None
 
@@ -224,6 +226,7 @@ class Rounds:
             for position in reversed(range(len(noted))):
                 if noted[position].table == table:
                     del noted[position]
+        self.fingerprint_bytes = fingerprint_bytes(self.job)
 
     def _note(self, parts: list[pb.Part], commit: pb.Commit) -> None:
         """Keep the fingerprints of the assigns and loads that a restarted rank must not repeat."""
@@ -231,6 +234,7 @@ class Rounds:
         if kinds <= {pb.Part.PUSH}:
             if commit.step != job.step:
                 job.trained = True
+                self.fingerprint_bytes -= sum(map(_stored_size, job.recent))
                 del job.recent[:]
             return
         if kinds == {pb.Part.LOADED}:
@@ -243,7 +247,20 @@ class Rounds:
             return
         table = next((rows.table for part in parts for rows in part.rows), "")
         noted = job.setup if kinds == {pb.Part.ASSIGN} and not job.trained else job.recent
-        noted.add(marks=fingerprints, table=table)
+        self.fingerprint_bytes += _stored_size(noted.add(marks=fingerprints, table=table))
+
+
+def next_count(count: int) -> int:
+    """One more, short of overflow. Only a log of release 1 can have set a count so high."""
+    return min(count + 1, 2**64 - 1)
+
+
+def fingerprint_bytes(job: pb.Job) -> int:
+    return sum(map(_stored_size, [*job.setup, *job.recent]))
+
+
+def _stored_size(noted: pb.Marks) -> int:
+    return noted.ByteSize() + 4  # Its tag and its length.
 
 
 def _replaced(rank: int) -> JobConflict:

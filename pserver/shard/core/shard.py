@@ -8,12 +8,15 @@ from google.protobuf.message import Message
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import Busy, ClusterMismatch, InvalidValue
+from pserver_proto.tables.footprint import most_growth
 from pserver_proto.wire.payload import EMPTY, Payload
 
-from ..tables.catalog import UNLIMITED, Catalog
-from ..tables.table import Table
+from ..tables.budget import UNLIMITED
+from ..tables.catalog import Catalog
+from ..tables.table import Table, Use
 from .frozen_view import FrozenView
 from .leases import Leases
+from .reservations import Reservations
 from .rounds import AcceptedPart, Rounds
 from .updates import Update, by_table, prepare_update
 from .writers import Writers
@@ -46,6 +49,12 @@ class Journal(Protocol):
 
     def room(self) -> int: ...
 
+    def is_full(self) -> bool:
+        """Whether it can take nothing but essential records."""
+
+    def disk(self) -> int:
+        """A number that is the same for journals that share their room."""
+
 
 class ShardBroken(Exception):
     """The shard's state may differ from its log's, so the process must end and read the log again."""
@@ -65,6 +74,7 @@ class ShardCore:
         """The lineage of every shard, once a client has bound them together."""
         self.rounds = Rounds()
         self.writers = Writers()
+        self.reservations = Reservations()
         self.leases = Leases()
         self.load = 0
         """The number of the newest load that has begun."""
@@ -103,44 +113,55 @@ class ShardCore:
         return self.catalog.get(name)
 
     def check_writable(self) -> None:
-        if self.leases.pinned(self.now):
+        if self.leases.hold_up_a_change(self.now, self._bytes_to_save):
             raise Busy("a checkpoint is being saved")
         self.check_backlog()
+
+    def _bytes_to_save(self) -> int:
+        """About the size of the whole cluster's tables."""
+        here = sum(table.rows.end * table.form.row_bytes for table in self.catalog)
+        return here * self.catalog.shards
 
     def check_backlog(self) -> None:
         if self.frozen_view and self.frozen_view.backlog > _MAX_BACKLOG:
             raise Busy("a snapshot is waiting for the disk")
 
     def prepare_updates(self, rows: Sequence[pb.Rows], payload: Payload, *, assign: bool) -> list[Update]:
-        """Check the rows of a write or a part, and reserve the memory that their new ids will take."""
+        """Check the rows of a write or a part."""
         if len({item.table for item in rows}) < len(rows):
             raise InvalidValue("a write names a table twice")
-        updates = [prepare_update(self.usable(item.table), item, payload, assign=assign) for item in rows]
-        if self.catalog.growing:
-            groups = by_table([*updates, *self.rounds.updates()])
-            ids = {table: [update.ids for update in group] for table, group in groups.items()}
-            self.catalog.make_room(ids, counting=not assign)
-        return updates
+        return [prepare_update(self.usable(item.table), item, payload, assign=assign) for item in rows]
+
+    def make_room(self, updates: Sequence[Update], spoken_for: int | None = 0) -> int:
+        """Reserve the memory for updates that will be applied together. See `Catalog.make_room`."""
+        ids = {table: [update.ids for update in group] for table, group in by_table(updates).items()}
+        use = Use.STEP if updates and updates[0].gradient else Use.ROWS
+        return self.catalog.make_room(ids, use, spoken_for)
 
     def prepare_part(self, part: pb.Part, payload: Payload) -> AcceptedPart:
         updates = self.prepare_updates(part.rows, payload, assign=part.kind == pb.Part.ASSIGN)
+        if updates:
+            self.make_room([*updates, *self.rounds.updates()])
         return AcceptedPart(part, payload, updates)
+
+    def spoken_for(self) -> int:
+        """The memory that writers have been promised, and that the open round may still take."""
+        in_round = sum(most_growth(update.table.spec, len(update.ids)) for update in self.rounds.updates())
+        return in_round + self.reservations.total(self.now)
 
     def report(self, reply: pb.Reply) -> None:
         """Add what every reply carries: where the shard stands in its job, and how much more it can take."""
         state = reply.round
         state.load = self.load
         self.rounds.report(state)
-        room = self._free_memory() if self.catalog.growing else UNLIMITED
+        room = UNLIMITED
+        if self.catalog.growing:
+            logged = self.newest_logged
+            room = max(self.catalog.budget.room() - (logged[1].growth if logged else 0), 0)
         reply.room = min(room, self.journal.room()) if self.journal else room
 
-    def _free_memory(self) -> int:
-        logged = self.newest_logged
-        promised = logged[1].growth if logged else 0
-        return max(self.catalog.limit - self.catalog.nbytes - promised, 0)
-
-    def describe(self, info: pb.ShardInfo, count: str = "") -> None:
-        """Fill in `info`. The rows of the table named `count` are counted exactly."""
+    def describe(self, info: pb.ShardInfo, count: str = "", only: str = "") -> None:
+        """Fill in `info`, with every table or `only` one. The rows of the table `count` are counted exactly."""
         catalog = self.catalog
         info.index, info.shards = catalog.shard, catalog.shards
         info.lineage = self.lineage
@@ -150,7 +171,7 @@ class ShardCore:
         info.load, info.needs_load = self.load, self.needs_load
         info.generation = catalog.generation
         self.rounds.describe(info.job)
-        for table in catalog:
+        for table in filter(None, [catalog.find(only)]) if only else catalog:
             info.tables.append(table.info())
             if table.spec.name == count:
                 info.tables[-1].rows = self.usable(count).rows.count(table.steps)
@@ -158,7 +179,7 @@ class ShardCore:
     def freeze(self) -> FrozenView:
         """Start a view of the present state, for a snapshot. Its `take` must not run beside a request."""
         self.catch_up()
-        parts = list(self.rounds.parts.values())
+        parts = [AcceptedPart(each.part, each.payload) for each in self.rounds.parts.values()]
         state = pb.Snapshot(writers=self.writers.numbers(), parts=len(parts))
         self.describe(state.info)
         state.info.job.CopyFrom(self.rounds.job)
@@ -166,9 +187,10 @@ class ShardCore:
         return self.frozen_view
 
     def abandon_frozen_view(self) -> None:
-        """Call this before a table is dropped or replaced, or the view would keep it in memory."""
+        """Call this when a snapshot ends, and before a table is dropped, or the view would keep it in memory."""
         if self.frozen_view:
             self.frozen_view.close()
+        self.frozen_view = None
 
     def thaw(self, state: pb.Snapshot, now: float) -> None:
         """Take a snapshot's state. The caller then fills the tables, and calls `thaw_part` for each part."""

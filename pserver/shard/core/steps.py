@@ -49,6 +49,7 @@ def check_part(shard: ShardCore, part: pb.Part, payload: Payload) -> Change:
 def veto_instead(shard: ShardCore, part: pb.Part, refusal: Exception) -> Change:
     """The refusal is logged in the part's place, so the shard never changes its answer."""
     veto = _without_rows(part, f"shard {shard.catalog.shard}: {refusal}")
+    veto.ClearField("step")
     veto.out_of_space = isinstance(refusal, OutOfSpace | MemoryError)
     return _as_change(AcceptedPart(veto))
 

@@ -80,6 +80,8 @@ class Access:
             raise AccessDenied(
                 "this token is read-only; connect with mode='read', or use the read-write token"
             )
+        if request.HasField("pin"):
+            request.pin.by_reader = True
         if request.HasField("commit"):
             if not self._proven(request.commit):
                 raise AccessDenied("a read-only token may finish only a round that every shard has offered")

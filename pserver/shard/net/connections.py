@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -18,8 +19,11 @@ from pserver_proto.wire.shared_memory import HALF_BYTES, SharedMemory, create_sh
 
 from .stats import Stats
 
-STALL_SECONDS = 30.0
+STALL_SECONDS = 20.0
 """Well within a client's default timeout, so that a transfer that a stalled one holds up still goes through."""
+_LEAST_BYTES = 64 << 10
+_SLOW_SHARE = 8
+"""In STALL_SECONDS a transfer must move _LEAST_BYTES, and this fraction of what it holds if others wait for that."""
 _SHARED_FRACTION = 4
 """No more shared memory is offered once the pages in use come to this fraction of the limit on pending bytes."""
 
@@ -39,14 +43,33 @@ class Connection:
         self._accounted = 0
         self._used = [0, 0]
         self.greeted = self.large_messages = False
-        self.moved: float | None = None
-        """When a chunk last moved, while a transfer waits for the client."""
+        self._waiting_since: float | None = None
+        """When the transfer began to wait for its client, or last showed that it moves fast enough."""
+        self._moved = 0
+        """The bytes that have moved since then."""
 
-    def account(self, size: int, *, waiting: bool = False) -> None:
-        """Record that `size` bytes are under way now, and whether the transfer is `waiting` for the client."""
+    def account(self, size: int, *, moved: int | None = None) -> None:
+        """Record that `size` bytes are under way. In a transfer that waits for its client, `moved` more have moved."""
         self._owner.stats.pending_bytes += size - self._accounted
         self._accounted = size
-        self.moved = time.monotonic() if waiting else None
+        if moved is None:
+            self._waiting_since = None
+        elif self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+            self._moved = 0
+        else:
+            self._moved += moved
+
+    def has_stalled(self, now: float, last_overload: float) -> bool:
+        """Whether a transfer has all but stopped, or is too slow for its size while others are turned away."""
+        if self._waiting_since is None or now - self._waiting_since < STALL_SECONDS:
+            return False
+        in_the_way = last_overload > self._waiting_since
+        if self._moved < max(_LEAST_BYTES, self._accounted // _SLOW_SHARE if in_the_way else 0):
+            return True
+        self._waiting_since = now
+        self._moved = 0
+        return False
 
     def offer_shared_memory(self, reply: pb.Reply) -> None:
         if (
@@ -103,6 +126,7 @@ class Connections:
     def __init__(self, limit: int, stats: Stats) -> None:
         self.limit, self.stats = limit, stats
         self.shared_bytes = 0
+        self._last_overload = -math.inf
         self._open: set[Connection] = set()
 
     @contextlib.contextmanager
@@ -121,22 +145,19 @@ class Connections:
         """Only bytes that have arrived count against others, so announcing a large payload blocks nobody."""
         if size > self.limit:
             raise OutOfSpace(f"an operation of {size_text(size)} is over the limit, {size_text(self.limit)}")
-        if size > CHUNK_BYTES and self.stats.pending_bytes - replaces + size > self.limit:
-            raise Overloaded(f"the shard has {size_text(self.stats.pending_bytes)} of transfers under way")
+        if size > CHUNK_BYTES:
+            self.check_pending(size - replaces)
 
-    def check_pending(self) -> None:
-        if self.stats.pending_bytes > self.limit:
+    def check_pending(self, more: int = 0) -> None:
+        if self.stats.pending_bytes + more > self.limit:
+            self._last_overload = time.monotonic()
             raise Overloaded(f"the shard has {size_text(self.stats.pending_bytes)} of transfers under way")
 
     async def drop_stalled(self) -> None:
-        """End streams whose client has stopped in the middle of a transfer, until cancelled."""
+        """End streams whose client has stopped or crawls in the middle of a transfer, until cancelled."""
         while True:
-            await asyncio.sleep(STALL_SECONDS / 4)
+            await asyncio.sleep(STALL_SECONDS / 8)
             now = time.monotonic()
             for connection in self._open:
-                if (
-                    connection.task
-                    and connection.moved is not None
-                    and now - connection.moved > STALL_SECONDS
-                ):
+                if connection.task and connection.has_stalled(now, self._last_overload):
                     connection.task.cancel()

@@ -63,7 +63,7 @@ class _ShardCollector(Collector):
             yield _family(kind, name, meaning, label, values)
         for name, meaning, value in (
             ("step", "The synchronous job's step.", core.rounds.job.step),
-            ("memory_limit_bytes", "What the tables may take.", core.catalog.limit),
+            ("memory_limit_bytes", "What the tables may take.", core.catalog.budget.limit),
             ("log_bytes", "What a recovery would replay.", self._storage.log_bytes if self._storage else 0),
             ("streams", "Open streams.", stats.streams),
             ("pending_bytes", "Payloads on their way in or out.", stats.pending_bytes),

@@ -120,12 +120,9 @@ class Runner:
         size = len(payload)
         if request.HasField("commit"):
             size += sum(len(accepted.payload) for accepted in list(self.core.rounds.parts.values()))
-        if (
-            size > 4096
-            and (pulled := request.pull.rows)
-            and (table := self.core.catalog.find(pulled[0].table))
-        ):
-            size += len(payload) // 8 * table.form.width * table.form.dtype.itemsize
+        for rows in request.pull.rows:
+            if table := self.core.catalog.find(rows.table):
+                size += rows.count * table.form.width * table.form.dtype.itemsize
         return size
 
     async def _alone(
@@ -209,7 +206,7 @@ class Runner:
                 written = self._storage.log.written
                 try:
                     await self._snapshot(self._storage)
-                except OSError as error:
+                except (OSError, MemoryError) as error:
                     logger.warning("a snapshot failed, so the log goes on growing: %s", error)
                     await asyncio.sleep(_SNAPSHOT_RETRY_SECONDS)
                 # What was logged meanwhile may be over the limit already, with no later operation to notice.
@@ -224,11 +221,9 @@ class Runner:
                 await asyncio.to_thread(writer.write, *piece)
             if not writer.view.abandoned:
                 await asyncio.to_thread(storage.finish_snapshot, writer)
-        except OSError:
-            await self._alone(writer.view.close)
-            raise
         finally:
             if not asyncio.current_task().cancelling():  # type: ignore[union-attr]
+                await self._alone(self.core.abandon_frozen_view)
                 await asyncio.to_thread(writer.discard)
 
     async def close(self) -> None:

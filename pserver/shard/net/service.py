@@ -109,7 +109,7 @@ class Service:
                 return False
             if operation := assembler.feed(data):
                 break
-            connection.account(assembler.pending, waiting=True)
+            connection.account(assembler.pending, moved=len(data))
             self._connections.check_pending()
         request, payload = operation
         connection.large_messages |= request.large_messages
@@ -126,7 +126,7 @@ class Service:
             connection.offer_shared_memory(reply)
         try:
             for frame in frames(reply, result)[1]:
-                connection.account(len(result), waiting=True)
+                connection.account(len(result), moved=len(frame))
                 await context.write(frame)
         finally:
             self._catch_up()

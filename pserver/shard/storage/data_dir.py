@@ -134,7 +134,7 @@ class DataDir:
         if size < self._next_look:
             return False
         # Not the catalog's own figure, which leaves out rows that are on a GPU.
-        tables = sum(table.rows.end * table.form.row_bytes + table.rows.nbytes for table in self._catalog)
+        tables = sum(table.info().bytes for table in self._catalog)
         limit = self._log_limit or max(MIN_LOG_LIMIT, _LOG_TO_TABLES * tables)
         if size > limit or (size > 2 * tables + _LOOK_BYTES and tables < self.log.room() < 2 * tables + size):
             return True

@@ -4,6 +4,8 @@ import contextlib
 import os
 from pathlib import Path
 
+import xxhash
+
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import OutOfSpace
 from pserver_proto.formats import atomic_files
@@ -13,6 +15,7 @@ from ..core.shard import ShardBroken
 from . import log_format
 
 RESERVE_BYTES = 1 << 20
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _RESERVE_STEP = 64 << 10
 _ROOM_CHECK_BYTES = 1 << 20
 
@@ -75,10 +78,8 @@ class Log:
         pieces = log_format.encode(record.SerializeToString(), payload)
         while True:
             try:
-                if not essential and self._reserved < RESERVE_BYTES:
-                    # Random, so that a file system that compresses cannot save the space.
-                    filler = os.urandom(RESERVE_BYTES - self._reserved)
-                    self._reserved = atomic_files.write_at(self._reserve, self._reserved, [filler])
+                if not essential:
+                    self._fill_reserve()
                 end = atomic_files.write_at(self._descriptor, self.size, pieces)
                 break
             except OSError as error:
@@ -91,6 +92,23 @@ class Log:
         self.sync()
         self.written += end - self.size
         self.size = end
+
+    def _fill_reserve(self) -> None:
+        if self._reserved < RESERVE_BYTES:
+            # Random, so that a file system that compresses cannot save the space.
+            filler = os.urandom(RESERVE_BYTES - self._reserved)
+            self._reserved = atomic_files.write_at(self._reserve, self._reserved, [filler])
+
+    def is_full(self) -> bool:
+        try:
+            self._fill_reserve()
+        except OSError:
+            self._reserved = os.fstat(self._reserve).st_size
+        return self._reserved < RESERVE_BYTES
+
+    def disk(self) -> int:
+        """The device's number means something only together with the running Linux, which its boot id names."""
+        return xxhash.xxh3_64_intdigest(_BOOT_ID.read_bytes(), seed=os.fstat(self._reserve).st_dev)
 
     def _release(self, floor: int) -> bool:
         """Give back some of the reserve, if it is larger than `floor`."""

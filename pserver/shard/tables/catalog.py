@@ -9,17 +9,16 @@ import numpy as np
 from pserver_kernels.arrays import Indices
 from pserver_kernels.backend import Backend
 from pserver_kernels.cpu.ids import distinct
+from pserver_kernels.cpu.index import MAX_SLOTS
 from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import OutOfSpace, TableConflict, TableNotFound
 from pserver_proto.limits import MAX_TABLES, size_text
+from pserver_proto.tables.footprint import footprint, working_space
 from pserver_proto.tables.spec import TableSpec
 
-from .table import Table
-
-UNLIMITED = 2**62
-_SPARE_BYTES = 64 << 20
-"""Filling a table stops when the machine has less than this left."""
+from .budget import UNLIMITED, Budget
+from .table import Table, Use
 
 
 class Catalog:
@@ -35,11 +34,9 @@ class Catalog:
     ) -> None:
         self.shard, self.shards = shard, shards
         self.backend = backend
-        self.limit = limit
-        self._available = available
+        self.budget = Budget(limit, available)
         self._tables: dict[str, Table] = {}
         self._sizes: dict[str, int] = {}
-        self.nbytes = 0
         self.growing = 0
         """How many of the tables take more memory as they are written."""
         self.generation = 0
@@ -73,18 +70,11 @@ class Catalog:
     def drop(self, name: str) -> None:
         if name in self._tables:
             self.growing -= not self._tables.pop(name).spec.is_dense
-            self.nbytes -= self._sizes.pop(name)
+            self.budget.used -= self._sizes.pop(name)
             self.generation += 1
 
-    @contextlib.contextmanager
-    def unlimited(self) -> Iterator[None]:
-        """Lift the limit for a recovery, which must take back whatever was accepted under any earlier limit."""
-        limit = self.limit
-        self.limit = UNLIMITED
-        try:
-            yield
-        finally:
-            self.limit = limit
+    def unlimited(self) -> contextlib.AbstractContextManager[None]:
+        return self.budget.lifted()
 
     def thaw(self, info: pb.ShardInfo) -> None:
         """Take a snapshot's tables, whose rows are still to be restored."""
@@ -97,40 +87,43 @@ class Catalog:
         """Note the size of tables that may have grown."""
         for table in tables:
             size = table.nbytes
-            self.nbytes += size - self._sizes.get(table.spec.name, 0)
+            self.budget.used += size - self._sizes.get(table.spec.name, 0)
             self._sizes[table.spec.name] = size
 
-    def check_fit(self, tables: Sequence[pb.TableInfo]) -> None:
-        """Refuse tables that will not fit, given that each replaces any present table of its name."""
+    def check_fit(self, tables: Sequence[pb.TableInfo], spoken_for: int = 0) -> None:
+        """Refuse tables that will not fit, given that each replaces any present table of its name.
+
+        `spoken_for` is memory that writes have been promised.
+        """
         names = {info.spec.name for info in tables}
-        if len(names | self._tables.keys()) > MAX_TABLES:
+        if len(self._tables) + sum(name not in self._tables for name in names) > MAX_TABLES:
             raise BadValue(f"a shard holds at most {MAX_TABLES} tables")
-        freed = sum(self._sizes.get(name, 0) for name in names)
-        room = min(self.limit - self.nbytes, self._available() - _SPARE_BYTES) + freed
+        self.budget.look()
+        room = max(self.budget.room() - spoken_for, 0) + sum(self._sizes.get(name, 0) for name in names)
         for info in tables:
             spec = TableSpec.from_message(info.spec)
             section = spec.section_heights(self.shards)[self.shard]
-            need = self.backend.store(spec.row_format, None).growth(section if spec.is_dense else info.rows)
-            if need > max(room, 0):
+            rows = section if spec.is_dense else info.rows
+            need = footprint(spec, rows, info.waiting, rows_on_host=self.backend.name == "cpu")
+            if need > room:
+                remedy = ", or use height=None to store only the rows in use" if spec.is_dense else ""
                 raise OutOfSpace(
-                    f"{spec} needs {size_text(need)} of memory on this shard, which has "
-                    f"{size_text(max(room, 0))} left; add shards, or use height=None to store only the rows in use"
+                    f"{spec} needs {size_text(need)} of memory on this shard, which has {size_text(room)} left; "
+                    f"raise --max-memory or add shards{remedy}"
                 )
+            if not spec.is_dense and max(info.rows, info.waiting) > MAX_SLOTS:
+                raise OutOfSpace(f"{spec} holds at most {MAX_SLOTS} ids on one shard; add shards")
             room -= need
 
     def build(self, info: pb.TableInfo, *, blank: bool = False, fill: bool = True) -> Table:
         """A table that is not yet in the catalog. Without `fill`, the caller writes every row before any is read."""
         spec = TableSpec.from_message(info.spec)
-
-        def check_memory() -> None:
-            # Other shards on this machine may be filling their sections at the same time.
-            if self._available() < _SPARE_BYTES:
-                raise MemoryError("the machine has run out")
-
         try:
-            table = Table(spec, self.shard, self.shards, self.backend)
+            with self.budget.keeping_spare():
+                table = Table(spec, self.shard, self.shards, self.backend)
             if fill:
-                table.fill(check_memory, blank=blank)
+                # Other shards on this machine may be filling their sections at the same time.
+                table.fill(self.budget.check_system, blank=blank)
         except MemoryError as error:
             raise OutOfSpace(f"{spec} does not fit in this shard's memory: {error}") from None
         table.steps = info.steps
@@ -138,30 +131,77 @@ class Catalog:
         table.load = info.load
         return table
 
-    def to_load(self, info: pb.TableInfo) -> Table:
-        """The table that a load will clear and fill: the present one if it suits, as two may not fit."""
-        untagged = dataclasses.replace(TableSpec.from_message(info.spec), tag=None)
-        return self.find_matching(untagged) or self.build(info, blank=True)
+    def find_to_load(self, info: pb.TableInfo) -> Table | None:
+        """The present table that a load will clear and fill, since two may not fit. It gets room for the rows."""
+        table = self.find_matching(dataclasses.replace(TableSpec.from_message(info.spec), tag=None))
+        if table and not table.spec.is_dense:
+            with self.budget.keeping_spare():
+                table.store.reserve(info.rows)
+        return table
 
-    def make_room(self, writes: Mapping[Table, Sequence[Indices]], *, counting: bool) -> None:
-        """Make sure that writing these ids cannot run out of memory, or raise OutOfSpace."""
-        room = max(self.limit - self.nbytes, 0)
-        growing = {table: batches for table, batches in writes.items() if not table.spec.is_dense}
-        try:
-            # Usually there is room even if every id is new, and nothing need be looked up.
-            counts = {table: sum(map(len, batches)) for table, batches in growing.items()}
-            if sum(table.reserve(count, count, room) for table, count in counts.items()) <= room:
-                return
-        except MemoryError:
-            pass
-        for table, batches in growing.items():
-            rows, waits = table.newcomers(distinct(np.concatenate(batches)).ids, counting=counting)
-            if table.reserve(rows, waits, room) > room:
-                table.sweep(UNLIMITED)
-            room -= table.reserve(rows, waits, room)
-            if room < 0:
-                raise OutOfSpace(
-                    f"{table.spec} has no memory for {rows + waits} new ids: the shard holds "
-                    f"{size_text(self.nbytes)} of its {size_text(self.limit)}; "
-                    "raise --max-memory, add shards, or set expire_after"
+    def make_room(
+        self, writes: Mapping[Table, Sequence[Indices]], use: Use, spoken_for: int | None = 0
+    ) -> int:
+        """Make sure that writing these ids cannot run out of memory, or raise OutOfSpace. Returns the most it adds.
+
+        `spoken_for` is memory that other writes have been promised. None means that this one has been.
+        """
+        counts = {table: sum(map(len, batches)) for table, batches in writes.items()}
+        bounds = {
+            t: t.nbytes_after(n, n) - self._sizes[t.spec.name]
+            for t, n in counts.items()
+            if not t.spec.is_dense
+        }
+        need = 0
+        if bounds:
+            total = sum(bounds.values())
+            room = UNLIMITED if spoken_for is None else self.budget.room(total + spoken_for) - spoken_for
+            for table, bound in bounds.items():
+                # Usually there is room even if every id is new, and nothing need be looked up.
+                assumed = (
+                    total <= room and table.is_large_beside(counts[table]) and self._try(table, writes[table])
                 )
+                need += bound if assumed else self._reserve_exactly(table, writes[table], use, room - need)
+        self.budget.check_working_space(sum([working_space(t.spec, count) for t, count in counts.items()]))
+        return need
+
+    def _try(self, table: Table, batches: Sequence[Indices]) -> bool:
+        try:
+            with self.budget.keeping_spare():
+                table.reserve(batches, batches)
+        except (MemoryError, OutOfSpace):
+            return False
+        return True
+
+    def _reserve_exactly(self, table: Table, batches: Sequence[Indices], use: Use, room: int) -> int:
+        rows, waits = table.newcomers(distinct(np.concatenate(batches)).ids, use)
+        if not len(rows) + len(waits):
+            return 0
+
+        def reserve() -> int:
+            need = table.nbytes_after(len(rows), len(waits)) - table.nbytes
+            if need > max(room, 0):
+                raise MemoryError(self.budget.describe())
+            with self.budget.keeping_spare():
+                table.reserve([rows], [waits])
+            return need
+
+        with contextlib.suppress(MemoryError):
+            return reserve()
+        table.sweep(UNLIMITED)  # The slots of expired ids are used again.
+        try:
+            return reserve()
+        except MemoryError as error:
+            raise OutOfSpace(
+                f"{table.spec} has no memory for {len(rows) + len(waits)} new ids: {error}; {_remedy(table.spec)}"
+            ) from None
+
+
+def _remedy(spec: TableSpec) -> str:
+    more = "raise --max-memory, add shards or drop a table"
+    if spec.expire_after is None:
+        return more
+    return (
+        "refused steps age no rows, so push steps with no new ids, even empty ones, until some rows expire; "
+        f"or {more}"
+    )

@@ -1,6 +1,7 @@
-"""How much memory this machine or container has."""
+"""How much memory this process may have: the least that its machine, its container and `ulimit` allow."""
 
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,9 +30,21 @@ def _limited_groups(cgroups: Path, membership: Path) -> Iterator[tuple[int, Path
                     yield int(text), folder
 
 
+def address_space_left() -> list[int]:
+    """What each of `ulimit -v` and `ulimit -d` still allows, if it is set."""
+    limits = {"VmSize:": resource.RLIMIT_AS, "VmData:": resource.RLIMIT_DATA}
+    return [
+        limit - 1024 * _sum_of(Path("/proc/self/status"), (field,))
+        for field, kind in limits.items()
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+    ]
+
+
 def total_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     machine = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([machine, *(limit for limit, _ in _limited_groups(cgroups, membership))])
+    return min(
+        [machine, *address_space_left(), *(limit for limit, _ in _limited_groups(cgroups, membership))]
+    )
 
 
 def default_limit() -> int:
@@ -49,6 +62,7 @@ def available_memory(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -
     return min(
         [
             machine,
+            *address_space_left(),
             *(limit - _sum_of(f / "memory.stat", held) for limit, f in _limited_groups(cgroups, membership)),
         ]
     )

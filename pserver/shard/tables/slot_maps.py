@@ -1,5 +1,6 @@
 """Which slot holds an id's row: by arithmetic for a dense table, by an index for the others."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -9,8 +10,6 @@ from pserver_kernels.cpu.index import IdIndex
 from pserver_proto.tables.placement import Placement
 from pserver_proto.wire.payload import Records
 
-INDEX_BYTES = 32
-"""An upper bound on what the index takes for one id, its age and count aside."""
 _ID, _TOUCHED, _COUNT = range(3)
 _FREE = -(2**63)
 _SWEEP_SLOTS = 1 << 18
@@ -26,8 +25,6 @@ class Watcher(Protocol):
 
 class DenseSlotMap:
     """The slot map of a table that stores every row: an id's slot is its offset in the shard's section."""
-
-    nbytes = 0
 
     def __init__(self, placement: Placement, shard: int) -> None:
         self._placement, self._shard = placement, shard
@@ -65,7 +62,6 @@ class IndexedSlotMap:
         self._aged = counted or lifetime is not None
         self._index = IdIndex(1 + self._aged + counted)
         self._cursor = 0
-        self.entry_bytes = INDEX_BYTES + 8 * (self._aged + counted)
         self.watcher: Watcher | None = None
 
     @property
@@ -73,15 +69,17 @@ class IndexedSlotMap:
         return self._index.end
 
     @property
-    def nbytes(self) -> int:
-        return self._index.nbytes
-
-    @property
     def stored(self) -> int:
         return len(self._index)
 
     def end_after(self, added: int) -> int:
         return self._index.end_after(added)
+
+    def reserve(self, batches: Sequence[Indices]) -> None:
+        """Allocate all that adding these ids, and later removing any, can take."""
+        self._index.reserve(batches)
+        if self._aged:
+            self._index.reserve_removals(self.end_after(sum(map(len, batches))))
 
     def _live(self, slots: Indices, steps: int) -> HostArray:
         horizon = -1 if self._lifetime is None else steps - self._lifetime

@@ -1,6 +1,7 @@
 """One shard's section of a table."""
 
 import dataclasses
+import enum
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,8 +14,9 @@ from pserver_kernels.cpu.index import MAX_SLOTS
 from pserver_kernels.cpu.threads import FairLock
 from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import TableConflict
+from pserver_proto.errors import OutOfSpace, TableConflict
 from pserver_proto.formats.row_files import ROW_FILE_BYTES, check_records
+from pserver_proto.tables.footprint import footprint
 from pserver_proto.tables.optimizers import coefficients
 from pserver_proto.tables.placement import Placement
 from pserver_proto.tables.spec import TableSpec
@@ -24,6 +26,8 @@ from .slot_maps import DenseSlotMap, IndexedSlotMap
 
 _SWEPT_PER_ID = 4
 """Slots examined for each id of a step. At most about a third as many expired rows as live ones remain."""
+_FEW_IDS = 1024
+"""An empty index has room for about this many."""
 
 
 class Gradient(NamedTuple):
@@ -31,6 +35,14 @@ class Gradient(NamedTuple):
 
     ids: Indices
     staged: Staged
+
+
+class Use(enum.Enum):
+    """How ids are written, which decides whether a new one gets a row or waits for admission."""
+
+    STEP = enum.auto()
+    ROWS = enum.auto()
+    COUNTS = enum.auto()
 
 
 class Table:
@@ -49,6 +61,9 @@ class Table:
         self.load = 0
         """The number of the load that is filling the table, or 0."""
         self.generation = 0
+        self._expected = 0, 0
+        """The rows and the waiting ids that a load has announced. They are counted from its start."""
+        self._rows_on_host = backend.name == "cpu"
         self._shard = shard
         self._placement = Placement(spec, shards)
         self._lock = FairLock()
@@ -68,12 +83,19 @@ class Table:
     def set_tag(self, tag: str) -> None:
         self.spec = dataclasses.replace(self.spec, tag=tag or None)
 
-    def clear(self, steps: int, load: int) -> None:
-        """Forget every id, for a load that will write all the rows again. The store's memory is reused."""
+    def begin_load(self, load: int, info: pb.TableInfo) -> None:
+        """Forget every id, for a load that will write all the rows again."""
         self.rows, self.waiting = self._new_slot_maps()
-        self.steps = steps
+        self.store.release()
+        self.set_tag(info.spec.tag)
+        self.steps = info.steps
         self.written = True
         self.load = load
+        self._expected = (0, 0) if self.spec.is_dense else (info.rows, info.waiting)
+
+    def end_load(self) -> None:
+        self.load = 0
+        self._expected = 0, 0
 
     def fill(self, check_memory: Callable[[], None], *, blank: bool = False) -> None:
         """Write a dense table's first values, or zeros where a load will follow."""
@@ -88,16 +110,17 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        """Host memory in use."""
-        return (
-            self.store.growth(self.rows.end) + self.rows.nbytes + (self.waiting.nbytes if self.waiting else 0)
-        )
+        """The host memory that the table is charged for."""
+        return self.nbytes_after(0, 0)
 
-    def most_growth(self, count: int) -> int:
-        """The host bytes that a write takes if all its `count` ids are new."""
+    def nbytes_after(self, new_rows: int, new_waits: int) -> int:
+        return footprint(self.spec, *self._slots_after(new_rows, new_waits), rows_on_host=self._rows_on_host)
+
+    def _slots_after(self, new_rows: int, new_waits: int) -> tuple[int, int]:
         if isinstance(self.rows, DenseSlotMap):
-            return 0
-        return self.store.growth(count) + count * (self.waiting or self.rows).entry_bytes
+            return self.rows.end, 0
+        waits = self.waiting.end_after(new_waits) if self.waiting else 0
+        return max(self.rows.end_after(new_rows), self._expected[0]), max(waits, self._expected[1])
 
     def info(self) -> pb.TableInfo:
         return pb.TableInfo(
@@ -105,7 +128,7 @@ class Table:
             steps=self.steps,
             written=self.written,
             rows=self.rows.stored,
-            bytes=self.nbytes - self.store.growth(self.rows.end) + self.rows.end * self.form.row_bytes,
+            bytes=footprint(self.spec, *self._slots_after(0, 0)),
             load=self.load,
             generation=self.generation,
         )
@@ -204,26 +227,32 @@ class Table:
                     with self._lock:
                         slot_map.sweep(min(left, self.rows_per_piece), self.steps)
 
-    def newcomers(self, ids: Indices, *, counting: bool) -> tuple[int, int]:
-        """How many new rows, and new waiting counts, a write to these distinct ids would make."""
+    def newcomers(self, ids: Indices, use: Use) -> tuple[Indices, Indices]:
+        """Of these distinct ids, those that would get a new row, and those that would get a new waiting count."""
+        if self.waiting and use is Use.COUNTS:
+            return ids[:0], ids[self.waiting.find(ids, self.steps) < 0]
         unseen = ids[self.rows.find(ids, self.steps) < 0]
-        if not (self.waiting and counting):
-            return len(unseen), 0
+        if not (self.waiting and use is Use.STEP):
+            return unseen, ids[:0]
         counts = self.waiting.counts(self.waiting.find(unseen, self.steps))
-        return int((counts + 1 >= self.spec.admit_after).sum()), int((counts == 0).sum())
+        return unseen[counts + 1 >= self.spec.admit_after], unseen[counts == 0]
 
-    def reserve(self, rows: int, waits: int, room: int) -> int:
-        """The host bytes that these newcomers need. If that is within `room`, the store is made ready."""
+    def is_large_beside(self, count: int) -> bool:
+        """Whether making room for `count` ids that turn out not to be new stays within the table's footprint."""
+        stored = min(self.rows.stored, self.waiting.stored) if self.waiting else self.rows.stored
+        return count <= max(stored // 3, _FEW_IDS)
+
+    def reserve(self, rows: Sequence[Indices], waits: Sequence[Indices]) -> None:
+        """Allocate all that adding these rows and waiting counts will keep, so that applying cannot fail."""
         assert isinstance(self.rows, IndexedSlotMap)
-        end = self.rows.end_after(rows)
-        if max(end, self.waiting.end_after(waits) if self.waiting else 0) > MAX_SLOTS:
-            raise MemoryError(f"{self.spec} holds at most {MAX_SLOTS} ids on one shard; add shards")
-        need = self.store.growth(end - self.rows.end) + (end - self.rows.end) * self.rows.entry_bytes
-        if self.waiting:
-            need += (self.waiting.end_after(waits) - self.waiting.end) * self.waiting.entry_bytes
-        if need <= room:
-            self.store.reserve(end)
-        return need
+        new_rows, new_waits = sum(map(len, rows)), sum(map(len, waits))
+        if max(self._slots_after(new_rows, new_waits)) > MAX_SLOTS:
+            raise OutOfSpace(f"{self.spec} holds at most {MAX_SLOTS} ids on one shard; add shards")
+        with self._lock:
+            self.store.reserve(self.rows.end_after(new_rows))
+            self.rows.reserve(rows)
+            if self.waiting:
+                self.waiting.reserve(waits)
 
     def records(self, content: int, slots: Indices, steps: int) -> Records:
         """The contents of `slots`, leaving out those that had expired after `steps` steps."""

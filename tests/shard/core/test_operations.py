@@ -14,6 +14,9 @@ from tests.support import column, plain_table
 
 
 class ListJournal(list):
+    def is_full(self):
+        return False
+
     def append(self, record, payload, *, essential):
         super().append(record)
 

@@ -71,14 +71,14 @@ def test_a_large_synchronous_step_is_applied_before_the_next_message(tmp_path, s
 
 async def test_the_room_in_an_answer_allows_for_the_write_that_it_answers():
     runner = Runner(core_with(height=None, dim=1024), None, Stats())
-    catalog = runner.core.catalog
-    catalog.limit = 8 << 20
+    budget = runner.core.catalog.budget
+    budget.limit = 12 << 20
     rows, payload = raw_rows(range(1900), np.ones((1900, 1024), "f4"))
     write = pb.Request(write=pb.Write(writer=1, number=1, rows=[rows]))
     reply, _ = await runner.execute(write, np.frombuffer(payload, np.uint8))
     assert runner.core.newest_logged
     runner.catch_up()
-    assert reply.room == pytest.approx(catalog.limit - catalog.nbytes, abs=50_000)
+    assert reply.room == pytest.approx(budget.limit - budget.used, abs=50_000)
     await runner.close()
 
 

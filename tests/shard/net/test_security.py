@@ -8,7 +8,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import pserver
+from pserver.cli import main
 from pserver.launch.processes import PSERVER
+from pserver.shard.net.access import Access
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.grpc_options import CLIENT_OPTIONS
 from tests.support import column, command, plain_table, stub
@@ -164,3 +166,15 @@ def test_insecure_allows_listening_beyond_loopback():
         line = shard.stdout.readline()
         shard.terminate()
     assert b"listening on 0.0.0.0:" in line
+
+
+def test_a_readers_lease_is_marked_as_such_and_status_shows_it(guarded, monkeypatch, capsys):
+    monkeypatch.setenv("PSERVER_TOKEN", READ)
+    shard, as_reader = stub(guarded[0]), [("authorization", f"Bearer {READ}")]
+    for seconds, lines in ((600, 1), (0, 0)):
+        shard.Call(pb.Request(pin=pb.Pin(lease=77, seconds=seconds)), metadata=as_reader)
+        assert main(["status", "--addresses", ",".join(guarded)]) == 0
+        assert capsys.readouterr().out.count("writes wait for a save") == lines
+    request = pb.Request(pin=pb.Pin(lease=1, by_reader=False))
+    Access(0, 1, WRITE, READ).check_read(request, for_readers=True)
+    assert request.pin.by_reader

@@ -76,17 +76,16 @@ def test_a_disk_that_fills_between_two_replies_delays_an_asynchronous_push_but_n
     assert (table.pull(IDS) == -3).all() and client.step == 3
 
 
-def test_reads_go_on_however_many_steps_a_full_disk_has_refused(disk, storages, monkeypatch):
-    monkeypatch.setattr(log, "RESERVE_BYTES", 32 << 10)
+def test_refusals_use_up_no_reserve_so_the_job_can_still_read_and_save(disk, storages, tmp_path):
     client, table = start(storages, "job")
-    (disk.root / "data" / "reserve").write_bytes(bytes(log.RESERVE_BYTES))
-    disk.capacity, refused = disk.used(), 0
-    with pytest.raises(pserver.OutcomeUnknown, match="log cannot be written"):
-        for refused in range(1000):  # noqa: B007
-            with pytest.raises(pserver.OutOfSpace):
-                table.push(IDS, ONES)
-    assert refused > 40
+    disk.capacity, sizes = disk.used(), []
+    for _ in range(100):
+        with pytest.raises(pserver.OutOfSpace):
+            table.push(IDS, ONES)
+        sizes.append(storages[1].log.size)
+    assert len(set(sizes[50:])) == 1
     assert (table.pull(IDS) == -1).all()
+    client.save(tmp_path / "elsewhere")
     disk.capacity = 1 << 40
     table.push(IDS, ONES)
-    assert (table.pull(IDS) == -3).all() and client.step == 3
+    assert (table.pull(IDS) == -2).all() and client.step == 2

@@ -184,7 +184,7 @@ def test_a_load_that_was_cut_off_serves_no_rows_until_it_is_repeated(tmp_path, q
     assert (table.pull(BOTH) == -1).all()
 
 
-def test_a_writer_that_has_been_forgotten_goes_on_unless_its_write_is_in_doubt():
+def test_a_writer_that_has_been_forgotten_goes_on_and_gives_up_a_write_that_is_in_doubt(caplog):
     cores = new_cores(2)
     table = table_of(client := connect(cores))
     table.push(BOTH, ONES)
@@ -200,9 +200,8 @@ def test_a_writer_that_has_been_forgotten_goes_on_unless_its_write_is_in_doubt()
     writer = connection_of(client).session.writer
     time_out(writer.write(connection_of(client).shards.each(write=pb.Write()), 0))
     forget_idle_writers(cores[0], float("inf"))
-    with pytest.raises(pserver.OutcomeUnknown, match="no longer remembers"):
-        table.push(BOTH, ONES)
-    assert (table.pull(BOTH) == -2).all()
+    table.push(BOTH, ONES)
+    assert "no longer remembers" in caplog.text and (table.pull(BOTH) == -3).all()
 
 
 def test_peek_answers_plain_pulls_and_leaves_the_rest_to_handle():

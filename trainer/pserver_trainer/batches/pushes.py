@@ -27,6 +27,7 @@ from pserver_kernels.cpu.sums import accumulate, peak, peak_at, sum_squares, unp
 from pserver_kernels.devices import backend_of
 from pserver_kernels.errors import BadType, BadValue
 from pserver_proto import shard_pb2 as pb
+from pserver_proto.tables.footprint import most_growth
 from pserver_proto.tables.gradients import check_gradient, last_of_each
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import (
@@ -42,8 +43,6 @@ from pserver_proto.wire.payload import (
 from ..protocol.session import ShardedWrite, fingerprint_of
 from ..protocol.shards import Lend
 from .routing import Router
-
-_INDEX_BYTES = 64
 
 
 class _Source(NamedTuple):
@@ -130,7 +129,7 @@ def _lay_out(sources: Sequence[_Source], shards: int, lend: Lend) -> tuple[Shard
     block_tables = [[SHARD_SHIFT, size] for size in row_bytes]
     all_rows = []
     payloads = []
-    need = 0
+    need = most = 0
     for shard in range(shards):
         room, listed = PayloadPlan(), []
         growth = ids_at = 0
@@ -152,7 +151,7 @@ def _lay_out(sources: Sequence[_Source], shards: int, lend: Lend) -> tuple[Shard
                 )
             )
             ids_at += 8 * count
-            growth += 0 if spec.is_dense else count * (spec.row_format.row_bytes + _INDEX_BYTES)
+            growth += most_growth(spec, count)
         payload = room.allocate(functools.partial(lend, shard))
         put_ids(payload, ids)
         start = address_of(payload)
@@ -161,8 +160,9 @@ def _lay_out(sources: Sequence[_Source], shards: int, lend: Lend) -> tuple[Shard
         all_rows.append(listed)
         payloads.append(payload)
         need = max(need, growth, room.size + 4096)
+        most = max(most, growth)
     arrays = np.array(block_tables, np.int64)
-    return ShardedWrite(all_rows, payloads, need), [
+    return ShardedWrite(all_rows, payloads, need, growth=most), [
         _Target(source, k, arrays[k]) for k, source in enumerate(sources)
     ]
 

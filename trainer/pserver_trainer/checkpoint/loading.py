@@ -3,13 +3,16 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import secrets
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pserver_kernels.errors import BadType
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, ClusterMismatch, JobConflict, PServerError, ShardUnavailable
 from pserver_proto.jobs import describe_job, remaining_ranks
@@ -20,18 +23,19 @@ from pserver_proto.wire.payload import PayloadPlan, Records, decode_records, num
 from ..protocol.member import Member, newest_job, successor
 from ..protocol.session import Session, veto_text
 from ..protocol.shards import Lend, Message, Messages, Op, Shards, unshared
-from ..protocol.tables import sections_of
 from .folders import locked, progress
-from .source import Source
+from .source import Source, without_state
 
 _BEGIN_TRIES = 8
+_RECORD_BYTES = 2048
+"""More than a record of the log takes beside its rows."""
 _LOAD_BITS = 24
 """A load's number counts loads in its high bits and is random in these, so that of two at once, one wins."""
 
 
 def load(
     session: Session,
-    folder: Path,
+    path: str | os.PathLike[str],
     names: Sequence[str] | None,
     *,
     optimizer_state: bool,
@@ -43,15 +47,23 @@ def load(
     intact = yield from session.reopen()
     with contextlib.ExitStack() as stack:
         try:
+            if not isinstance(path, str | os.PathLike):
+                raise BadType(f"the path is {path!r}, expected a string or a Path")
+            folder = Path(path)
             stack.enter_context(locked(folder, shards.step_timeout, shared=True))
             source = Source(folder, names, optimizer_state)
-        except CheckpointError as error:
+        except (CheckpointError, BadType) as error:
             if intact and session.member:
                 # The other ranks are waiting, so they must hear why there will be no load.
                 yield from session.member.run_bare_round(kind=pb.Part.LOAD, veto=veto_text(error))
             raise
         if not intact:
-            source.verify()
+            source.verify(
+                [
+                    Placement(_target_spec(table.spec, None, shards.count, True), shards.count)
+                    for table in source.tables
+                ]
+            )
             yield from session.mend()
         if not session.member:
             yield from _load_alone(session, source, lend, force=session.takeover or not intact)
@@ -63,38 +75,41 @@ def load(
 def _load_alone(session: Session, source: Source, lend: Lend, *, force: bool) -> Op[None]:
     shards = session.shards
     for _ in range(_BEGIN_TRIES):
-        begin = yield from _end_job(shards, source, force=force)
+        begins = yield from _prepare(shards, source)
+        job = yield from _end_job(shards, source, force=force)
+        for begin in begins:
+            begin.job.CopyFrom(job)
         # Of a load and a job that start at once, shard 0 picks one. The last message of a killed loader may also
         # come first, so a conflict calls for another look.
         with contextlib.suppress(JobConflict):
-            yield from shards.ask(shards.each([0], begin_load=begin))
+            yield from shards.ask(_to_each(begins[:1]))
             break
     else:
         raise JobConflict("other loads or jobs keep starting on these shards")
-    yield from _restore(shards, source, begin, lend)
+    yield from _restore(shards, source, begins, lend)
     if source.step is not None:
         session.writer.step = source.step
 
 
-def _end_job(shards: Shards, source: Source, *, force: bool) -> Op[pb.BeginLoad]:
-    """Check a load from outside a job, then stop the job that it replaces."""
-    begin = yield from _prepare(shards, source)
+def _end_job(shards: Shards, source: Source, *, force: bool) -> Op[pb.Job]:
+    """Stop the job that a load from outside replaces, and describe the one that follows."""
     job, running = yield from newest_job(shards)
     if running and not force:
         raise JobConflict(
             f"the shards are serving {describe_job(job)}; load from its ranks, or with takeover=True (--takeover)"
         )
     try:
-        begin.job.CopyFrom((yield from successor(shards, job)))
+        following = yield from successor(shards, job)
     except ClusterMismatch:
         # The shards' steps are out of line, so the job's last round cannot be finished, and need not be.
         shards.forget_commit()
-        begin.job.run = job.run + 1
+        following = pb.Job(run=job.run + 1)
     if source.step is not None:
-        begin.job.step = source.step
-        del begin.job.setup[:]
-        begin.job.setup.extend(pb.Marks(marks=[int(m, 16) for m in marks]) for marks in source.manifest.setup)
-    return begin
+        following.step = source.step
+        del following.setup[:]
+        for group in source.manifest.setup:
+            following.setup.add(marks=[int(text, 16) for text in group])
+    return following
 
 
 def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -> Op[None]:
@@ -107,9 +122,10 @@ def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -
         veto = ""
         if member.rank == remaining_ranks(job)[0]:
             try:
-                begin = yield from _prepare(shards, source)
-                begin.member.CopyFrom(member.identity())
-                yield from _restore(shards, source, begin, lend)
+                begins = yield from _prepare(shards, source)
+                for begin in begins:
+                    begin.member.CopyFrom(member.identity())
+                yield from _restore(shards, source, begins, lend)
             except ShardUnavailable:
                 raise
             except PServerError as error:
@@ -156,39 +172,51 @@ def _target_spec(
     return dataclasses.replace(present, tag=saved.tag)
 
 
-def _prepare(shards: Shards, source: Source) -> Op[pb.BeginLoad]:
-    """Every check that can be made before anything changes."""
-    source.verify()
+def _prepare(shards: Shards, source: Source) -> Op[list[pb.BeginLoad]]:
+    """Prove that the checkpoint is whole and fits on every shard, before anything changes. Gives each its BeginLoad."""
     infos = yield from shards.describe()
-    number = (max(info.load for info in infos) >> _LOAD_BITS) + 1
-    begin = pb.BeginLoad(load=number << _LOAD_BITS | secrets.randbits(_LOAD_BITS), check_only=True)
+    present = {table.spec.name: table.spec for info in reversed(infos) for table in info.tables}
+    specs = []
     for table in source.tables:
-        found = sections_of(infos, table.spec.name)
-        present = TableSpec.from_message(found[min(found)].spec) if found else None
-        spec = _target_spec(table.spec, present, shards.count, source.optimizer_state)
+        found = TableSpec.from_message(present[table.spec.name]) if table.spec.name in present else None
+        specs.append(_target_spec(table.spec, found, shards.count, source.optimizer_state))
+    all_shares = source.verify([Placement(spec, shards.count) for spec in specs])
+    number = (max(info.load for info in infos) >> _LOAD_BITS) + 1
+    load = number << _LOAD_BITS | secrets.randbits(_LOAD_BITS)
+    begins = [pb.BeginLoad(load=load, check_only=True) for _ in infos]
+    by_disk: Counter[int] = Counter()
+    for table, spec, shares in zip(source.tables, specs, all_shares, strict=True):
         # Adam's bias correction belongs with its moments, so both start anew; ages then start anew too.
         steps = table.steps if source.optimizer_state else 0
-        begin.tables.add(spec=spec.to_message(), steps=steps, rows=-(-table.rows // shards.count))
-    yield from shards.ask(shards.each(begin_load=begin))
-    begin.check_only = False
-    return begin
+        for begin, info, rows, waiting in zip(begins, infos, *map(np.ndarray.tolist, shares), strict=True):
+            begin.tables.add(spec=spec.to_message(), steps=steps, rows=rows, waiting=waiting)
+            records = len(table.row_files) + len(table.waiting) + 1
+            by_disk[info.disk] += (
+                rows * (spec.row_format.row_bytes + 16) + waiting * 24 + records * _RECORD_BYTES
+            )
+    for begin, info in zip(begins, infos, strict=True):
+        begin.log_bytes = by_disk[info.disk]
+    yield from shards.ask(_to_each(begins))
+    for begin in begins:
+        begin.check_only = False
+    return begins
 
 
-def _restore(shards: Shards, source: Source, begin: pb.BeginLoad, lend: Lend) -> Op[None]:
-    yield from shards.ask(shards.each(begin_load=begin))
+def _to_each(begins: Sequence[pb.BeginLoad]) -> Messages:
+    return {shard: Message(pb.Request(begin_load=begin)) for shard, begin in enumerate(begins)}
+
+
+def _restore(shards: Shards, source: Source, begins: Sequence[pb.BeginLoad], lend: Lend) -> Op[None]:
+    yield from shards.ask(_to_each(begins))
+    load = begins[0].load
     with progress("loading", sum(table.rows for table in source.tables)) as bar:
-        for table, info in zip(source.tables, begin.tables, strict=True):
+        for table, info in zip(source.tables, begins[0].tables, strict=True):
             placement = Placement(TableSpec.from_message(info.spec), shards.count)
-            for records in source.records(table, [*table.row_files, *table.waiting]):
-                if not source.optimizer_state:
-                    records = {
-                        name: array for name, array in records.items() if name not in ("state", "touched")
-                    }
-                yield from shards.ask(
-                    _restore_messages(begin.load, table.spec.name, placement, records, lend)
-                )
+            for records in source.files(table, [*table.row_files, *table.waiting]):
+                wanted = records if source.optimizer_state else without_state(records)
+                yield from shards.ask(_restore_messages(load, table.spec.name, placement, wanted, lend))
                 bar.update(len(records.get("values", ())))
-    yield from shards.ask(shards.each(end_load=pb.EndLoad(load=begin.load)))
+    yield from shards.ask(shards.each(end_load=pb.EndLoad(load=load)))
 
 
 def _restore_messages(load: int, table: str, placement: Placement, records: Records, lend: Lend) -> Messages:

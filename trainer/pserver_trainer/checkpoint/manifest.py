@@ -12,6 +12,7 @@ import xxhash
 from pserver_kernels.arrays import as_integer
 from pserver_proto.errors import CheckpointError
 from pserver_proto.formats import atomic_files
+from pserver_proto.limits import MAX_COUNT, MAX_FINGERPRINT_BYTES, MAX_IDS, MAX_TABLES
 from pserver_proto.tables.initializers import INITIALIZERS
 from pserver_proto.tables.optimizers import OPTIMIZERS
 from pserver_proto.tables.spec import TableSpec
@@ -35,7 +36,9 @@ class File:
     def __post_init__(self) -> None:
         if not _FILE.fullmatch(self.file):
             raise ValueError(f"{self.file!r} is not a file of a checkpoint")
-        as_integer(self.rows, f"{self.file}: rows")
+        if not isinstance(self.checksum, str):
+            raise TypeError(f"{self.file}: the checksum is {self.checksum!r}, expected text")
+        as_integer(self.rows, f"{self.file}: rows", high=MAX_IDS)
 
 
 @dataclass
@@ -132,11 +135,17 @@ def read_manifest(folder: Path) -> Manifest:
 def _manifest(body: dict[str, Any]) -> Manifest:
     extra = None if body["extra"] is None else File(**body["extra"])
     tables = [_table(entry) for entry in body["tables"]]
-    manifest = Manifest(body["id"], as_integer(body["step"], "step"), tables, extra, body["setup"])
+    manifest = Manifest(
+        body["id"], as_integer(body["step"], "step", high=MAX_COUNT), tables, extra, body["setup"]
+    )
     if len({table.spec.name for table in tables}) < len(tables):
         raise ValueError("it lists a table twice")
     if not all(_FINGERPRINT.fullmatch(text) for group in manifest.setup for text in group):
         raise ValueError("a fingerprint in setup is not 16 hexadecimal digits")
+    if sum(8 + 8 * len(group) for group in manifest.setup) > MAX_FINGERPRINT_BYTES:
+        raise ValueError("setup has more fingerprints than a job can keep")
+    if len(tables) > MAX_TABLES:
+        raise ValueError(f"it lists {len(tables)} tables, over the limit of {MAX_TABLES}")
     return manifest
 
 
@@ -146,7 +155,10 @@ def _table(entry: dict[str, Any]) -> SavedTable:
         fields[key] = kinds[fields[key].pop("kind")](**fields[key])
     row_files, waiting = ([File(**file) for file in entry[key]] for key in ("parts", "waiting"))
     table = SavedTable(
-        TableSpec(**fields, tag=entry.get("tag")), as_integer(entry["steps"], "steps"), row_files, waiting
+        TableSpec(**fields, tag=entry.get("tag")),
+        as_integer(entry["steps"], "steps", high=MAX_COUNT),
+        row_files,
+        waiting,
     )
     if table.spec.is_dense and table.rows != table.spec.height:
         raise ValueError(f"{table.spec} has {table.rows} rows, expected {table.spec.height}")

@@ -29,7 +29,7 @@ _WRITERS = 2
 def save(session: Session, folder: Path, extra: bytes | None, lend: Lend = unshared) -> Op[None]:
     if not isinstance(extra, bytes | bytearray | memoryview | None):
         raise TypeError(f"extra is a {type(extra).__name__}, expected bytes")
-    yield from session.settle()
+    yield from session.settle_if_there_is_room()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder, session.shards.step_timeout, shared=False):

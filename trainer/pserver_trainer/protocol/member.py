@@ -6,10 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import JobConflict, OutcomeUnknown, OutOfSpace, ShardUnavailable, StepTimeout
+from pserver_proto.errors import (
+    ClusterMismatch,
+    JobConflict,
+    OutcomeUnknown,
+    OutOfSpace,
+    PServerError,
+    StepTimeout,
+)
 from pserver_proto.jobs import describe_job, first_attempt_after, is_running
 
-from .shards import Answers, Messages, Op, Shards, decided, infos_of, random_id, rounds_of
+from .shards import Answers, Messages, Op, Shards, before_this_call, decided, infos_of, random_id, rounds_of
 
 logger = logging.getLogger("pserver")
 
@@ -33,6 +40,13 @@ class Member:
         self.step = 0
         self.pending: Messages = {}
         """The parts of a round whose end this rank has not seen."""
+        self._pending_round = self._pending_step = 0
+        self._left_open = False
+        """Whether the call that made the pending parts has ended."""
+        self._in_doubt = False
+        """Whether a shard may have one of the pending parts."""
+        self._lacked_space = False
+        """Whether the last round was refused for lack of space."""
         self._left = False
         self._repeats: list[pb.Marks] = []
         """The fingerprints of the assigns and loads that the job has made, which this process is to skip."""
@@ -139,22 +153,42 @@ class Member:
             self._repeats.remove(noted)
         return noted is not None
 
+    @property
+    def next_step(self) -> int:
+        """Where the caller is to go on. A push that was left open counts, since it will be finished."""
+        if self.pending and self._left_open and self.pending[0].request.part.kind == pb.Part.PUSH:
+            return self._pending_step + 1
+        return self.step
+
     def settle(self) -> Op[None]:
-        """Finish the round that was interrupted, if there is one."""
+        """Finish the round that an earlier call left open. An error from here is true of the present call too."""
         if not (messages := self.pending):
             return
-        number, part = self.round, messages[0].request.part
-        yield from self._recover()
+        part = messages[0].request.part
         try:
-            commit = self.job.last if self.round > number else (yield from self.run_round(messages))
-        except StepTimeout:
-            self.pending = messages  # Its caller has been told that it will be finished.
-            raise
+            if self._in_doubt:
+                yield from self._recover()
+            is_over = self.round > self._pending_round
+            commit = self.job.last if is_over else (yield from self._run(messages))
+            if commit.out_of_space and part.rows:
+                # The other ranks will push that step again. This rank's caller has been told not to.
+                self._pass(commit)
+                self._pending_round = self.round
+                self._in_doubt = False
+                raise OutOfSpace(f"step {self.step} was refused: {commit.refusal}")
+        except PServerError as error:
+            self.pending = messages
+            raise before_this_call(error) from error
         self._end_round(commit, part.kind)
         if commit.refusal:
-            logger.warning("the write that was interrupted has been refused: %s", commit.refusal)
+            logger.warning("the write that was left open has been refused: %s", commit.refusal)
         elif part.kind == pb.Part.LOADED:
             self._repeats.append(pb.Marks(marks=[part.mark]))  # A load that has failed is called again.
+
+    def give_up(self) -> None:
+        """Drop a part that is known to be on no shard."""
+        if not self._in_doubt:
+            self.pending = {}
 
     def _wait_out_job(self) -> Op[None]:
         """A rank that has left can take part again once all the others have left too."""
@@ -171,37 +205,63 @@ class Member:
         """Send each shard its Part, and wait until the round is decided. Call `settle` first."""
         if self._left:
             yield from self._wait_out_job()
-        self.pending = messages
-        kind = messages[0].request.part.kind
+        self._left_open = False
         try:
-            try:
-                commit = yield from self._await(self._stamp(messages))
-            except OutOfSpace as error:
-                # A shard would not even read the part, so it holds no veto in its place.
-                veto = self._shards.each(part=pb.Part(kind=kind, veto=str(error), out_of_space=True))
-                number = self.round
-                yield from self._recover()
-                commit = self.job.last if self.round > number else (yield from self._await(self._stamp(veto)))
-        except BaseException as error:
+            commit = yield from self._run(messages)
+            self._end_round(commit, messages[0].request.part.kind)
+        except PServerError as error:
+            # After those two errors, the round can never be finished.
+            if self.pending and not isinstance(error, JobConflict | ClusterMismatch):
+                raise OutcomeUnknown(
+                    f"{error} (step {self._pending_step} is open; the next write finishes it first)"
+                ) from error
+            raise
+        finally:
+            self._left_open = True
             for message in self.pending.values():
                 message.payload = message.payload.copy()  # Its buffer may be lent to the next operation.
-            if self.pending and isinstance(error, ShardUnavailable | StepTimeout):
-                raise OutcomeUnknown(
-                    f"{error} (step {self.step} is open; the next write finishes it first)"
-                ) from None
-            raise
-        self._end_round(commit, kind)
         return commit
+
+    def _run(self, messages: Messages) -> Op[pb.Commit]:
+        part = messages[0].request.part
+        if self._lacked_space and part.rows:
+            yield from self._check_disks()
+        self._pending_round = self.round
+        self._pending_step = self.step
+        self._in_doubt = True
+        self.pending = messages
+        try:
+            return (yield from self._await(self._stamp(messages)))
+        except OutOfSpace as error:
+            # A shard would not even read the part, so it holds no veto in its place.
+            veto = self._shards.each(part=pb.Part(kind=part.kind, veto=str(error), out_of_space=True))
+        yield from self._recover()
+        if self.round > self._pending_round:
+            return self.job.last
+        return (yield from self._await(self._stamp(veto)))
+
+    def _check_disks(self) -> Op[None]:
+        """Even a refused round is logged. So while a disk is quite full, every rank gives up without one."""
+        shards = self._shards
+        answers = yield from shards.ask(shards.each())
+        others_wait = any(state.waiting_for or state.HasField("ready") for state in rounds_of(answers))
+        full = [shard for shard, (reply, _) in sorted(answers.items()) if reply.disk_full]
+        if full and not others_wait:
+            raise OutOfSpace(f"step {self.step} was refused: {shards.name(full[0])}: its disk is full")
 
     def run_bare_round(self, **fields: Any) -> Op[pb.Commit]:
         """A round in which this rank's Part has no rows, and so is the same for every shard."""
         return (yield from self.run_round(self._shards.each(part=pb.Part(**fields))))
 
-    def _end_round(self, commit: pb.Commit, kind: int) -> None:
+    def _pass(self, commit: pb.Commit) -> None:
         self._shards.owe(commit)
-        self.pending = {}
         self.round = commit.round + 1
         self.step = commit.step
+        self._lacked_space = commit.out_of_space
+
+    def _end_round(self, commit: pb.Commit, kind: int) -> None:
+        self._pass(commit)
+        self.pending = {}
         if kind == pb.Part.PUSH:
             self._repeats = []
 

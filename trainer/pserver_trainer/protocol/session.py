@@ -39,6 +39,8 @@ class ShardedWrite(NamedTuple):
     """The most bytes of memory or disk that it can take on one shard."""
     fingerprint: int = 0
     """Identifies an assign."""
+    growth: int = 0
+    """The most that it can add to the memory of one shard's tables."""
 
 
 class Seat(NamedTuple):
@@ -78,7 +80,7 @@ class Session:
     def step(self) -> int:
         if self.shards.mismatch:
             raise ClusterMismatch(self.shards.mismatch)
-        return self.member.step if self.member else self.writer.step
+        return self.member.next_step if self.member else self.writer.step
 
     def open(self) -> Op[None]:
         yield from self.shards.open(bind=self.mode != "read")
@@ -97,7 +99,8 @@ class Session:
             )
             shards.mismatch = shards.mismatch or mismatch or changed
         if not shards.mismatch:
-            yield from self.settle()
+            yield from self.settle_if_there_is_room()
+            (self.member or self.writer).give_up()  # It must not be applied to the tables that are loaded.
         return not shards.mismatch
 
     def mend(self) -> Op[None]:
@@ -127,7 +130,16 @@ class Session:
             raise ClusterMismatch(self.shards.mismatch)
 
     def settle(self) -> Op[None]:
+        """Finish what earlier calls have left open."""
+        yield from self.shards.release_leases()
         yield from (self.member or self.writer).settle()
+
+    def settle_if_there_is_room(self) -> Op[None]:
+        """For saves and loads, which are how a cluster that is out of space is rescued."""
+        try:
+            yield from self.settle()
+        except OutOfSpace as error:
+            logger.warning("going on without the write that was left open: %s", error)
 
     def write(self, write: ShardedWrite, *, assign: bool = False) -> Op[None]:
         """One step or one assign."""
@@ -138,7 +150,7 @@ class Session:
                 shard: Message(pb.Request(write=pb.Write(rows=rows, assign=assign)), payload)
                 for shard, (rows, payload) in by_shard
             }
-            yield from self.writer.write(messages, write.need)
+            yield from self.writer.write(messages, write.need, write.growth)
             return
         if assign and (yield from self._is_repeat(self.member, write)):
             logger.info("skipping an assign that the job made before this rank was restarted")
@@ -190,7 +202,7 @@ class Session:
         name = write.rows[0][0].table
         if name in self._made_anew or member.earlier(write.fingerprint) is None:
             return False
-        sections = sections_of((yield from self.shards.describe()), name)
+        sections = sections_of((yield from self.shards.describe(only=name)), name)
         if not any(section.written for section in sections.values()):
             self._made_anew.add(name)
         # The fingerprint is used up last, so that it is still there for a retry if a shard has not answered.

@@ -60,6 +60,11 @@ def random_id() -> int:
     return secrets.randbits(63) + 1
 
 
+def before_this_call(error: PServerError) -> PServerError:
+    """The error of a call that was never sent, because an earlier write could not be finished first."""
+    return type(error)(f"{error} (this call has changed nothing: an earlier write must be finished first)")
+
+
 def rounds_of(answers: Answers) -> list[pb.Round]:
     return [answers[shard].reply.round for shard in sorted(answers)]
 
@@ -99,6 +104,8 @@ class Shards:
         self.mismatch = ""
         """Why only a load may go on, if the shards no longer hold one set of tables."""
         self._wait_ms = int(1000 * min(_MAX_WAIT_SECONDS, timeout / 4, step_timeout / 4)) + 1
+        self.abandoned_leases: list[int] = []
+        """Those of operations that were cut off. Until they are released, they hold up writes."""
         self._commit: pb.Commit | None = None
         self._has_commit: list[pb.Commit | None] = [None] * self.count
 
@@ -162,8 +169,8 @@ class Shards:
             for shard in (range(self.count) if shards is None else shards)
         }
 
-    def describe(self, count: str = "") -> Op[list[pb.ShardInfo]]:
-        return infos_of((yield from self.ask(self.each(describe=pb.Describe(count=count)))))
+    def describe(self, count: str = "", only: str = "") -> Op[list[pb.ShardInfo]]:
+        return infos_of((yield from self.ask(self.each(describe=pb.Describe(count=count, only=only)))))
 
     def settle(self) -> Op[list[pb.Round]]:
         """Finish the round that is decided now, if there is one."""
@@ -238,13 +245,21 @@ class Shards:
             result = yield from work(lease, (yield from self.settle())[0])
             # One shard that restarts after its own last answer is enough to let a step reach the others.
             yield from self.ask(self.each(lease=lease))
-        except ShardUnavailable:
-            raise  # Waiting for the shard again would double the deadline. The lease ends by itself.
-        except Exception:
-            yield from self.ask(self.each(pin=pb.Pin(lease=lease)), check=False)
+        except BaseException as error:
+            self.abandoned_leases.append(lease)
+            # After an interrupt nothing may wait, and waiting again for a silent shard would double the deadline.
+            if isinstance(error, Exception) and not isinstance(error, ShardUnavailable):
+                yield from self.release_leases()
             raise
-        yield from self.ask(self.each(pin=pb.Pin(lease=lease)), check=False)
+        self.abandoned_leases.append(lease)
+        yield from self.release_leases()
         return result
+
+    def release_leases(self) -> Op[None]:
+        for lease in list(self.abandoned_leases):
+            yield from self.ask(self.each(pin=pb.Pin(lease=lease)), check=False)
+            with contextlib.suppress(ValueError):  # Another thread has been quicker.
+                self.abandoned_leases.remove(lease)
 
     def read(self, messages: Messages) -> Op[Answers]:
         """Answers from a single step, which is no older than the newest that was decided at the call."""

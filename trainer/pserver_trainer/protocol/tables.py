@@ -24,14 +24,14 @@ def no_table(infos: Sequence[pb.ShardInfo], name: str) -> TableNotFound:
 def open_table(shards: Shards, name: str, wanted: TableSpec | None, *, may_create: bool) -> Op[TableSpec]:
     """Find a table, or create it if `wanted` says how. Returns its spec, with the rate that was wanted."""
     started = shards.clock()
-    infos = yield from shards.describe()
+    infos = yield from shards.describe(only=name)
     while True:
         try:
             return (yield from _open(shards, infos, name, wanted, may_create))
         except TableConflict:
             # The drop of any table makes a shard refuse the creates that were under way.
             generations = [info.generation for info in infos]
-            infos = yield from shards.describe()
+            infos = yield from shards.describe(only=name)
             if (
                 generations == [info.generation for info in infos]
                 or shards.clock() - started > shards.step_timeout
@@ -45,7 +45,7 @@ def _open(
     found = sections_of(infos, name)
     if found and len(found) < shards.count and any(table.written for table in found.values()):
         # The shards answered at different moments, so look again before calling the table damaged.
-        found = sections_of((yield from shards.describe()), name)
+        found = sections_of((yield from shards.describe(only=name)), name)
         if found and len(found) < shards.count:
             missing = shards.name(min(set(range(shards.count)) - found.keys()))
             raise ClusterMismatch(
@@ -56,7 +56,7 @@ def _open(
         raise TableConflict(f"{stored} exists with another spec: {difference}")
     spec = wanted or stored
     if spec is None or (len(found) < shards.count and not may_create):
-        raise no_table(infos, name)
+        raise no_table((yield from shards.describe()), name)
     tag = (stored and stored.tag) or (spec.tag if may_create else None)
     lacks_tag = may_create and tag and not all(table.spec.tag for table in found.values())
     if len(found) < shards.count or lacks_tag:
@@ -76,7 +76,7 @@ def _create(shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec) -> O
     try:
         yield from shards.ask(creates(infos[1:]))
     except OutOfSpace:
-        if len(sections_of((yield from shards.describe()), spec.name)) < shards.count:
+        if len(sections_of((yield from shards.describe(only=spec.name)), spec.name)) < shards.count:
             yield from drop_table(shards, spec.name)
         raise
 
@@ -84,14 +84,14 @@ def _create(shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec) -> O
 def drop_table(shards: Shards, name: str) -> Op[None]:
     yield from shards.settle()
     started = shards.clock()
-    infos = yield from shards.describe()
+    infos = yield from shards.describe(only=name)
     while True:
         drops = [pb.DropTable(name=name, generation=info.generation) for info in infos]
         yield from shards.ask(
             {shard: Message(pb.Request(drop_table=drop)) for shard, drop in enumerate(drops)}
         )
         # A table that another client has dropped and made again meanwhile may be too new for only some of those.
-        infos = yield from shards.describe()
+        infos = yield from shards.describe(only=name)
         if len(sections_of(infos, name)) in (0, shards.count):
             return
         if shards.clock() - started > shards.step_timeout:
@@ -105,8 +105,8 @@ def table_names(infos: Sequence[pb.ShardInfo]) -> list[str]:
 
 def read_sections(shards: Shards, name: str, *, count: bool = False) -> Op[list[pb.TableInfo]]:
     """Every shard's section of a table, at one step. With `count`, their rows are counted exactly."""
-    describe = pb.Describe(count=name if count else "")
+    describe = pb.Describe(count=name if count else "", only=name)
     infos = infos_of((yield from shards.read(shards.each(describe=describe))))
     if len(found := sections_of(infos, name)) < shards.count:
-        raise no_table(infos, name)
+        raise no_table((yield from shards.describe()), name)
     return list(found.values())

@@ -1,14 +1,28 @@
 """Asynchronous writes: numbered, one in flight, and sent until every shard has them."""
 
-from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import OutcomeUnknown, PServerError, ShardUnavailable, StepRefused, StepTimeout
+import logging
 
-from .shards import Messages, Op, Shards, random_id
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import (
+    ClusterMismatch,
+    OutcomeUnknown,
+    PServerError,
+    StepRefused,
+)
+
+from .shards import Answers, Messages, Op, Shards, before_this_call, random_id
+
+logger = logging.getLogger("pserver")
 
 _ROOM_FACTOR = 64
-"""A write is tried out first if a shard's room is less than this many times what the write could take. The
-margin is for other writers, and for a figure that is one reply old."""
+"""A write is tried out first if a shard's room is less than this many times what the write could take. Disk cannot
+be reserved, so the margin is for other writers, and for a figure that is one reply old."""
+_TRUST_SECONDS = 20.0
+"""How long a reservation is relied on. The shards keep it three times as long."""
 _MAY_PASS = (pb.Failure.OUT_OF_SPACE, pb.Failure.JOB_CONFLICT)
+"""Refusals that may not last. The same number would be refused again, so the write gets a new one."""
+_NO_VERDICT = (pb.Failure.INTERNAL, pb.Failure.DENIED)
+"""Failures that do not say whether an earlier copy of the write was applied."""
 
 
 class Writer:
@@ -24,25 +38,69 @@ class Writer:
         """The messages of the last write that some shards have not acknowledged."""
         self._applied: list[int] = []
         """The shards that have acknowledged the last write."""
+        self._left_open = False
+        """Whether the call that made the pending write has ended. The write then counts, and must not be lost."""
         self._stray_register = False
         """Whether a copy of a Register may still be on its way."""
+        self._reserved = 0
+        """The memory that every shard has reserved for the next write."""
+        self._reserved_at = 0.0
 
-    def write(self, messages: Messages, need: int) -> Op[None]:
-        """Send a Write to each shard. `need` bounds the bytes that it can take on any. Call `settle` first."""
+    def write(self, messages: Messages, need: int, growth: int = 0) -> Op[None]:
+        """Send a Write to each shard. Call `settle` first.
+
+        On any shard it takes at most `need` bytes of memory or disk, and adds at most `growth` to the tables.
+        """
         shards = self._shards
         if not self.registered:
             yield from self._register(list(range(shards.count)))
             self.registered = True
         self._number_anew(messages)
-        if shards.count > 1 and min(shards.room) < _ROOM_FACTOR * need:
-            yield from self._try_out(messages)
+        if shards.count > 1:
+            yield from self._make_sure_of_room(messages, need, growth)
+        steps = not messages[0].request.write.assign
         try:
             self._applied = []
+            self._left_open = False
             self.pending = messages
-            yield from self.settle()
+            while self.pending:
+                yield from self._deliver()
+        except PServerError as error:
+            if not self.pending:
+                self.step += steps and isinstance(error, OutcomeUnknown)
+                raise
+            state = (
+                f"shards {sorted(self._applied)} have applied the write"
+                if self._applied
+                else "the write is open"
+            )
+            raise OutcomeUnknown(f"{error} ({state}; the next one finishes it first)") from error
         finally:
+            if self.pending:
+                self._left_open = True
+                self.step += steps
             for message in self.pending.values():
                 message.payload = message.payload.copy()  # Its buffer may be lent to the next operation.
+
+    def _make_sure_of_room(self, messages: Messages, need: int, growth: int) -> Op[None]:
+        """Have every shard agree to the write, so that it is not refused by only some."""
+        shards, now = self._shards, self._shards.clock()
+        reserved = self._reserved if now - self._reserved_at < _TRUST_SECONDS else 0
+        is_near_limit = min(shards.room) < _ROOM_FACTOR * need
+        if growth > reserved and not is_near_limit:
+            reserved = yield from self._reserve(growth)
+        if growth > reserved or is_near_limit:
+            yield from self._try_out(messages)
+        self._reserved = 0
+        self._reserved_at = now
+        for message in messages.values() if growth else ():
+            message.request.write.promised = True
+            message.request.write.reserve = 2 * growth
+
+    def _reserve(self, size: int) -> Op[int]:
+        """Ask for memory without sending the rows. Returns what all shards have reserved."""
+        write = pb.Write(writer=self._id, number=self._number, check_only=True, reserve=size)
+        return _reserved_in((yield from self._shards.ask(self._shards.each(write=write), check=False)))
 
     def _register(self, shards: list[int]) -> Op[None]:
         messages = self._shards.each(shards, register=pb.Register(writer=self._id))
@@ -61,40 +119,46 @@ class Writer:
     def _try_out(self, messages: Messages) -> Op[None]:
         for message in messages.values():
             message.request.write.check_only = True
-        for shard, answer in sorted((yield from self._shards.ask(messages, check=False)).items()):
-            if answer.reply.HasField("failure") and answer.reply.failure.code != pb.Failure.WRITER_EXPIRED:
-                raise self._shards.error(shard, answer)
-            messages[shard].request.write.check_only = False
-            messages[shard].in_doubt = False
+        self._reserved = 0
+        answers = yield from self._shards.ask(messages, check=False)
+        if expired := _failed(answers, pb.Failure.WRITER_EXPIRED):
+            yield from self._register(expired)
+            answers = yield from self._shards.ask(messages, check=False)
+        if failed := _failed(answers):
+            yield from self._reserve(0)
+            raise self._shards.error(failed[0], answers[failed[0]])
+        for message in messages.values():
+            message.request.write.check_only = False
+            message.in_doubt = False
 
     def settle(self) -> Op[None]:
-        """Deliver what is pending."""
+        """Finish the write that an earlier call left open. An error from here is true of the present call too."""
         try:
             while self.pending:
                 yield from self._deliver()
-        except (ShardUnavailable, StepTimeout) as error:
-            if not self.pending or isinstance(error, OutcomeUnknown):
-                raise
-            raise OutcomeUnknown(
-                f"{error} (the write may be applied in part; the next one finishes it first)"
-            ) from None
+        except PServerError as error:
+            if self.pending or isinstance(error, ClusterMismatch):
+                raise before_this_call(error) from error
+            logger.warning("the write that was left open has been given up: %s", error)
+
+    def give_up(self) -> None:
+        self.pending = {}
 
     def _deliver(self) -> Op[None]:
+        """Send what is pending once. If this raises, `pending` holds whatever may yet be applied."""
         shards, sent = self._shards, self.pending
         answers = yield from shards.ask(sent, check=False)
-        failed = {
-            shard: answer for shard, answer in sorted(answers.items()) if answer.reply.HasField("failure")
-        }
+        failed = _failed(answers)
         self._applied += [shard for shard in answers if shard not in failed]
-        self.pending = {shard: sent[shard] for shard in failed}
         if not failed:
-            self.step += not next(iter(sent.values())).request.write.assign
+            self._reserved = _reserved_in(answers) if len(answers) == shards.count else 0
+            steps = not (self._left_open or next(iter(sent.values())).request.write.assign)
+            # No call comes between these two lines, so no Ctrl-C can.
+            self.pending = {}
+            self.step += steps
             return
-        expired = [
-            shard
-            for shard, answer in failed.items()
-            if answer.reply.failure.code == pb.Failure.WRITER_EXPIRED
-        ]
+        self.pending = {shard: sent[shard] for shard in failed}
+        expired = _failed(answers, pb.Failure.WRITER_EXPIRED)
         if lost := [shard for shard in expired if sent[shard].in_doubt]:
             self.pending = {}
             raise OutcomeUnknown(
@@ -103,15 +167,16 @@ class Writer:
         if expired:
             yield from self._register(expired)
             return
-        shard, answer = next(iter(failed.items()))
-        if self._applied and all(each.reply.failure.code in _MAY_PASS for each in failed.values()):
+        error = shards.error(failed[0], answers[failed[0]])
+        must_finish = self._applied or self._left_open
+        if must_finish and failed == _failed(answers, *_MAY_PASS):
             self._number_anew(self.pending)
-            raise OutcomeUnknown(
-                f"{shards.error(shard, answer)} (shards {sorted(self._applied)} have applied the write; "
-                "the next one finishes it first)"
-            )
+            raise error
+        if (unsure := _failed(answers, *_NO_VERDICT)) and (
+            must_finish or any(sent[s].in_doubt for s in unsure)
+        ):
+            raise shards.error(unsure[0], answers[unsure[0]])
         self.pending = {}
-        error = shards.error(shard, answer)
         if self._applied and isinstance(error, StepRefused):
             # As when a table is dropped meanwhile. A refusal would say that nothing has changed.
             raise PServerError(f"{error} (but shards {sorted(self._applied)} have applied the write)")
@@ -121,3 +186,13 @@ class Writer:
         """Have the shards forget this writer, unless a late Register could then let in a late copy of a write."""
         if not self._stray_register:
             yield from self._shards.ask(self._shards.each(forget=pb.Forget(writers=[self._id])), check=False)
+
+
+def _failed(answers: Answers, *codes: int) -> list[int]:
+    """The shards that have answered with one of these failures, or with any."""
+    failures = {s: reply.failure.code for s, (reply, _) in answers.items() if reply.HasField("failure")}
+    return sorted(shard for shard, code in failures.items() if not codes or code in codes)
+
+
+def _reserved_in(answers: Answers) -> int:
+    return min([reply.reserved for reply, _ in answers.values()])

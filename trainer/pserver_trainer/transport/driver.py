@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from pserver_proto.errors import PServerError, ShardUnavailable
+from pserver_proto.errors import PServerError
 from pserver_proto.wire.allocator import keep_freed_memory
 
 from ..protocol.shards import Answers, Lend, Messages, Op
@@ -83,7 +83,7 @@ class Transport:
             while True:
                 try:
                     answers = self._exchange(links, messages, timeout)
-                except ShardUnavailable as error:
+                except PServerError as error:
                     messages = operation.throw(error)
                 else:
                     messages = operation.send(answers)

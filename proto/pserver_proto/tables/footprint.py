@@ -1,0 +1,45 @@
+"""What a table costs a shard in memory. This one model decides creates, writes and loads.
+
+The cost depends only on the spec and on how many ids there are, so a shard can load whatever it has held. Each
+further id costs no more than the one before, so memory that is reserved early is enough later.
+"""
+
+from pserver_kernels.pages import fixed_footprint, growing_footprint
+
+from .spec import TableSpec
+
+_TABLE_BYTES = 8 << 10
+"""The objects of a table with no rows."""
+_EMPTY_INDEX_BYTES = 64 << 10
+_INDEX_BYTES = 23
+"""Per id: an entry of 8 bytes, in a segment that is at least 35% full."""
+_SNAPSHOT_BYTES = 1
+"""Per id: whether a snapshot in progress has copied it yet."""
+_SCRATCH_BYTES = 128
+"""Per id of a write: the arrays of slots and positions that applying it makes."""
+
+
+def footprint(spec: TableSpec, rows: int, waiting: int = 0, *, rows_on_host: bool = True) -> int:
+    """The bytes of a section with slots for so many rows, and for so many ids that wait for admission."""
+    row_bytes = rows * spec.row_format.row_bytes if rows_on_host else 0
+    if spec.is_dense:
+        return _TABLE_BYTES + fixed_footprint(row_bytes) + rows * _SNAPSHOT_BYTES
+    expires = spec.expire_after is not None
+    total = _TABLE_BYTES + growing_footprint(row_bytes) + _slot_map(rows, 1 + expires, frees_slots=expires)
+    return total + (_slot_map(waiting, 3, frees_slots=True) if spec.admit_after > 1 else 0)
+
+
+def _slot_map(ids: int, fields: int, *, frees_slots: bool) -> int:
+    """An index, a record of int64 fields for each id, and perhaps a list of free slots."""
+    per_id = _INDEX_BYTES + _SNAPSHOT_BYTES + 8 * frees_slots
+    return _EMPTY_INDEX_BYTES + growing_footprint(8 * fields * ids) + per_id * ids
+
+
+def most_growth(spec: TableSpec, count: int) -> int:
+    """The most that a write of `count` distinct ids can add to a section's footprint."""
+    return 0 if spec.is_dense else footprint(spec, count, count) - footprint(spec, 0)
+
+
+def working_space(spec: TableSpec, count: int) -> int:
+    """What applying such a write takes for a moment: the summed gradient, and a snapshot's copy of the rows."""
+    return count * (2 * spec.row_format.row_bytes + _SCRATCH_BYTES)

@@ -1,0 +1,258 @@
+"""Seeded requests for a shard's core: mostly what a client could send next, with fields pushed to extremes."""
+
+import random
+
+import numpy as np
+from google.protobuf.descriptor import FieldDescriptor
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.tables.placement import Placement
+from pserver_proto.wire.payload import EMPTY, encode_records
+
+NAMES = ["a", "b", "c"]
+INTEGERS = [
+    0,
+    1,
+    2,
+    7,
+    2**24,
+    2**31 - 1,
+    2**32 - 1,
+    2**40,
+    2**62 - 1,
+    2**62,
+    2**63 - 1,
+    2**63,
+    2**64 - 2,
+    2**64 - 1,
+]
+NUMBERS = [0.0, -1.0, 1.0, 1e-45, 1e-30, 1e14, 1e19, 3e38, 1e308, float("inf"), float("nan")]
+TEXTS = ["", *NAMES, "\0", "é" * 200, "x" * 201, "x" * 100_000, "float64", "hash", "Adam", "sum"]
+OPTIMIZERS = [
+    {"kind": "SGD", "numbers": {"lr": 1, "momentum": 0.5, "decay": 0.1}},
+    {"kind": "Adagrad", "numbers": {"lr": 1, "eps": 1e-8}},
+    {"kind": "RowwiseAdagrad", "numbers": {"lr": 1}},
+    {"kind": "Adam", "numbers": {"lr": 1, "beta1": 0.9, "beta2": 0.99}},
+    {"kind": "FTRL", "numbers": {"lr": 1, "l1": 0.1}},
+]
+WEIGHTS = {
+    **dict.fromkeys(["describe", "scan", "pull", "poll", "forget", "pin", "bind", "drop_table"], 1),
+    **dict.fromkeys(["retire", "withdraw", "begin_load"], 2),
+    **dict.fromkeys(["register", "end_load", "create_table", "join", "restore"], 4),
+    **dict.fromkeys(["write", "commit"], 8),
+    "part": 16,
+}
+
+
+def wrapped(count):
+    return count % 2**64
+
+
+class Fuzzer:
+    """It looks at the core, so that most requests get past the first checks. Some are copies of earlier ones."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.numbers = np.random.default_rng(seed)
+        self.sent = []
+
+    def next(self, core):
+        if self.sent and self.random.random() < 0.1:
+            data, payload = self.random.choice(self.sent)
+            return pb.Request.FromString(data), payload
+        (name,) = self.random.choices(list(WEIGHTS), list(WEIGHTS.values()))
+        self.core, self.job, self.payload = core, core.rounds.job, EMPTY
+        request = pb.Request(**{name: getattr(self, name)()})
+        while self.random.random() < 0.3:
+            self.distort(getattr(request, name) if self.random.random() < 0.95 else request)
+        self.sent.append((request.SerializeToString(), self.payload))
+        return pb.Request.FromString(self.sent[-1][0]), self.payload
+
+    def distort(self, message):
+        """Set one field, at any depth, to an extreme of its type."""
+        field = self.random.choice(message.DESCRIPTOR.fields)
+        present = getattr(message, field.name)
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            present[self.random.choice([*present, "lr", "decay", "betas"])] = self.random.choice(NUMBERS)
+        elif hasattr(present, "append"):
+            if present and self.random.random() < 0.3:
+                present.extend([present[0]]) if self.random.random() < 0.5 else present.pop()
+            elif field.message_type:
+                self.distort(self.random.choice(present) if present else present.add())
+            else:
+                present.append(self.extreme(field))
+        elif field.message_type:
+            self.distort(present)
+        elif field.name != "payload":
+            setattr(message, field.name, self.extreme(field))
+
+    def extreme(self, field):
+        choices = {
+            FieldDescriptor.CPPTYPE_UINT64: INTEGERS,
+            FieldDescriptor.CPPTYPE_UINT32: [number for number in INTEGERS if number < 2**32],
+            FieldDescriptor.CPPTYPE_ENUM: [0, 1, 2, 3, 4, 77],
+            FieldDescriptor.CPPTYPE_DOUBLE: NUMBERS,
+            FieldDescriptor.CPPTYPE_BOOL: [False, True],
+            FieldDescriptor.CPPTYPE_STRING: TEXTS,
+        }[field.cpp_type]
+        value = self.random.choice(choices)
+        return value.encode() if field.type == FieldDescriptor.TYPE_BYTES else value
+
+    def count(self, usual):
+        return self.random.choice(INTEGERS) if self.random.random() < 0.1 else wrapped(usual)
+
+    def spec(self, name):
+        if (table := self.core.catalog.find(name)) and self.random.random() < 0.8:
+            return table.spec.to_message()
+        pick = self.random.choice
+        return pb.TableSpec(
+            name=name,
+            height=pick([None, None, 0, 1, 9, 9, 2**63 - 1]),
+            dim=pick([1, 2, 3]),
+            dtype=pick(["float32", "float64", "complex64"]),
+            optimizer=pick(OPTIMIZERS),
+            init=pick([{"kind": "Zeros"}, {"kind": "Normal", "numbers": {"std": 1}}]),
+            placement=pick(["range", "hash"]),
+            admit_after=pick([1, 1, 2, 2**62]),
+            expire_after=pick([None, None, 1, 3, 2**62]),
+            tag=pick(["", "", "tag"]),
+        )
+
+    def tables(self):
+        """Some of those whose rows are small enough to make up."""
+        return [table for table in self.core.catalog if table.spec.dim < 100 and self.random.random() < 0.7]
+
+    def ids(self, table):
+        """Mostly this shard's, with repeats."""
+        catalog = self.core.catalog
+        pool = np.array([*range(9), 2**62, 2**63 - 2, -1, -(2**63)])
+        if self.random.random() < 0.95:
+            placement = Placement(table.spec, catalog.shards)
+            pool = pool[[placement.all_on(catalog.shard, pool[i : i + 1]) for i in range(len(pool))]]
+        return self.numbers.choice(pool, self.random.randrange(5) if len(pool) else 0)
+
+    def values(self, shape, dtype):
+        values = self.numbers.standard_normal(shape)
+        if values.size and self.random.random() < 0.15:
+            values.flat[0] = self.random.choice(NUMBERS)
+        with np.errstate(over="ignore"):
+            return values.astype(dtype)
+
+    def rows(self):
+        listed, data = [], b""
+        for table in self.tables():
+            ids, is_complex = self.ids(table), self.random.random() < 0.2
+            places = {"ids_at": len(data), "values_at": len(data) + ids.nbytes}
+            shape = {"count": len(ids), "dim": table.spec.dim, "complex": is_complex}
+            listed.append(pb.Rows(table=table.spec.name, number=pb.FLOAT64, **places, **shape))
+            data += ids.tobytes() + self.values((len(ids), table.spec.dim << is_complex), "f8").tobytes()
+        self.payload = np.frombuffer(data, np.uint8)
+        return listed
+
+    def identity(self):
+        """A member of the job, if possible one whose part is missing."""
+        ranks = range(max(len(self.job.members), 1))
+        rank = self.random.choice([rank for rank in ranks if rank not in self.core.rounds.parts] or ranks)
+        self.member = self.job.members[rank] if self.job.members else pb.Member()
+        return {"run": self.job.run, "round": self.job.round, "rank": rank, "client": self.member.client}
+
+    def next_job(self, size):
+        return pb.Job(run=self.count(self.job.run + 1), step=self.count(0), members=[pb.Member()] * size)
+
+    # One method for each operation.
+
+    def describe(self):
+        return pb.Describe(count=self.random.choice(["", *NAMES]))
+
+    def scan(self):
+        return pb.Scan(table=self.random.choice(NAMES), content=self.random.randrange(3))
+
+    def pull(self):
+        return pb.Pull(rows=self.rows())
+
+    def poll(self):
+        return pb.Poll(**self.identity())
+
+    def register(self):
+        return pb.Register(writer=self.random.randrange(2))
+
+    def forget(self):
+        return pb.Forget(writers=[self.random.randrange(2)])
+
+    def write(self):
+        writer, chance = self.random.randrange(2), self.random.random()
+        number = self.count(self.core.writers.numbers().get(writer, 0) + self.random.randint(1, 30))
+        return pb.Write(
+            writer=writer, number=number, rows=self.rows(), assign=chance < 0.2, check_only=chance > 0.9
+        )
+
+    def pin(self):
+        return pb.Pin(lease=self.random.randint(1, 99), seconds=self.random.randrange(2))
+
+    def bind(self):
+        cluster = [self.random.randint(1, 3) for _ in range(self.core.catalog.shards)]
+        cluster[self.core.catalog.shard] = self.core.lineage
+        return pb.Bind(cluster=cluster, reset=self.random.random() < 0.2, replaces=self.core.cluster)
+
+    def create_table(self):
+        return pb.CreateTable(spec=self.spec(self.random.choice(NAMES)))
+
+    def drop_table(self):
+        return pb.DropTable(name=self.random.choice(NAMES))
+
+    def retire(self):
+        return pb.Retire(run=self.count(self.job.run))
+
+    def join(self):
+        job = (
+            self.job
+            if self.job.members and not self.job.retired
+            else self.next_job(self.random.randint(1, 2))
+        )
+        rank = self.random.randrange(len(job.members))
+        fence = self.count(job.members[rank].fence + 2**40)
+        return pb.Join(job=job, rank=rank, client=self.random.randint(1, 9), fence=fence)
+
+    def part(self):
+        (kind,) = self.random.choices(pb.Part.Kind.values(), [10, 3, 1, 2, 8 if self.job.loading else 1])
+        part = pb.Part(**self.identity(), kind=kind, rows=self.rows(), mark=self.random.randint(1, 2))
+        part.attempt = self.count(self.member.fence + 1)
+        if kind == pb.Part.LOADED:
+            part.step = self.count(3)
+        return part
+
+    def withdraw(self):
+        fields = self.identity()
+        return pb.Withdraw(**fields, fence=wrapped(self.member.fence + 2), force=self.random.random() < 0.5)
+
+    def commit(self):
+        return self.core.rounds.ready or self.job.last
+
+    def begin_load(self):
+        tables = [
+            pb.TableInfo(spec=self.spec(name), steps=self.count(4), rows=self.count(2))
+            for name in self.random.sample(NAMES, self.random.randrange(3))
+        ]
+        by = {"member": self.poll()} if self.job.loading else {"job": self.next_job(0)}
+        return pb.BeginLoad(load=self.count(self.core.load + 1), tables=tables, **by)
+
+    def restore(self):
+        loading = [table for table in self.tables() if table.load]
+        if not loading:
+            return pb.Restore(load=self.core.load, table="a")
+        table = loading[0]
+        ids, form = np.unique(self.ids(table)), table.form
+        records = {"ids": ids}
+        if table.waiting and self.random.random() < 0.4:
+            records["counts"] = np.full(len(ids), self.random.choice([1, 1, 1, 0, 2**62 - 1, 2**63 - 1]))
+        else:
+            records["values"] = self.values((len(ids), form.width), form.dtype)
+            if form.state_width and self.random.random() < 0.7:
+                records["state"] = abs(self.values((len(ids), form.state_width), form.dtype))
+        if table.spec.expire_after and self.random.random() < 0.7:
+            records["touched"] = np.full(len(ids), self.random.choice([0, table.steps, 2**63 - 1]))
+        message, self.payload = encode_records(records)
+        return pb.Restore(load=table.load, table=table.spec.name, records=message)
+
+    def end_load(self):
+        return pb.EndLoad(load=self.core.load)

@@ -23,6 +23,7 @@ from pserver.models.spreadsheet import write_csv
 FORMAT = 1
 _KIND = "pserver run"
 _RECIPE, _NAMES, _METRICS, _CURVE = "run.json", "names.json", "metrics.json", "curve.svg"
+_LOCK = "run.lock"
 _NAME_LISTS = ("entities", "relations")
 _GRAPH_FILES = (_NAMES, *(f"{kind}.csv" for kind in _NAME_LISTS))
 _DYING_SECONDS = 1.0  # how long a run that was just killed may still hold its lock
@@ -44,7 +45,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise ValueError(f"{self.path} is a file, expected a folder for the results")
         self.path.mkdir(parents=True, exist_ok=True)
-        with _exclusive(self.path):
+        with self._exclusive():
             if self._has_results():
                 self._check(recipe)
             else:
@@ -55,6 +56,15 @@ class RunFolder:
                 if not (path := self.path / f"{kind}.csv").exists():  # It may have a user's notes in it.
                     write_csv(path, ["id", "name"], enumerate(listed))
             yield
+
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Earlier releases lock only the folder, which on NFS other hosts do not see. So a file is locked too."""
+        with _lock(self.path, os.O_RDONLY, self.path):
+            if not (self.path / _LOCK).exists():
+                self._has_results()  # Someone else's folder must not be left with our file in it.
+            with _lock(self.path / _LOCK, os.O_RDWR | os.O_CREAT, self.path):
+                yield
 
     def recipe(self) -> Recipe:
         path = self.path / _RECIPE
@@ -111,7 +121,7 @@ class RunFolder:
 
     def owns(self, path: Path) -> bool:
         """Whether `path`, which is resolved, is part of the stored run."""
-        parts = (_RECIPE, _METRICS, _CURVE, self.checkpoint.name, *_GRAPH_FILES)
+        parts = (_RECIPE, _LOCK, _METRICS, _CURVE, self.checkpoint.name, *_GRAPH_FILES)
         return any(path.is_relative_to((self.path / name).resolve()) for name in parts)
 
     def _has_checkpoint(self) -> bool:
@@ -122,7 +132,7 @@ class RunFolder:
         if (self.path / _RECIPE).exists():
             self.recipe()
             return self._has_checkpoint() or (self.path / _METRICS).exists()
-        if others := sorted({path.name for path in self.path.iterdir()} - {_RECIPE + TEMPORARY}):
+        if others := sorted({path.name for path in self.path.iterdir()} - {_RECIPE + TEMPORARY, _LOCK}):
             raise ValueError(
                 f"{self.path} holds {others[0]!r} and no run of `pserver train`; choose a new or empty folder"
             )
@@ -148,9 +158,9 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    """Keep other runs out of `folder`, where its file system can lock one."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def _lock(path: Path, flags: int, folder: Path) -> Iterator[None]:
+    """Lock `path` to keep other runs out of `folder`, where its file system has locks."""
+    descriptor = os.open(path, flags, 0o666)
     try:
         deadline = time.monotonic() + _DYING_SECONDS
         while _is_locked_by_another(descriptor):

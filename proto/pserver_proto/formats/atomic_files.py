@@ -75,7 +75,10 @@ def opened(path: Path, flags: int) -> Iterator[int]:
 
 
 def try_lock(descriptor: int, seconds: float, *, shared: bool = False) -> bool:
-    """Lock a file or folder against other processes until it is closed, waiting for `seconds` at most."""
+    """Lock a file or folder against other processes until it is closed, waiting for `seconds` at most.
+
+    NFS tells other hosts only of a regular file's lock, and the file must be open for writing unless it is `shared`.
+    """
     deadline = time.monotonic() + seconds
     while True:
         with contextlib.suppress(BlockingIOError):

@@ -24,6 +24,7 @@ MIN_LOG_LIMIT = 256 << 20
 _LOG_TO_TABLES = 4
 _LOOK_BYTES = 1 << 20
 _NAME = re.compile(r"(log|snapshot)-(\d{8,})(\.tmp)?")
+_LOCK_FILE = "lock"
 _LOCK_SECONDS = 2.0
 """A process that was just killed may hold the lock for a moment longer."""
 
@@ -62,7 +63,20 @@ class DataDir:
 
     def _lock(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        descriptor = self._resources.enter_context(atomic_files.opened(self._folder, os.O_RDONLY))
+        # Earlier releases lock only the folder. On NFS that keeps out this host's processes and no others.
+        with contextlib.suppress(OSError):
+            self._hold(self._folder, os.O_RDONLY)
+        path = self._folder / _LOCK_FILE
+        try:
+            self._hold(path, os.O_RDWR | os.O_CREAT)
+        except OSError as error:
+            raise StorageError(
+                f"{str(path)!r} cannot be locked: {error.strerror}; "
+                "--data-dir needs a writable folder on a file system that has flock"
+            ) from None
+
+    def _hold(self, path: Path, flags: int) -> None:
+        descriptor = self._resources.enter_context(atomic_files.opened(path, flags))
         if not atomic_files.try_lock(descriptor, _LOCK_SECONDS):
             raise StorageError(
                 f"{str(self._folder)!r} is in use by another shard; give each its own --data-dir"

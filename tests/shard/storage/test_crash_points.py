@@ -158,7 +158,7 @@ def test_a_save_that_is_cut_off_anywhere_leaves_the_old_checkpoint_or_the_new(di
         seen.add(outcome := outcomes.index(loaded(folder / "saved")))
         assert outcome in allowed
         new.save(folder / "saved")
-        assert len(list((folder / "saved").iterdir())) == 2
+        assert len(list((folder / "saved").iterdir())) == 3, "the manifest, its lock and one folder of rows"
     assert seen == {0, 1}
 
 

@@ -40,6 +40,7 @@ seeded = settings(
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
+NO_DATA = ("reserve", "lock")
 CLOSED, LAST = "log-00000001", "log-00000002"
 
 
@@ -89,7 +90,7 @@ def test_a_log_cut_at_any_byte_keeps_its_whole_records_and_goes_on(tmp_path, pad
 
 
 def test_a_changed_byte_in_any_file_stops_the_shard_and_names_the_file(data):
-    paths = [path for path in data.rglob("*") if path.is_file() and path.name != "reserve"]
+    paths = [path for path in data.rglob("*") if path.is_file() and path.name not in NO_DATA]
     assert len(paths) == 6
     for path in paths:
         whole = path.read_bytes()
@@ -101,7 +102,7 @@ def test_a_changed_byte_in_any_file_stops_the_shard_and_names_the_file(data):
 
 
 def test_any_file_but_the_open_log_must_be_there_and_whole(data):
-    for path in [path for path in data.rglob("*") if path.is_file() and path.name not in ("reserve", LAST)]:
+    for path in [path for path in data.rglob("*") if path.is_file() and path.name not in (*NO_DATA, LAST)]:
         whole = path.read_bytes()
         ends = [reader.end for reader in [RecordReader(path)] for _ in reader] if not path.suffix else []
         for size in {0, 5, len(whole) // 2, len(whole) - 1, *ends}:

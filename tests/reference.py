@@ -74,13 +74,32 @@ def update_row(name, hyper, p, state, g, t):
         return p - f(lr * np.sqrt(1 - power(b2, t)) / (1 - power(b1, t))) * state["m"] / (
             np.sqrt(state["v"]) + eps
         )
-    assert name == "FTRL"
-    l1, n = f(hyper["l1"]), state.get("n", start)
-    grown = state["n"] = n + g * g
-    z = state["z"] = state.get("z", f(0)) + (g - p * (np.sqrt(grown) - np.sqrt(n)) / f(lr))
+    assert name in ("FTRL", "FTRL of format 1")
     with np.errstate(all="ignore"):
-        shrunk = (np.sign(z) * l1 - z) / (np.sqrt(grown) / f(lr) + f(2 * hyper["l2"]))
-    return np.where(np.abs(z) <= l1, f(0), shrunk)
+        return ftrl(hyper, p, state, g, format_1=name != "FTRL")
+
+
+def ftrl(hyper, p, state, g, *, format_1):
+    f = p.dtype.type
+    lr, l1, twice_l2 = f(hyper["lr"]), f(hyper["l1"]), f(2 * hyper["l2"])
+    n, z = state.get("n", f(hyper.get("initial_accumulator_value", 0))), state.get("z", f(0))
+
+    def weight(n, z):
+        return np.where(np.abs(z) <= l1, f(0), (np.sign(z) * l1 - z) / (np.sqrt(n) / lr + twice_l2))
+
+    if not format_1:
+        z = np.select(
+            [z == 0, weight(n, z) == p, p == 0],
+            [0 - p * (np.sqrt(n) / lr), z, np.copysign(l1, z)],
+            0 - (p * (np.sqrt(n) / lr + twice_l2) + np.sign(p) * l1),
+        )
+    grown = state["n"] = n + g * g
+    z = state["z"] = z + (g - p * (np.sqrt(grown) - np.sqrt(n)) / lr)
+    if format_1:
+        return weight(grown, z)
+    usable = (grown > 0) & np.isfinite(z)
+    state["z"] = np.where(usable, z, f(0))
+    return np.where(usable, weight(grown, z), p)
 
 
 OPTIMIZERS = [

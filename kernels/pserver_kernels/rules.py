@@ -54,6 +54,8 @@ class Coefficients(NamedTuple):
     rest2: float = 0.0
     l1: float = 0.0
     twice_l2: float = 0.0
+    format_1: float = 0.0
+    """1 selects the FTRL rule that logs of format 1 replay with, which never derives `z` from the weight."""
 
 
 @dataclass(frozen=True)

@@ -202,6 +202,29 @@ def test_ftrl_stays_finite_at_the_edges_of_float32(backend, size):
     assert np.isfinite(values_of(store, slot, form)).all()
 
 
+@pytest.mark.parametrize("name", ["FTRL", "FTRL of format 1"])
+@pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize("l1", [0, 0.5])
+def test_ftrl_follows_its_equations_through_new_rates_and_assigns(backend, name, dtype, l1):
+    rng, slot = np.random.default_rng(0), np.zeros(1, np.int64)
+    form = RowFormat(np.dtype(dtype), 70, Rule.FTRL, NORMAL)
+    store = backend.store(form, 1)
+    store.initialize(slot, slot)
+    row, state = values_of(store, slot, form), {}
+    for step, lr in enumerate([0.1, 0.1, 0.1, 0.01, 0.01, 0.3, 0.3, 0.3]):
+        hyper = {"lr": lr, "l1": l1, "l2": 0.1}
+        assigned, g = np.where(rng.random((2, 1, 70)) < 0.7, random_values(rng, (2, 1, 70), dtype), 0)
+        if step % 4 == 2:
+            store.write(slot, row := assigned)
+        numbers = coefficients_of(name, hyper, 1, 1)._replace(format_1=name != "FTRL")
+        store.update(slot, [Contribution(store.stage(g))], numbers)
+        row = update_row(name, hyper, row, state, g, 1)
+        found = np.empty((1, form.state_width), dtype)
+        store.read_state(slot, found)
+        assert same_bits(values_of(store, slot, form), row)
+        assert same_bits(found, np.hstack([state["n"], state["z"]]))
+
+
 def test_staging_checks_both_components_but_measures_the_real_one(backend):
     store = backend.store(RowFormat(np.dtype("float32"), 2, Rule.SGD, FirstValues()), 1)
     assert store.stage(np.array([[1 + 9j, -2]], "complex64")).peak == 2

@@ -3,7 +3,7 @@
 enum Rule { SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, FTRL };
 
 template <class T> struct Coefficients {
-    Real<T> scale, keep, rate, eps, beta1, beta2, rest1, rest2, l1, twice_l2;
+    Real<T> scale, keep, rate, eps, beta1, beta2, rest1, rest2, l1, twice_l2, format_1;
 };
 
 // Where the gradient rows of an update are. An address is odd if its row is complex. If `matrix` is not 0,
@@ -27,6 +27,24 @@ template <class T> struct Gradient {
     }
 };
 
+template <class T> INLINE Real<T> ftrl_divisor(const Coefficients<T>& c, Real<T> n) {
+    return n.root() / c.rate + c.twice_l2;
+}
+
+// The weight that FTRL's state stands for at this rate.
+template <class T> INLINE Real<T> ftrl_weight(const Coefficients<T>& c, Real<T> n, Real<T> z) {
+    return z.magnitude() <= c.l1 ? Real<T>{0} : (c.l1.with_sign_of(z) - z) / ftrl_divisor(c, n);
+}
+
+// A `z` that stands for `p`. The stored one does not after a new rate, an assign or a decay.
+template <class T> INLINE Real<T> ftrl_matching_z(const Coefficients<T>& c, Real<T> p, Real<T> n, Real<T> z) {
+    const Real<T> zero = {0};
+    if (z.magnitude() <= zero) return zero - p * (n.root() / c.rate);
+    if ((ftrl_weight(c, n, z) - p).magnitude() <= zero) return z;
+    if (p.magnitude() <= zero) return c.l1.with_sign_of(z);
+    return zero - (p * ftrl_divisor(c, n) + c.l1.with_sign_of(p));
+}
+
 // One element: `p` has been decayed and `g` scaled. `a` and `b` are its state.
 template <int RULE, class T>
 INLINE void apply(const Coefficients<T>& c, Real<T>& p, Real<T>& a, Real<T>& b, Real<T> g) {
@@ -46,10 +64,17 @@ INLINE void apply(const Coefficients<T>& c, Real<T>& p, Real<T>& a, Real<T>& b, 
         static_assert(RULE == FTRL, "this rule has no formula");
         constexpr T most = sizeof(T) == 4 ? T(0x1.fffffep127) : T(0x1.fffffffffffffp1023);
         const Real<T> zero = {0}, largest = {most}, sum = a + g * g, grown = sum <= largest ? sum : largest;
+        const bool format_1 = !(c.format_1 <= zero);
+        if (!format_1) b = ftrl_matching_z(c, p, a, b);
         b = b + (g - p * (grown.root() - a.root()) / c.rate);
         a = grown;
-        const Real<T> denominator = grown.root() / c.rate + c.twice_l2;
-        p = b.magnitude() <= c.l1 || denominator <= zero ? zero : (c.l1.with_sign_of(b) - b) / denominator;
+        if (format_1) {
+            p = ftrl_divisor(c, a) <= zero ? zero : ftrl_weight(c, a, b);
+        } else if (!(a <= zero) && b.magnitude() <= largest) {
+            p = ftrl_weight(c, a, b);
+        } else {
+            b = zero;
+        }
     }
 }
 
@@ -57,10 +82,10 @@ template <class T, int N, int RULE>
 __global__ void update(
     const i64* value_blocks, const i64* state_blocks, i64 shift, const i64* slots, i64 count, i64 width,
     i64 matrix, const i64* bounds, const i64* addresses, T scale, T keep, T rate, T eps, T beta1, T beta2,
-    T rest1, T rest2, T l1, T twice_l2) {
+    T rest1, T rest2, T l1, T twice_l2, T format_1) {
     constexpr int STATES = RULE == ADAM || RULE == FTRL ? 2 : RULE == MOMENTUM || RULE == ADAGRAD ? 1 : 0;
-    const Coefficients<T> c = {{scale}, {keep},  {rate},  {eps}, {beta1},
-                               {beta2}, {rest1}, {rest2}, {l1},  {twice_l2}};
+    const Coefficients<T> c = {{scale}, {keep},  {rate}, {eps},      {beta1},   {beta2},
+                               {rest1}, {rest2}, {l1},   {twice_l2}, {format_1}};
     const Gradient<T> gradient = {matrix, bounds, addresses, width};
     EACH_ROW(i, count) {
         const i64 slot = slots[i];

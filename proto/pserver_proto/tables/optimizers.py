@@ -1,7 +1,10 @@
 """Optimizer specs. In the equations, `p` is a touched row and `g` its merged gradient."""
 
+import contextlib
 import functools
 import math
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, fields
 
 import numpy as np
@@ -120,6 +123,9 @@ class FTRL(Optimizer):
     `n' = n + g**2`; `z += g - p * (sqrt(n') - sqrt(n)) / lr`; `n = n'`;
 
     `p = 0` if `abs(z) <= l1`, else `(sign(z) * l1 - z) / (sqrt(n') / lr + 2 * l2)`.
+
+    If a new rate, an assign or `decay` has left `z` standing for another weight than `p`, then `z` is first
+    derived from `p`. So with `l1 = l2 = 0` this is Adagrad, under any schedule and from any weight.
     """
 
     lr: float = 1e-2
@@ -155,9 +161,23 @@ def rule_of(optimizer: Optimizer) -> Rule:
     return optimizer._rule
 
 
+_replays_format_1 = ContextVar("replays_format_1", default=False)
+
+
+@contextlib.contextmanager
+def rules_of_format(log_format: int) -> Iterator[None]:
+    """Within this block, this thread's updates give the bits that they gave when a log of this format was written."""
+    token = _replays_format_1.set(log_format == 1)
+    try:
+        yield
+    finally:
+        _replays_format_1.reset(token)
+
+
 def coefficients(optimizer: Optimizer, lr: float, step: int, scale: float) -> Coefficients:
     """The numbers for a table's `step`-th update, counting from 1."""
-    return _coefficients(optimizer, lr, step if isinstance(optimizer, Adam) else 1, scale)
+    numbers = _coefficients(optimizer, lr, step if isinstance(optimizer, Adam) else 1, scale)
+    return numbers._replace(format_1=1.0) if _replays_format_1.get() else numbers
 
 
 @functools.lru_cache(64)

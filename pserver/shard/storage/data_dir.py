@@ -1,9 +1,11 @@
 """A shard's data directory: `snapshot-N` holds the state at the start of `log-N`, and later logs follow on."""
 
 import contextlib
+import errno
 import os
 import re
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,8 @@ import numpy as np
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import REFUSALS
 from pserver_proto.formats import atomic_files
+from pserver_proto.tables.optimizers import rules_of_format
+from pserver_proto.wire.payload import Payload
 
 from ..core.dispatch import replay
 from ..core.shard import ShardBroken, ShardCore, new_lineage
@@ -30,7 +34,7 @@ _LOCK_SECONDS = 2.0
 
 
 class DataDir:
-    """A shard's locked data directory. Opening it recovers `core`, and changes no file until all are read."""
+    """A shard's locked data directory. Opening it recovers `core`, and changes no data until all is read."""
 
     def __init__(
         self, folder: Path, catalog: Catalog, *, fsync: bool = False, log_limit: int | None = None
@@ -47,13 +51,15 @@ class DataDir:
                 self._write_segment(0, new_lineage(), 0)
             start = max(self._numbers("snapshot"), default=0)
             self._segment = max(start, *self._numbers("log"), 0)
-            self.core, end = self._recover(start)
+            self.core, last = self._recover(start)
             # The last process may have been killed between a rename and its sync.
             atomic_files.sync_folder(folder)
             atomic_files.sync_parent(folder)
             self.log = Log(folder / "reserve", fsync=fsync)
             self._resources.callback(self.log.close)
-            self.log.open(self._path("log", self._segment), end)
+            self.log.open(self._path("log", self._segment), last.end)
+            if last.format < log_format.FORMAT:
+                self._leave_old_format()
             self._remove_before(start)
             self.core.journal = self.log
             self._resources = self._resources.pop_all()
@@ -99,7 +105,8 @@ class DataDir:
         atomic_files.write_atomically(self._path("log", number), pieces)
         return sum(map(len, pieces))
 
-    def _recover(self, start: int) -> tuple[ShardCore, int]:
+    def _recover(self, start: int) -> tuple[ShardCore, RecordReader]:
+        """The recovered core, and the reader that has read the last segment."""
         catalog = self._catalog
         core, previous = None, None
         for number in range(start, self._segment + 1):
@@ -122,16 +129,38 @@ class DataDir:
                 if identity.lineage != core.lineage or previous.end != size.view("<u8")[0]:
                     raise previous.damaged(f"it does not end where {reader.path.name} goes on")
                 self._older_logs += previous.end
+            self._replay(core, reader, records)
+            previous = reader
+        assert core and previous
+        return core, previous
+
+    def _replay(
+        self, core: ShardCore, reader: RecordReader, records: Iterator[tuple[bytes, Payload]]
+    ) -> None:
+        with rules_of_format(reader.format):
             for message, payload in records:
+                record = pb.Request.FromString(message)
                 try:
-                    replay(core, pb.Request.FromString(message), payload, time.monotonic())
+                    replay(core, record, payload, time.monotonic())
                 except (*REFUSALS, ShardBroken) as error:
                     raise StorageError(
                         f"{str(reader.path)!r} cannot be replayed at byte {reader.end}: {error}"
                     ) from None
-            previous = reader
-        assert core and previous
-        return core, previous.end
+
+    def _leave_old_format(self) -> None:
+        """A segment's format says how its records replay, so new records need a segment of today's."""
+        while True:
+            try:
+                # The new segment states the old one's size, which a power cut must not take back.
+                self.log.flush()
+                self._start_segment()
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self.log.lend_reserve():
+                    raise StorageError(
+                        f"{str(self._folder)!r} cannot take a log of format {log_format.FORMAT}: "
+                        f"{error.strerror}; start the shard again when its disk can be written"
+                    ) from None
 
     def _remove_before(self, number: int) -> None:
         for match in self._entries():
@@ -157,6 +186,10 @@ class DataDir:
 
     def begin_snapshot(self) -> SnapshotWriter:
         """Start a new segment, and a frozen view of the state at its start. Must not run beside the core."""
+        self._start_segment()
+        return SnapshotWriter(self._path("snapshot", self._segment), self.core.freeze())
+
+    def _start_segment(self) -> None:
         number = self._segment + 1
         path, size = self._path("log", number), self.log.size
         self.log.sync()  # A refused write may have been cut off since the last sync.
@@ -167,7 +200,6 @@ class DataDir:
             raise
         self._segment = number
         self._older_logs += size
-        return SnapshotWriter(self._path("snapshot", number), self.core.freeze())
 
     def _take_back(self, segment: Path) -> None:
         """The old segment goes on growing, so no file may claim to follow it."""

@@ -110,6 +110,10 @@ class Log:
         """The device's number means something only together with the running Linux, which its boot id names."""
         return xxhash.xxh3_64_intdigest(_BOOT_ID.read_bytes(), seed=os.fstat(self._reserve).st_dev)
 
+    def lend_reserve(self) -> bool:
+        """Free some disk for a file that the shard cannot start without, unless commits need what is left."""
+        return self._release(RESERVE_BYTES // 4)
+
     def _release(self, floor: int) -> bool:
         """Give back some of the reserve, if it is larger than `floor`."""
         if self._reserved > floor:

@@ -14,7 +14,8 @@ from pserver_proto.errors import PServerError
 from pserver_proto.formats.atomic_files import Buffer
 from pserver_proto.wire.payload import EMPTY, Payload
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 has the same records, but its logs replay with another FTRL rule."""
 _MAGIC = b"pserver\n"
 _PREAMBLE = struct.Struct("<8sI")
 _SIZES = struct.Struct("<IQ")
@@ -26,7 +27,7 @@ PREAMBLE = _PREAMBLE.pack(_MAGIC, FORMAT)
 
 
 class StorageError(PServerError):
-    """A data directory cannot be used. Nothing in it has been changed."""
+    """A data directory cannot be used. None of its data has been changed."""
 
 
 def _digest(message: bytes, payload: Payload) -> int:
@@ -47,6 +48,8 @@ class RecordReader:
     def __init__(self, path: Path, *, may_be_torn: bool = False) -> None:
         self.path = path
         self.end = 0
+        self.format = 0
+        """The file's format, once reading has begun."""
         self._may_be_torn = may_be_torn
 
     def damaged(self, problem: str) -> StorageError:
@@ -74,6 +77,7 @@ class RecordReader:
             raise StorageError(
                 f"{str(self.path)!r} has format {version}, newer than {FORMAT}; upgrade pserver"
             )
+        self.format = version
         self.end = _PREAMBLE.size
 
     def _read(self, file: BinaryIO, size: int) -> tuple[bytes, Payload] | None:

@@ -119,7 +119,7 @@ def test_a_newer_format_asks_for_an_upgrade(data, name):
     (data / name).write_bytes(
         whole[:8] + struct.pack("<I", log_format.FORMAT + 1) + b"what a later release writes"
     )
-    refuses(data, name, "has format 2, newer than 1; upgrade pserver")
+    refuses(data, name, "has format 3, newer than 2; upgrade pserver")
 
 
 def test_files_of_another_shard_are_refused(data, tmp_path):

@@ -12,6 +12,8 @@ from tests.reference import ReferenceTable, real
 
 FIXTURE = Path(__file__).parents[2] / "fixtures" / "format-1"
 RECIPE = json.loads((FIXTURE / "recipe.json").read_text())
+APPLIED_STEPS = 4
+"""The steps that release 1 applied. The data directory also holds the parts of the next."""
 
 
 def batch(table, step):
@@ -28,6 +30,8 @@ def expected_rows(table, ids, steps):
     reference = ReferenceTable(*recipe["optimizer"], dict(zip(ids.tolist(), first, strict=True)).get)
     touched, counts = {}, {}
     for reference.steps in range(1, steps + 1):
+        if table.name == "ftrl":
+            reference.name = "FTRL of format 1" if reference.steps <= APPLIED_STEPS else "FTRL"
         for key, gradient in zip(*batch(table, reference.steps - 1), strict=True):
             touched[key], counts[key] = reference.steps, counts.get(key, 0) + 1
             if counts[key] >= recipe["spec"].get("admit_after", 1):

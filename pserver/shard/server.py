@@ -24,6 +24,7 @@ from .config import Config
 from .net.access import Access, Gate
 from .net.connections import Connections
 from .net.service import Service
+from .net.startup import Startup
 from .net.stats import Stats
 from .tables import memory
 
@@ -94,8 +95,10 @@ def _stop_with_parent(descriptor: int) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _open_core(config: Config, threads: int) -> tuple["ShardCore", "DataDir | None"]:
+def _open_core(config: Config, threads: int, startup: Startup) -> tuple["ShardCore", "DataDir | None"]:
     """Compile every kernel and recover the data, so that neither takes from a request's deadline."""
+    startup.watch_this_thread()
+    startup.progress.begin("compiling its kernels")
     backend = get_backend(config.device)
     backend.warm_up()
     get_backend("cpu")
@@ -111,7 +114,9 @@ def _open_core(config: Config, threads: int) -> tuple["ShardCore", "DataDir | No
     from .storage.data_dir import DataDir
 
     started = time.monotonic()
-    storage = DataDir(config.data_dir, catalog, fsync=config.fsync, log_limit=config.log_limit)
+    storage = DataDir(
+        config.data_dir, catalog, fsync=config.fsync, log_limit=config.log_limit, progress=startup.progress
+    )
     if tables := len(list(catalog)):
         logger.info("recovered %d tables in %.1f s", tables, time.monotonic() - started)
     return storage.core, storage
@@ -168,7 +173,7 @@ async def _run(config: Config, access: Access, threads: int) -> None:
     await server.start()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, None)
-        core, storage = await asyncio.to_thread(_open_core, config, threads)
+        core, storage = await asyncio.to_thread(_open_core, config, threads, service.startup)
         from .net.runner import Runner
 
         if storage:
@@ -179,6 +184,7 @@ async def _run(config: Config, access: Access, threads: int) -> None:
             serve_metrics(config.metrics, core, storage, stats)
         core.pull_limit = connections.limit
         service.runner = runner = Runner(core, storage, stats)
+        service.startup.finish()
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, runner.stopping.set)
         chores = [asyncio.create_task(runner.maintain()), asyncio.create_task(connections.drop_stalled())]

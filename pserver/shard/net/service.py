@@ -17,6 +17,7 @@ from pserver_proto.wire.payload import EMPTY, Allocate, Payload, components_of
 
 from .access import Access, Role
 from .connections import Connection, Connections, Overloaded
+from .startup import Startup
 
 if TYPE_CHECKING:
     from .runner import Runner
@@ -25,6 +26,7 @@ logger = logging.getLogger("pserver.shard")
 
 _MAX_CALL_PAYLOAD = MAX_MESSAGE_BYTES - (4 << 20)
 _MAX_LOOKUP_PAYLOAD = 1 << 20
+_MAX_STARTUP_WAIT_MS = 1000
 _STATUS = {
     pb.Failure.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
     pb.Failure.TABLE_NOT_FOUND: grpc.StatusCode.NOT_FOUND,
@@ -40,6 +42,7 @@ class Service:
         self._stats = connections.stats
         self.runner: Runner | None = None
         """Set once the shard has compiled its kernels and recovered its data."""
+        self.startup = Startup()
 
     def handler(self) -> Any:
         """Operations stay bytes as far as `framing`, which parses them without copying the payload."""
@@ -60,7 +63,7 @@ class Service:
     ) -> tuple[pb.Reply, Payload]:
         runner, started = self.runner, time.perf_counter()
         if runner is None:
-            await _try_later(context, "the shard is starting or recovering")
+            return await self._answer_while_starting(request, context), EMPTY
         try:
             if role != Role.WRITE:
                 self._access.check_read(request, for_readers=runner.is_for_readers(request))
@@ -80,6 +83,13 @@ class Service:
         name = request.WhichOneof("operation")
         self._stats.answered(name, reply, time.perf_counter() - started, len(payload), len(result))
         return reply, result
+
+    async def _answer_while_starting(self, request: pb.Request, context: Any) -> pb.Reply:
+        """BUSY makes a client wait beyond its `timeout`, so only a start that advances may answer with it."""
+        if not (request.wait_ms and self.startup.is_advancing()):
+            await _try_later(context, self.startup.describe())
+        await self.startup.wait(min(request.wait_ms, _MAX_STARTUP_WAIT_MS) / 1000)
+        return pb.Reply(failure=pb.Failure(code=pb.Failure.BUSY, message=self.startup.describe()))
 
     def _refusal(self, error: Exception) -> bytes:
         reply = pb.Reply(failure=to_failure(error))

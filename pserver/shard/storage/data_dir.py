@@ -22,6 +22,8 @@ from ..tables.catalog import Catalog
 from . import log_format
 from .log import Log
 from .log_format import RecordReader, StorageError
+from .progress import Progress
+from .replay_time import ReplayTime, replay_limit
 from .snapshots import SnapshotWriter, read_snapshot
 
 MIN_LOG_LIMIT = 256 << 20
@@ -37,7 +39,13 @@ class DataDir:
     """A shard's locked data directory. Opening it recovers `core`, and changes no data until all is read."""
 
     def __init__(
-        self, folder: Path, catalog: Catalog, *, fsync: bool = False, log_limit: int | None = None
+        self,
+        folder: Path,
+        catalog: Catalog,
+        *,
+        fsync: bool = False,
+        log_limit: int | None = None,
+        progress: Progress | None = None,
     ) -> None:
         self._folder = folder
         self._catalog = catalog
@@ -45,6 +53,11 @@ class DataDir:
         self._older_logs = 0
         """The bytes of the closed segments that a recovery would replay."""
         self._next_look = 0
+        self._replay_time = ReplayTime(catalog.shard, catalog.shards)
+        self._replay_limit = 0.0
+        """The seconds of replay that the tables allowed when they were last looked at."""
+        self._progress = progress or Progress()
+        self._progress.begin("opening its data directory")
         with contextlib.ExitStack() as self._resources:
             self._lock()
             if not self._numbers("log") and not self._numbers("snapshot"):
@@ -55,7 +68,7 @@ class DataDir:
             # The last process may have been killed between a rename and its sync.
             atomic_files.sync_folder(folder)
             atomic_files.sync_parent(folder)
-            self.log = Log(folder / "reserve", fsync=fsync)
+            self.log = Log(folder / "reserve", self._replay_time, fsync=fsync)
             self._resources.callback(self.log.close)
             self.log.open(self._path("log", self._segment), last.end)
             if last.format < log_format.FORMAT:
@@ -124,7 +137,9 @@ class DataDir:
             if core is None:
                 core = ShardCore(catalog, identity.lineage)
                 if start:
-                    read_snapshot(self._path("snapshot", start), core, time.monotonic())
+                    read_snapshot(self._path("snapshot", start), core, time.monotonic(), self._progress)
+                segments = [self._path("log", each) for each in range(start, self._segment + 1)]
+                self._progress.begin("replaying its log", segments)
             elif previous is not None:
                 if identity.lineage != core.lineage or previous.end != size.view("<u8")[0]:
                     raise previous.damaged(f"it does not end where {reader.path.name} goes on")
@@ -139,13 +154,16 @@ class DataDir:
     ) -> None:
         with rules_of_format(reader.format):
             for message, payload in records:
+                self._progress.reach(self._older_logs + reader.end)
                 record = pb.Request.FromString(message)
                 try:
                     replay(core, record, payload, time.monotonic())
+                    self._replay_time.count(record, len(payload))
                 except (*REFUSALS, ShardBroken) as error:
                     raise StorageError(
                         f"{str(reader.path)!r} cannot be replayed at byte {reader.end}: {error}"
                     ) from None
+        self._progress.reach(self._older_logs + reader.end)
 
     def _leave_old_format(self) -> None:
         """A segment's format says how its records replay, so new records need a segment of today's."""
@@ -172,14 +190,19 @@ class DataDir:
         return self._older_logs + self.log.size
 
     def wants_snapshot(self) -> bool:
-        """Whether the log is over its limit, or worth trading for a snapshot while the disk still has room."""
+        """Whether the log is too large, too slow to replay, or worth trading while the disk still has room."""
         size = self.log_bytes
-        if size < self._next_look:
+        # A --log-limit is the operator's own choice between recovery time and writing.
+        seconds = 0.0 if self._log_limit else self._replay_time.seconds
+        if size < self._next_look and seconds <= self._replay_limit:
             return False
         # Not the catalog's own figure, which leaves out rows that are on a GPU.
         tables = sum(table.info().bytes for table in self._catalog)
         limit = self._log_limit or max(MIN_LOG_LIMIT, _LOG_TO_TABLES * tables)
-        if size > limit or (size > 2 * tables + _LOOK_BYTES and tables < self.log.room() < 2 * tables + size):
+        self._replay_limit = replay_limit(tables)
+        if size > limit or seconds > self._replay_limit:
+            return True
+        if size > 2 * tables + _LOOK_BYTES and tables < self.log.room() < 2 * tables + size:
             return True
         self._next_look = min(size + _LOOK_BYTES, limit + 1)
         return False
@@ -187,6 +210,7 @@ class DataDir:
     def begin_snapshot(self) -> SnapshotWriter:
         """Start a new segment, and a frozen view of the state at its start. Must not run beside the core."""
         self._start_segment()
+        self._replay_time.snapshot_begun()
         return SnapshotWriter(self._path("snapshot", self._segment), self.core.freeze())
 
     def _start_segment(self) -> None:
@@ -215,5 +239,6 @@ class DataDir:
     def finish_snapshot(self, writer: SnapshotWriter) -> None:
         """Publish a snapshot whose row files are all written. The files that it replaces go last."""
         writer.finish()
+        self._replay_time.snapshot_finished()
         self._older_logs = self._next_look = 0
         self._remove_before(self._segment)

@@ -13,6 +13,7 @@ from pserver_proto.wire.payload import Payload
 
 from ..core.shard import ShardBroken
 from . import log_format
+from .replay_time import ReplayTime
 
 RESERVE_BYTES = 1 << 20
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -23,7 +24,8 @@ _ROOM_CHECK_BYTES = 1 << 20
 class Log:
     """The journal on disk. A file of reserved space lets rounds be refused and finished even on a full disk."""
 
-    def __init__(self, reserve: Path, *, fsync: bool) -> None:
+    def __init__(self, reserve: Path, replay_time: ReplayTime, *, fsync: bool) -> None:
+        self._replay_time = replay_time
         self._fsync = fsync
         self._reserve = os.open(reserve, os.O_RDWR | os.O_CREAT, 0o666)
         self._reserved = os.fstat(self._reserve).st_size
@@ -92,6 +94,7 @@ class Log:
         self.sync()
         self.written += end - self.size
         self.size = end
+        self._replay_time.count(record, len(payload))
 
     def _fill_reserve(self) -> None:
         if self._reserved < RESERVE_BYTES:

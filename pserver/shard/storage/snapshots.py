@@ -18,6 +18,7 @@ from ..tables.catalog import Catalog
 from ..tables.table import Table
 from . import log_format
 from .log_format import RecordReader, StorageError
+from .progress import Progress, size_of
 
 _STATE = "state"
 
@@ -55,10 +56,14 @@ class SnapshotWriter:
         atomic_files.remove(self._temporary)
 
 
+def _path_of(snapshot: Path, file: pb.Snapshot.File) -> Path:
+    return snapshot / os.path.basename(file.name)
+
+
 def _read_rows(path: Path, catalog: Catalog, file: pb.Snapshot.File) -> tuple[Table, Records]:
     """A row file's table, and what is still to be restored. Dense rows in host memory can go in from any thread."""
     table = catalog.get(file.table)
-    records = read_row_file(path / os.path.basename(file.name), file.checksum)
+    records = read_row_file(_path_of(path, file), file.checksum)
     table.check_restorable(records)
     if table.spec.is_dense and catalog.backend.name == "cpu":
         table.restore(records)
@@ -66,7 +71,7 @@ def _read_rows(path: Path, catalog: Catalog, file: pb.Snapshot.File) -> tuple[Ta
     return table, records
 
 
-def read_snapshot(path: Path, core: ShardCore, now: float) -> None:
+def read_snapshot(path: Path, core: ShardCore, now: float, progress: Progress) -> None:
     reader = RecordReader(path / _STATE)
     found = list(reader)
     state = pb.Snapshot.FromString(found[0][0]) if found else pb.Snapshot()
@@ -74,11 +79,15 @@ def read_snapshot(path: Path, core: ShardCore, now: float) -> None:
         raise reader.damaged("records are missing")
     if state.info.lineage != core.lineage:
         raise StorageError(f"{str(path)!r} is a snapshot of another shard than the log beside it")
+    files = [_path_of(path, file) for file in state.files]
+    progress.begin("reading its snapshot", files)
     try:
         core.thaw(state, now)
-        for table, records in read_ahead(functools.partial(_read_rows, path, core.catalog), state.files):
+        contents = read_ahead(functools.partial(_read_rows, path, core.catalog), state.files)
+        for file, (table, records) in zip(files, contents, strict=True):
             if records:
                 table.restore(records)
+            progress.reach(progress.position.done + size_of(file))
         core.catalog.recount(core.catalog)
         for message, payload in found[1:]:
             core.thaw_part(pb.Request.FromString(message).part, payload)

@@ -7,6 +7,7 @@ import pserver
 from pserver.shard.core import frozen_view, shard
 from pserver.shard.core.dispatch import handle
 from pserver.shard.core.shard import ShardCore
+from pserver.shard.storage.progress import Progress
 from pserver.shard.storage.snapshots import read_snapshot
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import EMPTY
@@ -51,7 +52,7 @@ def test_a_snapshot_is_exact_while_steps_admission_and_expiry_go_on(storage, tmp
         take_snapshot(storage, between=step)
         assert client.step > first + 8, "every row that was live at the start has had time to expire"
         alone = ShardCore(catalog(), storage.core.lineage)
-        read_snapshot(tmp_path / "data" / f"snapshot-{number:08d}", alone, 0.0)
+        read_snapshot(tmp_path / "data" / f"snapshot-{number:08d}", alone, 0.0, Progress())
         assert contents(alone) == frozen
     assert {key[:2] for key in frozen[-1]} == {("dense", 1), ("sparse", 1), ("sparse", 2)}
     storage.close()

@@ -1,6 +1,11 @@
 """Rates and extra memory of save, load and recovery, and the longest step during a snapshot. Linux only.
 
 python benchmarks/storage.py --gigabytes 4
+
+With --recovery, it measures only the longest recovery of one shard that has default flags:
+
+python benchmarks/storage.py --recovery tiny-steps
+python benchmarks/storage.py --recovery full-log --gigabytes 4
 """
 
 import argparse
@@ -9,6 +14,7 @@ import os
 import signal
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -89,14 +95,61 @@ def measure_snapshot(table, cluster, folder):
     print(f"{'snapshot':24} {sum(times[True]) / 1000:18.1f} s {sum(rises) / 1e6:19.0f} MB extra")
 
 
+def kill_at_the_longest_log(cluster, folder, step):
+    """Kill the shard when it has a snapshot and has just begun the next. Returns the size of its logs."""
+    for _ in range(5):
+        while snapshot_state(folder) != (False, True):
+            step()
+        while snapshot_state(folder) != (True, True):
+            step()
+        os.kill(cluster.pids[0], signal.SIGKILL)
+        while psutil.Process(cluster.pids[0]).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+        oldest_log = min(folder.glob("log-*[0-9]"))
+        if max(folder.glob("snapshot-*[0-9]")).name.endswith(oldest_log.name.removeprefix("log")):
+            return sum(path.stat().st_size for path in folder.glob("log-*"))
+        cluster.restart(0)  # The new snapshot was finished before the kill, so there is nothing to replay.
+    raise SystemExit("every snapshot was finished before the shard could be killed")
+
+
+def measure_longest_recovery(args):
+    """The time includes the start of the process. A client with default flags waits through it."""
+    tiny = args.recovery == "tiny-steps"
+    ids, dim, batch = (100_000, 8, 16) if tiny else (int(args.gigabytes * 1e9 / ROW_BYTES), DIM, BATCH)
+    rng, gradient = np.random.default_rng(0), np.ones((batch, dim), np.float32)
+    with (
+        tempfile.TemporaryDirectory(dir=args.folder) as root,
+        pserver.LocalCluster(1, data_dir=root) as cluster,
+        pserver.connect(cluster.addresses) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        table = client.table("t", height=None if tiny else ids, dim=dim, optimizer=pserver.Adagrad())
+        log_size = kill_at_the_longest_log(
+            cluster, Path(root, "shard-0"), lambda: table.push(rng.integers(0, ids, batch), gradient)
+        )
+        started = time.perf_counter()
+        restart = pool.submit(cluster.restart, 0)
+        table.pull([0])
+        seconds = time.perf_counter() - started
+        restart.result()
+    print(
+        f"a table of {ids * dim * 8 / 1e6:,.0f} MB and a log of {log_size / 1e6:,.0f} MB, in steps of {batch} ids: "
+        f"the first pull is answered {seconds:.1f} s after the kill"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--gigabytes", type=float, default=4.0, help="of rows and optimizer state (default: 4)"
     )
     parser.add_argument("--shards", type=int, default=1)
-    parser.add_argument("--folder", help="where to write, with room for four times the table")
+    parser.add_argument("--folder", help="where to write, with room for six times the table")
+    parser.add_argument("--recovery", choices=["tiny-steps", "full-log"], help="measure only this recovery")
     args = parser.parse_args()
+    if args.recovery:
+        measure_longest_recovery(args)
+        return
     height = int(args.gigabytes * 1e9 / ROW_BYTES)
     size, flags = height * ROW_BYTES, [f"--log-limit={int((height * (ROW_BYTES + 8) + 3e8) / args.shards)}"]
     print(

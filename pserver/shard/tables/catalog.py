@@ -80,7 +80,9 @@ class Catalog:
         """Take a snapshot's tables, whose rows are still to be restored."""
         self.generation = info.generation
         for stored in info.tables:
-            self.put(table := self.build(stored, fill=False))
+            with self.unlimited():
+                table = self.build(stored, fill=False)
+            self.put(table)
             table.generation = stored.generation
 
     def recount(self, tables: Iterable[Table]) -> None:

@@ -1,5 +1,6 @@
 """Array types, the dtypes that tables may have, and the checks that every id passes."""
 
+import numbers
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -70,18 +71,52 @@ def as_integer(value: object, subject: str, low: int = 0, high: int = MAX_HEIGHT
 
 def as_array(given: Any, subject: str) -> Array:
     """A caller's value as a NumPy array, or as the CuPy array that it is."""
+    if type(given) is np.ndarray or is_cupy(given):
+        return given
+    array = _converted(given, subject)
+    if isinstance(given, np.ndarray):
+        _check_unmasked(given, subject)
+    elif isinstance(given, list | tuple) and array.ndim > 1:
+        for position, row in enumerate(given):
+            if isinstance(row, np.ndarray):
+                _check_unmasked(row, f"{subject}[{position}]")
+    return array
+
+
+def _converted(given: Any, subject: str, dtype: npt.DTypeLike | None = None) -> HostArray:
+    """The conversion runs the caller's code, which may raise anything. Other ranks are told only of a BadInput."""
     try:
-        return given if is_cupy(given) else np.asarray(given)
-    except (ValueError, TypeError) as error:
-        kind = BadValue if isinstance(error, ValueError) else BadType
+        return np.asarray(given, dtype)
+    except Exception as error:
+        kind = BadValue if isinstance(error, ValueError | MemoryError) else BadType
         raise kind(f"{subject} cannot be read as an array: {error}") from error
+
+
+def _check_unmasked(array: HostArray, subject: str) -> None:
+    """A conversion drops the mask, and would let through whatever lies under it."""
+    if type(array) is not np.ndarray and not array.dtype.names and np.ma.is_masked(array):
+        place = _first_place(np.ma.getmaskarray(array))
+        raise BadValue(f"{subject}[{place}] is missing (masked); drop or fill the missing elements")
+
+
+def _first_place(flags: Array) -> str:
+    """The index of the first true element, as it is written between brackets."""
+    return ", ".join(str(axis) for axis in np.unravel_index(int(flags.argmax()), flags.shape or (1,)))
 
 
 def as_values(values: Any, subject: str = "values") -> Array:
     array = as_array(values, subject)
     if array.dtype.kind not in "iufc":
-        raise BadType(f"{subject} have dtype {array.dtype}, expected numbers")
+        raise BadType(f"{subject} have dtype {array.dtype}, expected numbers{_first_non_number(array)}")
     return array
+
+
+def _first_non_number(array: Array) -> str:
+    """One None among numbers makes an array of objects, so the error must say where it is."""
+    if array.dtype.kind != "O":
+        return ""
+    flags = np.array([not isinstance(item, numbers.Number) for item in array.flat]).reshape(array.shape)
+    return f"; element [{_first_place(flags)}] is {shown(array.flat[flags.argmax()])}" if flags.any() else ""
 
 
 def flat(values: Array) -> Array:
@@ -93,9 +128,12 @@ def as_ids(ids: Any, subject: str = "ids") -> Array:
     if type(ids) is np.ndarray and ids.dtype is _INT64 and ids.flags.c_contiguous:
         return ids
     array = as_array(ids, subject)
+    if array.dtype.kind == "f" and not is_cupy(array) and (missing := np.isnan(array)).any():
+        # pandas and Arrow make floats of a whole column of integers if one of them is missing.
+        raise BadType(f"{subject}[{_first_place(missing)}] is missing (NaN); drop or fill the missing ids")
     if not hasattr(ids, "dtype") and (array.dtype.kind in "fO" or array.size == 0):
         # NumPy makes floats of a list that mixes -1 and 2**63, and of an empty one.
-        array = _exact_ids(np.array(ids, dtype=object), subject)
+        array = _exact_ids(_converted(ids, subject, object), subject)
     elif array.dtype.kind == "O":
         array = _exact_ids(array, subject)
     if array.dtype.kind not in "iu":

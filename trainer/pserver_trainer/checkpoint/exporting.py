@@ -21,6 +21,7 @@ from ..protocol.session import Session
 from ..protocol.shards import Lend, Op
 from ..protocol.tables import no_table
 from .folders import locked, progress
+from .ordering import RowSorter
 from .scanning import scan, whole_tables
 from .source import Source
 
@@ -32,30 +33,35 @@ def export_checkpoint(folder: Path, name: str, path: Path, seconds: float) -> in
     with locked(folder, seconds, shared=True):
         source = Source(folder, [name], optimizer_state=False)
         table = source.tables[0]
-        with _replacing(path) as descriptor, _rows(descriptor, path, table.spec, table.rows) as take:
-            for records in source.records(table, table.row_files):
-                take(records)
+        with _replacing(path) as descriptor:
+            output = _Output(descriptor, path, table.spec, table.rows)
+            with output.taking() as take:
+                for records in source.records(table, table.row_files):
+                    take(records)
+            output.finish()
     return table.rows
 
 
 def export_live(session: Session, name: str, path: Path, lend: Lend) -> Op[int]:
-    """Export the table as it is at one step. Writes wait until this ends."""
+    """Export the table as it is at one step. Writes wait until its rows have been read."""
     shards = session.shards
     yield from session.settle()
 
-    def fetch(lease: int, _: pb.Round) -> Op[int]:
+    def fetch(lease: int, _: pb.Round) -> Op[_Output]:
         infos = yield from shards.describe(count=name)
         if name not in (tables := whole_tables(infos)):
             raise no_table(infos, name)
         spec = TableSpec.from_message(tables[name][0].spec)
-        count = sum(section.rows for section in tables[name])
-        with _rows(descriptor, path, spec, count) as take:
+        output = _Output(descriptor, path, spec, sum(section.rows for section in tables[name]))
+        with output.taking() as take:
             yield from scan(shards, lend, lease, name, pb.Scan.VALUES, take)
-        return count
+        return output
 
     try:
         with _replacing(path) as descriptor:
-            return (yield from shards.pinned(fetch))
+            output = yield from shards.pinned(fetch)
+            output.finish()  # This may take longer than a lease lasts, and writers need not wait for it.
+            return output.count
     except LeaseLost as error:
         raise CheckpointError(f"cannot export to {str(path)!r}: time after time, {error}") from None
 
@@ -67,7 +73,7 @@ def _replacing(path: Path) -> Iterator[int]:
         raise ValueError(f"the output is {str(path)!r}, expected a name that ends in {' or '.join(SUFFIXES)}")
     temporary = path.with_name(f".pserver-{secrets.token_hex(8)}{atomic_files.TEMPORARY}")
     try:
-        with atomic_files.opened(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+        with atomic_files.opened(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
             yield descriptor
             os.fsync(descriptor)
         atomic_files.publish(temporary, path)
@@ -78,39 +84,56 @@ def _replacing(path: Path) -> Iterator[int]:
             atomic_files.remove(temporary)
 
 
-@contextlib.contextmanager
-def _rows(descriptor: int, path: Path, spec: TableSpec, count: int) -> Iterator[Callable[[Records], None]]:
-    """Start the file, and give a function that puts a piece in its place."""
-    as_npy = path.suffix == ".npy"
-    row_bytes = spec.dim * spec.dtype.itemsize
-    done = 0
-    header = _npy_header(spec, count) if as_npy else _safetensors_header(spec, count)
-    os.ftruncate(descriptor, 0)
-    start = atomic_files.write_at(descriptor, 0, [header])
+class _Output:
+    """The file of an export, which takes the table's pieces in any order."""
 
-    def put(offset: int, array: HostArray) -> None:
-        atomic_files.write_at(descriptor, start + offset, [array.reshape(-1).view(np.uint8).data])
+    def __init__(self, descriptor: int, path: Path, spec: TableSpec, count: int) -> None:
+        self.count = count
+        self._descriptor = descriptor
+        self._spec = spec
+        self._as_npy = path.suffix == ".npy"
+        self._done = 0
+        header = _npy_header(spec, count) if self._as_npy else _safetensors_header(spec, count)
+        os.ftruncate(descriptor, 0)
+        self._start = atomic_files.write_at(descriptor, 0, [header])
+        scattered = spec.is_dense and spec.placement == "hash"
+        self._sorter = RowSorter(descriptor, self._start, spec, count) if scattered else None
 
-    def take(records: Records) -> None:
-        nonlocal done
-        ids, values = records["ids"], records["values"]
-        if spec.is_dense:
+    @contextlib.contextmanager
+    def taking(self) -> Iterator[Callable[[Records], None]]:
+        """Give a function that must be called with every piece."""
+
+        def take(records: Records) -> None:
+            self._place(records["ids"], records["values"])
+            self._done += len(records["ids"])
+            bar.update(len(records["ids"]))
+
+        with progress("exporting", self.count) as bar:
+            yield take
+        if self._done != self.count:
+            raise CheckpointError(f"{self._spec} has {self._done} rows, expected {self.count}")
+
+    def finish(self) -> None:
+        if self._sorter:
+            self._sorter.finish()
+
+    def _place(self, ids: HostArray, values: HostArray) -> None:
+        row_bytes = self._spec.dim * self._spec.dtype.itemsize
+        if self._sorter:
+            self._sorter.add(ids, values)
+        elif self._spec.is_dense:
             ends = [*(np.flatnonzero(np.diff(ids) != 1) + 1).tolist(), len(ids)]
             for first, end in zip([0, *ends], ends, strict=False):
-                put(int(ids[first]) * row_bytes, values[first:end])
-        elif as_npy:
+                self._put(int(ids[first]) * row_bytes, values[first:end])
+        elif self._as_npy:
             pairs = np.hstack([ids.reshape(-1, 1).view(np.uint8), values.view(np.uint8)])
-            put(done * pairs.shape[1], pairs)
+            self._put(self._done * pairs.shape[1], pairs)
         else:
-            put(done * IDS.itemsize, ids)
-            put(count * IDS.itemsize + done * row_bytes, values)
-        done += len(ids)
-        bar.update(len(ids))
+            self._put(self._done * IDS.itemsize, ids)
+            self._put(self.count * IDS.itemsize + self._done * row_bytes, values)
 
-    with progress("exporting", count) as bar:
-        yield take
-    if done != count:
-        raise CheckpointError(f"{spec} has {done} rows, expected {count}")
+    def _put(self, offset: int, array: HostArray) -> None:
+        atomic_files.write_at(self._descriptor, self._start + offset, [array.reshape(-1).view(np.uint8).data])
 
 
 def _npy_header(spec: TableSpec, count: int) -> bytes:

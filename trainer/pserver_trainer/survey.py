@@ -1,14 +1,12 @@
 """Asks each shard once how it stands, for `pserver status` and `pserver health`. It loads no kernels."""
 
 import contextlib
-import socket
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import grpc
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.checks import split_address
 from pserver_proto.errors import ShardUnavailable
 from pserver_proto.jobs import is_running
 from pserver_proto.tables.spec import TableSpec
@@ -17,18 +15,20 @@ from pserver_proto.wire.grpc_options import SERVICE
 from .protocol.shards import decided
 from .protocol.tables import sections_of
 from .transport.credentials import Credentials
+from .transport.diagnosis import diagnose
 
 
 def is_serving(address: str, timeout: float) -> bool:
     """The answer of a shard's health service."""
     from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-    with Credentials.resolve().channel(address) as channel:
+    credentials = Credentials.resolve()
+    with credentials.channel(address) as channel:
         stub: Any = health_pb2_grpc.HealthStub(channel)
         try:
             reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout)
         except grpc.RpcError as error:
-            raise ShardUnavailable(f"{address}: {_reason(address, error, timeout)}") from None
+            raise ShardUnavailable(f"{address}: {_reason(address, credentials, error, timeout)}") from None
     return bool(reply.status == reply.SERVING)
 
 
@@ -46,29 +46,19 @@ def reports(addresses: Sequence[str], timeout: float) -> Iterator[dict[str, Any]
         while True:
             asked = [call.future(request, timeout=timeout, metadata=credentials.metadata) for call in calls]
             answers = [
-                _reason(address, call, timeout) if call.exception() else call.result()
+                _reason(address, credentials, call, timeout) if call.exception() else call.result()
                 for address, call in zip(addresses, asked, strict=True)
             ]
             yield _summarize(addresses, answers)
 
 
-def _reason(address: str, error: Any, timeout: float) -> str:
+def _reason(address: str, credentials: Credentials, error: Any, timeout: float) -> str:
     """Why a call failed, without gRPC's account of its attempts."""
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return f"no answer in {timeout:g} s"
-    if error.code() == grpc.StatusCode.UNAVAILABLE and _refuses_connections(address, timeout):
-        return "connection refused; is it running?"
-    return str(error.details() or "no answer")
-
-
-def _refuses_connections(address: str, timeout: float) -> bool:
-    """gRPC has one status for every way of failing to connect, so this asks the system."""
-    host, port = split_address(address, "the address")
-    try:
-        socket.create_connection((host.strip("[]"), port), timeout).close()
-    except OSError as error:
-        return isinstance(error, ConnectionRefusedError)
-    return False
+    unavailable = error.code() == grpc.StatusCode.UNAVAILABLE
+    cause = diagnose(address, tls=credentials.tls is not None) if unavailable else None
+    return cause or str(error.details() or "no answer")
 
 
 def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[str, Any]:

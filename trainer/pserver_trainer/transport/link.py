@@ -17,9 +17,12 @@ from pserver_proto.wire.shared_memory import HALF_BYTES, SharedMemory, find_shar
 
 from ..protocol.shards import Answer, Message
 from .credentials import Credentials
+from .diagnosis import diagnose
 from .streams import Stream, StreamBroken, open_stream
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.01, 0.25
+_SHARE_BETWEEN_TRIES = 0.25
+"""How much of its patience a link that is down can lose between two tries, while its thread is with other links."""
 _NO_FRAMES: Iterator[bytes] = iter(())
 _FINAL = {
     grpc.StatusCode.UNIMPLEMENTED: PServerError,
@@ -49,6 +52,9 @@ class Link:
         self._chunks = self._most_chunks = 0
         self._waiting = self._cancelled = False
         self._last_error = ""
+        self._next_try = 0.0
+        self._countable = 0.0
+        """How much more time may count as silence although nobody is waiting for this link."""
         self._limit = math.inf
         self._unwanted = 0
         """How many answers to posted requests come before the one that is awaited."""
@@ -67,6 +73,7 @@ class Link:
     def start(self, message: Message, patience: float) -> None:
         self._patience = patience
         self._silence = 0.0
+        self._countable = 0.0
         self._most_chunks = 0
         self._pause = _FIRST_RETRY_SECONDS
         self._last_error = ""
@@ -124,6 +131,7 @@ class Link:
         self._chunks += 1
         if self._chunks > self._most_chunks and self._silence < self._patience:
             self._most_chunks = self._chunks
+            self._countable = 0.0
             self._silence = 0.0
         return whole and self._finish(*whole)
 
@@ -145,12 +153,19 @@ class Link:
         if error.code != grpc.StatusCode.CANCELLED:
             self._last_error = f" (last error: {error})"
         if self._silence >= self._patience:
-            raise ShardUnavailable(
-                f"{self._name} has not answered for {self._patience:g} s; is it running?{self._last_error}"
-            ) from None
-        time.sleep(self._pause)
+            raise self._unavailable() from None
+        # The links of one thread pause side by side: time spent on the others is part of this one's pause.
+        time.sleep(max(0.0, self._next_try - time.monotonic()))
+        self._next_try = time.monotonic() + self._pause
         self._pause = min(2 * self._pause, _LAST_RETRY_SECONDS)
+        self._countable = _SHARE_BETWEEN_TRIES * self._patience
         self._begin(message)
+
+    def _unavailable(self) -> ShardUnavailable:
+        # With no error of its own the shard is frozen or cut off, and asking it more would only add a wait.
+        cause = self._last_error and diagnose(self._address, tls=self._credentials.tls is not None)
+        advice = f": {cause}" if cause else f"; is it running?{self._last_error}"
+        return ShardUnavailable(f"{self._name} has not answered for {self._patience:g} s{advice}")
 
     def abandon(self) -> None:
         """Give up on an outstanding answer, and so on the stream that it would come by."""
@@ -170,10 +185,14 @@ class Link:
             stream.close()
 
     def tick(self, seconds: float) -> None:
+        """Count time against the shard while it is waited for, or is known to be down."""
         if self._waiting:
             self._silence += seconds
             if self._silence >= self._patience and (stream := self._stream):
                 stream.cancel()
+        elif self._message and self._countable > 0:
+            self._silence += min(seconds, self._countable)
+            self._countable -= seconds
 
     def cancel(self) -> None:
         self._cancelled = True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from pserver.launch import processes
 from pserver.launch.local_cluster import LocalCluster, ended_shards
+from pserver.shard.cpu_limit import usable_cores
 from pserver_proto.errors import ShardUnavailable
 from pserver_proto.formats import atomic_files
 
@@ -71,7 +71,7 @@ def rank_environment(env: Mapping[str, str], rank: int, world_size: int) -> dict
     defaults = {"PSERVER_MODE": "sync", "PYTHONUNBUFFERED": "1"}
     # A lone trainer may be a launcher such as torchrun, which shares out the cores only if nobody else has.
     if world_size > 1:
-        defaults["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // world_size))
+        defaults["OMP_NUM_THREADS"] = str(max(1, usable_cores() // world_size))
     return {**defaults, **env, "RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world_size)}
 
 

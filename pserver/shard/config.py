@@ -1,7 +1,6 @@
 """A shard's settings, and the checks that come before the slow part of a start."""
 
 import ipaddress
-import os
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,8 @@ from pserver_kernels.arrays import as_integer
 from pserver_proto.checks import split_address
 from pserver_proto.errors import PServerError
 from pserver_proto.limits import MAX_SHARDS
+
+from .cpu_limit import usable_cores
 
 _MAX_DEFAULT_THREADS = 8
 
@@ -70,7 +71,7 @@ class Config:
 
     def kernel_threads(self, *, loopback: bool) -> int:
         """On loopback, every shard and the trainers share this host, so a shard takes only its share of cores."""
-        cores = len(os.sched_getaffinity(0))
+        cores = usable_cores()
         return self.threads or max(
             1, min(cores // (self.shards + 1 if loopback else 2), _MAX_DEFAULT_THREADS)
         )

@@ -111,7 +111,7 @@ def test_the_default_follows_the_containers_limit(tmp_path, line, file):
 
 
 def test_shards_on_one_host_share_its_cores(monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12), raising=False)
+    monkeypatch.setattr("pserver.shard.config.usable_cores", lambda: 12)
     counts = [Config(0, shards, "127.0.0.1:0").kernel_threads(loopback=True) for shards in (1, 2, 20)]
     assert counts == [6, 4, 1]
 

@@ -21,6 +21,8 @@ START_SECONDS = 600.0
 _ROUTINE = re.compile(r"\S+ \S+ INFO ")
 """Log lines that are for a shard's operator, and would be noise in its parent's output."""
 _READY = re.compile(r"shard \d+ of \d+ listening on (\S+)")
+_PLACES = ("PSERVER_DATA_DIR", "PSERVER_LISTEN", "PSERVER_METRICS")
+"""A folder or a port in the environment is meant for one shard that somebody else starts."""
 
 
 class ShardOptions(NamedTuple):
@@ -47,6 +49,14 @@ def shard_options(
     return options
 
 
+def _environment(options: ShardOptions) -> dict[str, str]:
+    env = {name: value for name, value in processes.pserver_environment().items() if name not in _PLACES}
+    if not any(flag.startswith("--data-dir") for flag in options.flags):
+        env.pop("PSERVER_FSYNC", None)  # It goes with the folder, and a shard refuses it without one.
+    # A shard makes no BLAS call, so a thread pool for them would only cost memory.
+    return env | {"OPENBLAS_NUM_THREADS": "1"}
+
+
 class ShardProcess:
     """A running `pserver serve`. Its log is kept back until it serves, so that a failed start is told once."""
 
@@ -59,8 +69,7 @@ class ShardProcess:
         lifeline = processes.lifeline()
         self.process = subprocess.Popen(
             [*processes.PSERVER, "serve", *options.flags, f"--listen={address}", f"--parent-fd={lifeline}"],
-            # A shard makes no BLAS call, so a thread pool for them would only cost memory.
-            env={**processes.pserver_environment(), "OPENBLAS_NUM_THREADS": "1"},
+            env=_environment(options),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 
@@ -45,6 +46,17 @@ def test_a_bad_number_of_shards_is_named(shards):
 def test_further_flags_reach_the_shard():
     with pytest.raises(pserver.ShardUnavailable, match="--no-such-flag"):
         pserver.LocalCluster(1, serve_args=["--no-such-flag"])
+
+
+def test_shards_take_no_folder_or_port_from_the_environment_but_do_take_the_rest(tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        given = {"DATA_DIR": tmp_path, "FSYNC": 1, "METRICS": address, "LISTEN": address, "TOKEN": "secret"}
+        for name, value in given.items():
+            monkeypatch.setenv(f"PSERVER_{name}", str(value))
+        with pserver.LocalCluster(1) as cluster, pytest.raises(pserver.AccessDenied):
+            pserver.connect(cluster.addresses, token="wrong")
+    assert not list(tmp_path.iterdir())
 
 
 FORKING_PARENT = """

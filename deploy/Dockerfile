@@ -31,8 +31,10 @@ ENV PATH=/opt/pserver/bin:$PATH \
     PYTHONUNBUFFERED=1 \
     NUMBA_CACHE_DIR=/var/cache/pserver/numba \
     CUPY_CACHE_DIR=/var/cache/pserver/cupy
+# GKE mounts the host's GPU driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 EXPOSE 7100
-# These defaults are not ENV, which shards that `pserver launch` starts in this image would all inherit.
+# These defaults are not ENV, so that they apply to no other command.
 CMD ["sh", "-c", "exec pserver serve --listen=\"${PSERVER_LISTEN:-0.0.0.0:7100}\" --data-dir=\"${PSERVER_DATA_DIR:-/data}\""]
 COPY --from=install /opt/pserver /opt/pserver
 # A short run checks the install and compiles the kernels for this machine's model of CPU.

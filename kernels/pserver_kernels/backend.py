@@ -103,3 +103,6 @@ class Backend(Protocol):
 
     def warm_up(self) -> None:
         """Compile or load every kernel that a shard uses, so that no request waits for a compiler."""
+
+    def check_alive(self) -> None:
+        """Raise DeviceError if the device will fail every call until this process ends."""

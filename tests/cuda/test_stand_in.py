@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 
 import pserver
+import pserver.aio
+from pserver.launch.local_cluster import ended_shards
 from pserver_kernels.backend import Contribution
 from pserver_kernels.cuda import open_device
 from pserver_kernels.devices import get_backend
 from pserver_kernels.errors import DeviceError
 from pserver_kernels.rules import RowFormat, Rule
 from tests.cuda.test_launches import CPU, NORMAL, NUMBERS, assert_same, compute, train
+from tests.support import column, plain_table, wait_until
 
 memory = pytest.importorskip("cupy.memory", reason="needs tests/cuda/host on PYTHONPATH")
 FORM = RowFormat(np.dtype("float32"), 8, Rule.ROWWISE_ADAGRAD, NORMAL)
@@ -63,6 +66,73 @@ def test_missing_headers_come_with_the_remedy(monkeypatch):
     monkeypatch.setattr("cupy.RawModule", fail)
     with pytest.raises(DeviceError, match=r"Failed to find CUDA headers.*cupy-cuda12x\[ctk\]"):
         open_device(0).warm_up()
+
+
+def test_a_cache_that_cannot_be_written_comes_with_the_remedy(monkeypatch):
+    def fail(**_):
+        raise OSError(30, "Read-only file system")
+
+    monkeypatch.setattr("cupy.RawModule", fail)
+    with pytest.raises(DeviceError, match=r"Read-only file system.*CUPY_CACHE_DIR"):
+        open_device(0).warm_up()
+
+
+@pytest.fixture
+def fault(tmp_path, monkeypatch):
+    """The file by which a test gives a shard a CUDA error. The shard removes it as the error fires."""
+    monkeypatch.setenv("HOST_CUPY_FAULT", str(tmp_path / "fault"))
+    return tmp_path / "fault"
+
+
+@pytest.mark.parametrize(("status", "call"), [(700, "pull"), (719, "push"), (700, "large push")])
+def test_a_shard_whose_device_has_died_stops_and_a_restart_loses_nothing(
+    gpu, fault, tmp_path, capsys, status, call
+):
+    height = 5000 if call == "large push" else 2
+    with (
+        pserver.LocalCluster(1, device=gpu.name, data_dir=tmp_path) as cluster,
+        pserver.connect(cluster.addresses) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        table = plain_table(client, height=height, dim=1024)
+        table.push([0], np.ones((1, 1024)))
+        assert table.pull([0])[0, 0] == -1
+        fault.write_text(str(status))
+        if call == "pull":
+            running = pool.submit(table.pull, [0])
+        else:
+            running = pool.submit(table.push, range(height), np.ones((height, 1024), "float32"))
+        wait_until(lambda: ended_shards(cluster) or running.done())
+        assert (fault.exists(), ended_shards(cluster)) == (False, {0: 1})
+        cluster.restart(0)
+        running.result()
+        assert table.pull([0])[0, 0] == (-1 if call == "pull" else -2)
+    assert f"device cuda:0 has failed (CUDA error {status})" in capsys.readouterr().err
+
+
+def test_a_cuda_error_that_passes_fails_one_call_only(gpu, fault):
+    with pserver.LocalCluster(1, device=gpu.name) as cluster, pserver.connect(cluster.addresses) as client:
+        table = plain_table(client, height=2)
+        assert column(table) == [0, 0]
+        fault.write_text("1")
+        with pytest.raises(pserver.PServerError, match="CUDA error 1"):
+            table.pull([0])
+        assert column(table) == [0, 0]
+
+
+async def test_an_asyncio_clients_threads_keep_to_the_callers_gpu_and_stream(shared_cluster):
+    xp = get_backend("cuda:1").xp
+    async with await pserver.aio.connect(shared_cluster(1)) as client:
+        table = await plain_table(client)
+        with xp.cuda.Device(1), xp.cuda.Stream(non_blocking=True) as stream:
+            ids, ones = xp.asarray([3, 3]), xp.asarray(np.ones((2, 1), "float32"))
+            await table.assign(ids[:1], ones[:1])
+            await table.push(ids, ones)
+            await client.push({table: (ids, ones)})
+            rows = await table.pull(ids)
+            assert rows.get().tolist() == [[-3], [-3]]
+    opened = {device for name, device in xp.cuda.runtime.contexts if name.startswith("pserver-")}
+    assert (opened, memory.streams[rows.data.ptr]) == ({1}, stream)
 
 
 class EachCallInANewThread:

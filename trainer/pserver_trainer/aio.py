@@ -49,18 +49,36 @@ def _connection_of(client: "BlockingClient") -> "Connection":
     return connection_of(client)
 
 
-def _snapshot(value: T) -> T:
-    """A cancelled call may go on after its caller has reused its arrays, so it works on a copy."""
-    copies: dict[int, Any] = {}
-    try:
-        kept = copy.deepcopy(value, copies)
-    except (TypeError, RuntimeError):
-        return value  # The blocking client says what is wrong with it, and tells the other ranks.
-    for array in filter(is_cupy, copies.values()):
-        from .batches import gpu
+class _Handover:
+    """The arguments of one call, on their way from the caller's thread to one of the client's."""
 
-        gpu.wait_for(array)
-    return kept
+    def __init__(self) -> None:
+        self._take_overs: list[Callable[[], None]] = []
+
+    def keep(self, value: T) -> T:
+        """A cancelled call may go on after its caller has reused its arrays, so it works on a copy."""
+        copies: dict[int, Any] = {}
+        try:
+            kept = copy.deepcopy(value, copies)
+        except (TypeError, RuntimeError):
+            return value  # The blocking client says what is wrong with it, and tells the other ranks.
+        for array in filter(is_cupy, copies.values()):
+            from .batches import gpu
+
+            self._take_overs.append(gpu.hand_over(array))
+        return kept
+
+    def keep_by_table(self, by_table: Any) -> Any:
+        """Anything but a dict of tables passes unchanged, for the blocking client to judge."""
+        if not isinstance(by_table, Mapping):
+            return by_table
+        return {_unwrap(table): self.keep(value) for table, value in by_table.items()}
+
+    def run(self, call: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+        """Make the call, on the GPUs and streams of the arrays that were kept."""
+        for take_over in self._take_overs:
+            take_over()
+        return call(*arguments, **keywords)
 
 
 def _report(write: Future[Any]) -> None:
@@ -136,9 +154,10 @@ class Client:
         await self._write(lambda: self._blocking.drop_table(name))
 
     async def pull(self, ids: Mapping["Table", Any]) -> dict["Table", Array]:
-        wanted = _for_blocking(ids)
+        handover = _Handover()
+        wanted = handover.keep_by_table(ids)
         tables = list(ids) if isinstance(ids, Mapping) else []
-        rows = await self._read(lambda: self._blocking.pull(wanted))
+        rows = await self._read(lambda: handover.run(self._blocking.pull, wanted))
         return dict(zip(tables, rows.values(), strict=True))
 
     async def push(
@@ -148,14 +167,16 @@ class Client:
         lr: float | Mapping["Table", float] | None = None,
         clip_norm: float | None = None,
     ) -> None:
-        given, rates = _for_blocking(gradients), _for_blocking(lr)
-        await self._write(lambda: self._blocking.push(given, lr=rates, clip_norm=clip_norm))
+        handover = _Handover()
+        given = handover.keep_by_table(gradients)
+        rates = handover.keep_by_table(lr)
+        await self._write(lambda: handover.run(self._blocking.push, given, lr=rates, clip_norm=clip_norm))
 
     async def skip_step(self, reason: str) -> None:
         await self._write(lambda: self._blocking.skip_step(reason))
 
     async def save(self, path: str | os.PathLike[str], *, extra: bytes | None = None) -> None:
-        kept = _snapshot(extra)
+        kept = _Handover().keep(extra)
         await self._write(lambda: self._blocking.save(path, extra=kept))
 
     async def export(self, table: "str | Table", path: str | os.PathLike[str]) -> int:
@@ -224,12 +245,14 @@ class Table(TableAttributes):
         return (await self._client.pull({self: ids}))[self]
 
     async def push(self, ids: Any, values: Any, *, lr: float | None = None) -> None:
-        kept = _snapshot((ids, values))
-        await self._client._write(lambda: self._blocking.push(*kept, lr=lr))
+        handover = _Handover()
+        kept = handover.keep((ids, values))
+        await self._client._write(lambda: handover.run(self._blocking.push, *kept, lr=lr))
 
     async def assign(self, ids: Any, values: Any) -> None:
-        kept = _snapshot((ids, values))
-        await self._client._write(lambda: self._blocking.assign(*kept))
+        handover = _Handover()
+        kept = handover.keep((ids, values))
+        await self._client._write(lambda: handover.run(self._blocking.assign, *kept))
 
     async def scan(self) -> AsyncIterator[tuple[Indices, HostArray]]:
         chunks = self._blocking.scan()
@@ -248,10 +271,3 @@ class Table(TableAttributes):
 
 def _unwrap(table: Any) -> Any:
     return table._blocking if isinstance(table, Table) else table
-
-
-def _for_blocking(by_table: Any) -> Any:
-    """Anything but a dict of tables passes unchanged, for the blocking client to judge."""
-    if not isinstance(by_table, Mapping):
-        return by_table
-    return {_unwrap(table): _snapshot(value) for table, value in by_table.items()}

@@ -62,3 +62,6 @@ class CpuBackend:
 
     def warm_up(self) -> None:
         importlib.import_module(".store", __package__)
+
+    def check_alive(self) -> None:
+        pass

@@ -4,6 +4,10 @@ import importlib
 
 from ..backend import Backend
 from ..errors import DeviceError, one_line
+from .sources import CACHE_REMEDY
+
+_OLDEST_CUPY = (14, 1)
+"""As in pyproject.toml. The `argsort` of earlier versions gives a wrong order when the GPU is nearly full."""
 
 
 def open_device(number: int) -> Backend:
@@ -17,6 +21,13 @@ def open_device(number: int) -> Backend:
             f"{subject} needs CuPy, which {found}; run pip install cupy-cuda12x or cupy-cuda13x, "
             "whichever CUDA version nvidia-smi shows, or use the device 'cpu'"
         ) from error
+    except OSError as error:
+        raise DeviceError(f"{subject}: CuPy does not load ({one_line(error)}); {CACHE_REMEDY}") from error
+    if tuple(map(int, cupy.__version__.split(".")[:2])) < _OLDEST_CUPY:
+        raise DeviceError(
+            f"{subject} needs CuPy {'.'.join(map(str, _OLDEST_CUPY))} or later, but {cupy.__version__} is "
+            "installed; run pip install --upgrade cupy-cuda12x or cupy-cuda13x"
+        )
     try:
         count = cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:

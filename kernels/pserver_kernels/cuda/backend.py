@@ -99,3 +99,14 @@ class CudaBackend:
                 f"device {self.name} cannot start ({one_line(error)}); "
                 "see in nvidia-smi whether other processes fill or hold it"
             ) from error
+
+    def check_alive(self) -> None:
+        # CUDA reports an error that has spoiled the context at every later call, and any other error once.
+        try:
+            self.device.use()
+            cupy.cuda.runtime.deviceSynchronize()
+        except RuntimeError as error:
+            raise DeviceError(
+                f"device {self.name} has failed ({one_line(error)}), and only a new process can use it again; "
+                "if this repeats, look for Xid errors in dmesg"
+            ) from error

@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from ..arrays import Array, DType, HostArray
 from ..errors import DeviceError, one_line
-from .sources import KERNELS, OPTIONS, source_of
+from .sources import CACHE_REMEDY, KERNELS, OPTIONS, source_of
 
 THREADS = 256
 MAX_BLOCKS = 1 << 20
@@ -36,7 +36,7 @@ class Device:
         return cupy.cuda.Device(self.number)
 
     def use(self) -> None:
-        """For a shard's threads. Switching back, as `current` does, would open a context on GPU 0."""
+        """For pserver's own threads. Switching back, as `current` does, would open a context on GPU 0."""
         cupy.cuda.Device(self.number).use()
 
     def load(self, files: Iterable[str]) -> None:
@@ -48,10 +48,11 @@ class Device:
                 module = cupy.RawModule(code=source_of(file), options=OPTIONS, name_expressions=KERNELS[file])
                 self._kernels.update({name: module.get_function(name) for name in KERNELS[file]})
             except Exception as error:  # CuPy's errors for a missing library or header share no other base.
+                cache = f"; {CACHE_REMEDY}" if isinstance(error, OSError) else ""
                 raise DeviceError(
                     f"device {self.name}: CuPy cannot load the kernels of {file} ({one_line(error)}); "
                     "it needs free GPU memory and the CUDA toolkit, which pip install 'cupy-cuda12x[ctk]' or "
-                    "'cupy-cuda13x[ctk]' provides"
+                    f"'cupy-cuda13x[ctk]' provides{cache}"
                 ) from error
 
     def launch(self, name: str, rows: int, columns: int, *arguments: Any) -> None:

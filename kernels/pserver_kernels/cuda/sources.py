@@ -5,6 +5,7 @@ from importlib import resources
 from ..rules import Rule
 
 OPTIONS = ("--std=c++17", "--fmad=false")
+CACHE_REMEDY = "CuPy must be able to write its cache of kernels, so point CUPY_CACHE_DIR at a writable folder"
 ROWS_AT_ONCE = 4
 """The rows that a thread of `take` or `gather` moves, as in copies.cu."""
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
 from pserver_kernels.arrays import aligned_bytes
+from pserver_kernels.errors import DeviceError
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload
 
@@ -165,6 +166,13 @@ class Runner:
             return work()
         except ShardBroken as error:
             self.failure = error
+            raise
+        except Exception as error:
+            try:
+                self.core.catalog.backend.check_alive()
+            except DeviceError as fatal:
+                self.failure = ShardBroken(str(fatal))
+                raise self.failure from error
             raise
 
     def _release(self) -> None:

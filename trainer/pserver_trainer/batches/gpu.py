@@ -13,10 +13,23 @@ def device_of(array: Array) -> Any:
     return _backend(array).device.current()
 
 
-def wait_for(array: Array) -> None:
-    """Finish this thread's work on the array's GPU, so that another thread may read it."""
-    with device_of(array):
-        _backend(array).device.wait()
+def hand_over(array: Array) -> Callable[[], None]:
+    """Finish this thread's work on the array's GPU. Returns what a thread of pserver's must call before it goes on.
+
+    That thread then stays on the GPU, since going back to its default would open a context on GPU 0. It also
+    takes this thread's stream: CuPy gives freed memory at once to the stream that allocated it, so a result from
+    any other stream could be overwritten while the caller's kernels still read it.
+    """
+    backend = _backend(array)
+    with backend.device.current():
+        stream = backend.xp.cuda.get_current_stream()
+        stream.synchronize()
+
+    def take_over() -> None:
+        backend.device.use()
+        stream.use()
+
+    return take_over
 
 
 def pull_ids(ids: Array) -> tuple[HostArray, Callable[[HostArray], Array]]:
@@ -28,7 +41,7 @@ def pull_ids(ids: Array) -> tuple[HostArray, Callable[[HostArray], Array]]:
     def spread(rows: HostArray) -> Array:
         with backend.device.current():
             result = backend.take(backend.xp.asarray(rows), inverse).reshape(*ids.shape, rows.shape[1])
-            backend.device.wait()  # With asyncio, the caller's stream is another thread's.
+            backend.device.wait()  # The caller may read the result on any stream.
         return result
 
     return backend.to_host(distinct), spread

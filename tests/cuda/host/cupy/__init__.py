@@ -7,6 +7,7 @@ hardware shows only now and then always show here:
 - New memory holds garbage and ends at a page that faults. A misaligned load traps.
 - Arrays do not mix with NumPy's, nor with those of another device, and a launch checks its argument types.
 - There are two devices, of HOST_CUPY_BYTES each.
+- Once the file HOST_CUPY_FAULT appears, a wait fails with the CUDA error whose number it holds.
 """
 
 import numpy as np
@@ -16,6 +17,7 @@ from .arrays import from_host, ndarray, new_array, on_device
 from .kernels import RawModule
 
 __all__ = ["RawModule", "cuda", "ndarray"]
+__version__ = "14.1.0"
 
 
 def empty(shape, dtype=float):

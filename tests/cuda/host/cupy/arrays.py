@@ -19,6 +19,9 @@ class ndarray:
         for name in ("dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size"):
             setattr(self, name, getattr(contents, name))
 
+    def __deepcopy__(self, memo):
+        return on_device(np.copy, self)
+
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
@@ -105,6 +108,7 @@ def check_device(array):
 def new_array(shape, dtype):
     shape = shape if isinstance(shape, tuple) else (shape,)
     raw = memory.allocate(math.prod(shape) * np.dtype(dtype).itemsize, runtime.getDevice())
+    memory.streams[raw.ctypes.data] = cuda.get_current_stream()
     return ndarray(raw.view(dtype).reshape(shape), cuda.Device())
 
 

@@ -12,6 +12,8 @@ _LARGEST_SPOILED = 16 << 20
 """Larger allocations stay untouched, and so take no real memory."""
 _libc = ctypes.CDLL(None)
 _allocations = {}
+streams = weakref.WeakValueDictionary()
+"""By address, the stream that made an allocation. CuPy's pool gives it to that stream again once it is freed."""
 
 
 def allocate(size, place):

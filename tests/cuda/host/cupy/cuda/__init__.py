@@ -13,7 +13,7 @@ class Device:
 
     def use(self):
         assert 0 <= self.id < runtime.getDeviceCount()
-        runtime.thread.device = self.id
+        runtime.setDevice(self.id)
         return self
 
     def __enter__(self):
@@ -21,7 +21,7 @@ class Device:
         return self.use()
 
     def __exit__(self, *args):
-        runtime.thread.device = self._before
+        runtime.setDevice(self._before)
 
 
 class Stream:
@@ -37,7 +37,12 @@ class Stream:
     def __exit__(self, *args):
         runtime.thread.streams[self.device_id].pop()
 
+    def use(self):
+        assert self.device_id == runtime.getDevice(), "the stream belongs to another device"
+        runtime.thread.streams[self.device_id][-1:] = [self]
+
     def synchronize(self):
+        runtime.raise_fault()
         with _running:
             while self.queue:
                 self.queue.popleft()()

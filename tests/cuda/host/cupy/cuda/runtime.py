@@ -1,7 +1,9 @@
 import collections
 import ctypes
+import os
 import threading
 import weakref
+from pathlib import Path
 
 from .. import memory
 
@@ -9,6 +11,29 @@ memcpyHostToDevice, memcpyDeviceToHost = 1, 2
 streams = weakref.WeakValueDictionary()
 traffic = collections.Counter()
 """The bytes that have crossed the bus, by direction."""
+contexts = set()
+"""Each thread's name with each device that it has made current, which opens a context there."""
+_FATAL = (700, 719)
+_fault_file = os.environ.get("HOST_CUPY_FAULT")
+_lasting = []
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"CUDA error {status}")
+        self.status = status
+
+
+def raise_fault():
+    """The file is taken once. As in CUDA, a fatal error then comes at every wait, and another only at this one."""
+    if _fault_file and (path := Path(_fault_file)).exists():
+        status = int(path.read_text())
+        path.unlink()
+        if status not in _FATAL:
+            raise CUDARuntimeError(status)
+        _lasting.append(status)
+    if _lasting:
+        raise CUDARuntimeError(_lasting[0])
 
 
 class _Thread(threading.local):
@@ -25,6 +50,17 @@ def getDeviceCount():
 
 def getDevice():
     return thread.device
+
+
+def setDevice(device):
+    thread.device = device
+    contexts.add((threading.current_thread().name, device))
+
+
+def deviceSynchronize():
+    for stream in list(streams.values()):
+        if stream.device_id == thread.device:
+            stream.synchronize()
 
 
 def getDeviceProperties(device):

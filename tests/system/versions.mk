@@ -12,7 +12,11 @@ TESTS ?= tests/api tests/proto tests/cli/test_commands.py tests/models/test_read
 	$(addprefix tests/kernels/test_,conformance.py hashing.py selected_rows.py) \
 	$(addprefix tests/shard/,net/test_contract.py net/test_security.py storage/test_format_1.py) \
 	$(addprefix tests/trainer/,test_aio.py test_autograd.py test_sync.py checkpoint/test_checkpoints.py) \
+	tests/kernels/test_cache.py tests/trainer/test_missing_elements.py \
+	tests/trainer/transport/test_unreachable.py \
 	tests/trainer/transport/test_connections.py::test_the_direct_stream_is_used_and_the_public_one_can_stand_in
+# These are marked slow, and check what differs between versions of grpcio and Numba.
+SLOW_TESTS := tests/trainer/transport/test_grpc_versions.py tests/kernels/test_cache.py
 
 .PHONY: test-oldest test-newest
 
@@ -22,6 +26,7 @@ test-oldest test-newest: test-%: $(UV) | .venv-%/bin/python
 	$(UV) pip install --python .venv-$* --quiet --editable '.[test]'
 	$(UV) pip freeze --python .venv-$* --quiet | grep -E '^(grpcio|numba|numpy|protobuf)=='
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-$*/numba .venv-$*/bin/pytest -q $(TESTS)
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-$*/numba .venv-$*/bin/pytest -q -m slow $(SLOW_TESTS)
 
 .venv-oldest/bin/python .venv-newest/bin/python: .venv-%/bin/python: | $(UV)
 	if command -v micromamba > /dev/null; then \

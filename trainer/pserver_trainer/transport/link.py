@@ -98,10 +98,7 @@ class Link:
         request.large_messages = is_first = self._stream is None
         request.want_lane = self._wants_shared_memory and is_first
         request.in_lane = self._shared is not None and message.payload.base is self._shared.requests
-        # A new channel also looks the name up again, so a shard that has moved is found.
-        self._stream = self._stream or open_stream(
-            self._credentials.channel(self._address), self._credentials.metadata
-        )
+        self._stream = self._stream or open_stream(self._address, self._credentials)
         self.unsent, self._frames = frames(request, message.payload)
         self.advance()
 

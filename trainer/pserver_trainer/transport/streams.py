@@ -10,7 +10,8 @@ import grpc
 
 from pserver_proto.wire.grpc_options import SERVICE
 
-from .credentials import Metadata
+from . import fork_gate
+from .credentials import Credentials, Metadata
 
 _METHOD = f"/{SERVICE}/Exchange"
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
@@ -42,11 +43,17 @@ class Stream(Protocol):
         """Close the stream and its channel."""
 
 
-def open_stream(channel: grpc.Channel, metadata: Metadata) -> Stream:
+def open_stream(address: str, credentials: Credentials) -> Stream:
+    """Its channel is new, and so looks the name up again: a shard that has moved is found."""
     try:
-        return DirectStream(channel, metadata)
-    except (ImportError, AttributeError, TypeError):
-        return PublicStream(channel, metadata)
+        fork_gate.enter()
+        channel = credentials.channel(address)
+        try:
+            return DirectStream(channel, credentials.metadata)
+        except (ImportError, AttributeError, TypeError):
+            return PublicStream(channel, credentials.metadata)
+    finally:
+        fork_gate.leave()
 
 
 class DirectStream:
@@ -79,6 +86,10 @@ class DirectStream:
         self._done: dict[str, Any] = {}
         self._exact = True
         """Whether `_due` is known to be right."""
+        self._wakes_sent: list[None] = []
+        """A list, to which several forking threads can add at once."""
+        self._wakes_taken = 0
+        self._closing = False
 
     def _start(self, tag: str, *operations: Any) -> None:
         self._exact = False
@@ -89,47 +100,74 @@ class DirectStream:
     def _wait(self, tag: str) -> None:
         self._exact = False
         while tag in self._due:
-            event = self._next_event()
+            self._take_event()
+        self._exact = True
+
+    def _take_event(self) -> None:
+        event = self._next_event()
+        if event.tag == "wake":
+            self._wakes_taken += 1
+            fork_gate.enter(None if self._closing else self._wake)
+        else:
             self._due.remove(event.tag)
             self._done[event.tag] = event.batch_operations[0] if event.tag != "send" else None
-        self._exact = True
+
+    def _wake(self) -> None:
+        """For a thread that is about to fork. An empty batch ends at once, and does nothing to the call."""
+        if self._call.operate((), "wake"):
+            self._wakes_sent.append(None)
 
     def _read_ahead(self) -> None:
         if "receive" not in self._due and "receive" not in self._done:
             self._start("receive", self._receive_operation(0))
 
     def send(self, frame: bytes, *, last: bool = False) -> None:
-        if "send" in self._due:
-            self._wait("send")
-        if last and "receive" not in self._due and "receive" not in self._done:
-            # As one batch, the two end in one event, and wake this thread once.
-            self._start("receive", self._receive_operation(0), self._send_operation(frame, 0))
-        else:
-            self._start("send", self._send_operation(frame, 0))
-            self._read_ahead()
+        try:
+            fork_gate.enter(self._wake)
+            if "send" in self._due:
+                self._wait("send")
+            if last and "receive" not in self._due and "receive" not in self._done:
+                # As one batch, the two end in one event, and wake this thread once.
+                self._start("receive", self._receive_operation(0), self._send_operation(frame, 0))
+            else:
+                self._start("send", self._send_operation(frame, 0))
+                self._read_ahead()
+        finally:
+            fork_gate.leave()
 
     def receive(self) -> bytes:
-        self._read_ahead()
-        self._wait("receive")
-        received = self._done.pop("receive", None)
-        data: bytes | None = received and received.message()
-        if data is None:
-            self._wait("status")
-            status = self._done["status"]
-            raise StreamBroken(_CODES.get(status.code(), grpc.StatusCode.UNKNOWN), status.details())
-        return data
+        try:
+            fork_gate.enter(self._wake)
+            self._read_ahead()
+            self._wait("receive")
+            received = self._done.pop("receive", None)
+            data: bytes | None = received and received.message()
+            if data is None:
+                self._wait("status")
+                status = self._done["status"]
+                raise StreamBroken(_CODES.get(status.code(), grpc.StatusCode.UNKNOWN), status.details())
+            return data
+        finally:
+            fork_gate.leave()
 
     def cancel(self) -> None:
         self._call.cancel(self._cancelled, "cancelled")
 
     def close(self) -> None:
-        self.cancel()
-        if self._exact:
-            for tag in list(self._due):
-                self._wait(tag)
-            self._exact = False
-            self._channel.close()
-            ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._channel))
+        self._closing = (
+            True  # Its waits are short now, and a late wake would leave an event that nobody takes.
+        )
+        try:
+            fork_gate.enter()
+            self.cancel()
+            if self._exact:
+                self._exact = False
+                while self._due or self._wakes_taken < len(self._wakes_sent):
+                    self._take_event()
+                self._channel.close()
+                ctypes.pythonapi.Py_DecRef(ctypes.py_object(self._channel))
+        finally:
+            fork_gate.leave()
 
 
 class PublicStream:

@@ -74,12 +74,11 @@ def as_array(given: Any, subject: str) -> Array:
     if type(given) is np.ndarray or is_cupy(given):
         return given
     array = _converted(given, subject)
-    if isinstance(given, np.ndarray):
-        _check_unmasked(given, subject)
-    elif isinstance(given, list | tuple) and array.ndim > 1:
+    check_unmasked(given, subject)
+    if isinstance(given, list | tuple) and array.ndim > 1:
         for position, row in enumerate(given):
             if isinstance(row, np.ndarray):
-                _check_unmasked(row, f"{subject}[{position}]")
+                check_unmasked(row, f"{subject}[{position}]")
     return array
 
 
@@ -92,9 +91,10 @@ def _converted(given: Any, subject: str, dtype: npt.DTypeLike | None = None) -> 
         raise kind(f"{subject} cannot be read as an array: {error}") from error
 
 
-def _check_unmasked(array: HostArray, subject: str) -> None:
+def check_unmasked(array: Any, subject: str) -> None:
     """A conversion drops the mask, and would let through whatever lies under it."""
-    if type(array) is not np.ndarray and not array.dtype.names and np.ma.is_masked(array):
+    is_subclass = isinstance(array, np.ndarray) and type(array) is not np.ndarray
+    if is_subclass and not array.dtype.names and np.ma.is_masked(array):
         place = _first_place(np.ma.getmaskarray(array))
         raise BadValue(f"{subject}[{place}] is missing (masked); drop or fill the missing elements")
 

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh64_intdigest
 
+from .arrays import check_unmasked
+
 
 def hash_ids(strings: Any, salt: str | int = 0) -> NDArray[np.int64]:
     """Return an id for each string, in the shape of `strings`, for a table with `height=None`.
@@ -21,6 +23,7 @@ def hash_ids(strings: Any, salt: str | int = 0) -> NDArray[np.int64]:
     `strings` holds str or bytes: one, a list, or a NumPy, pandas or Arrow array.
     """
     seed = _seed(salt)
+    check_unmasked(strings, "hash_ids: strings")
     array = np.asarray(strings, dtype=object)
     items = array.reshape(-1).tolist()
     try:

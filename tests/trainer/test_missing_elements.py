@@ -5,6 +5,7 @@ import pyarrow as pa
 import pytest
 
 import pserver
+from pserver import autograd
 from tests.support import column, plain_table, run_ranks
 
 
@@ -58,6 +59,13 @@ def test_a_missing_value_is_named_and_an_empty_mask_changes_nothing(client):
                 write([0, 1], values)
     table.push(np.ma.array([0, 1]), np.ma.array([[1.0], [2.0]], mask=False))
     assert column(table)[:3] == [-1, -2, 0]
+
+
+def test_strings_and_tensors_name_a_masked_element():
+    with pytest.raises(ValueError, match=r"strings\[1\] is missing"):
+        pserver.hash_ids(np.ma.array(["a", "b"], mask=[0, 1]))
+    with pytest.raises(ValueError, match=r"value\[1\] is missing"):
+        autograd.Tensor(np.ma.array([1.0, 2.0], mask=[0, 1]))
 
 
 def test_every_rank_hears_of_an_object_that_cannot_be_converted(shared_cluster):

@@ -62,15 +62,18 @@ def test_the_count_is_near_the_resident_memory_that_it_predicts(tables, rows, sp
         assert 0.6 * counted < resident(cluster) - before < counted + 6 * MIB
 
 
-def test_under_ulimit_new_rows_are_refused_and_the_shard_goes_on():
+@pytest.mark.parametrize(
+    ("dim", "room", "batch"), [(256, 400, 10_000), (1, 200, 50_000)], ids=["rows", "index"]
+)
+def test_under_ulimit_new_rows_are_refused_and_the_shard_goes_on(dim, room, batch):
     with pserver.LocalCluster(1) as cluster, pserver.connect(cluster.addresses, timeout=20) as client:
-        table, (pid,) = plain_table(client, height=None, dim=256), cluster.pids
-        table.push([-1], np.ones((1, 256)))
-        size = psutil.Process(pid).memory_info().vms + 400 * MIB
+        table, (pid,) = plain_table(client, height=None, dim=dim), cluster.pids
+        table.push([-1], np.ones((1, dim)))
+        size = psutil.Process(pid).memory_info().vms + room * MIB
         resource.prlimit(pid, resource.RLIMIT_AS, (size, size))
-        taken = fill(table, 10_000)
+        taken = fill(table, batch)
         assert taken > 100_000 and table.count() == taken + 1
-        table.push(np.arange(10_000), np.ones((10_000, 256), "f4"))
+        table.push(np.arange(10_000), np.ones((10_000, dim), "f4"))
         with pserver.connect(cluster.addresses, mode="read") as reader:
             assert reader.table("t").pull([0, taken - 1, taken])[:, 0].tolist() == [-2, -1, 0]
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pserver_kernels import SelectedRows, add_n, check_finite, complex_to_real
-from pserver_kernels.arrays import as_values
+from pserver_kernels.arrays import as_values, check_unmasked
 
 Array: TypeAlias = NDArray[Any]
 Gradient: TypeAlias = Array | SelectedRows
@@ -30,6 +30,7 @@ class Tensor:
     __slots__ = ("_edges", "_operation", "_origin", "grad", "requires_grad", "value")
 
     def __init__(self, value: ArrayLike, requires_grad: bool = False) -> None:
+        check_unmasked(value, "Tensor: value")
         array = np.asarray(value)
         if array.dtype.kind not in "biufc":
             raise TypeError(f"Tensor: the value has dtype {array.dtype}, expected real or complex numbers")

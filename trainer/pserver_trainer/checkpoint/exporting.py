@@ -45,7 +45,7 @@ def export_checkpoint(folder: Path, name: str, path: Path, seconds: float) -> in
 def export_live(session: Session, name: str, path: Path, lend: Lend) -> Op[int]:
     """Export the table as it is at one step. Writes wait until its rows have been read."""
     shards = session.shards
-    yield from session.settle()
+    yield from session.settle_if_there_is_room()
 
     def fetch(lease: int, _: pb.Round) -> Op[_Output]:
         infos = yield from shards.describe(count=name)

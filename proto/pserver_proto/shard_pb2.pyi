@@ -41,7 +41,7 @@ class LookupReply(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[_Union[LookupReply.Row, _Mapping]]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "large_messages", "padding", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load")
+    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "large_messages", "padding", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load", "probe_disk")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,7 @@ class Request(_message.Message):
     BEGIN_LOAD_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FIELD_NUMBER: _ClassVar[int]
     END_LOAD_FIELD_NUMBER: _ClassVar[int]
+    PROBE_DISK_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     payload_size: int
     lineage: int
@@ -98,10 +99,11 @@ class Request(_message.Message):
     begin_load: BeginLoad
     restore: Restore
     end_load: EndLoad
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., large_messages: bool = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ...) -> None: ...
+    probe_disk: ProbeDisk
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., large_messages: bool = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ..., probe_disk: _Optional[_Union[ProbeDisk, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "limit", "padding", "info", "rows", "records", "cursor", "reserved", "disk_full")
+    __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "limit", "padding", "info", "rows", "records", "cursor", "reserved", "disk_full", "fit")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +119,7 @@ class Reply(_message.Message):
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     RESERVED_FIELD_NUMBER: _ClassVar[int]
     DISK_FULL_FIELD_NUMBER: _ClassVar[int]
+    FIT_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     payload_size: int
     failure: Failure
@@ -132,7 +135,8 @@ class Reply(_message.Message):
     cursor: int
     reserved: int
     disk_full: bool
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ..., in_lane: bool = ..., limit: _Optional[int] = ..., padding: _Optional[bytes] = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ..., reserved: _Optional[int] = ..., disk_full: bool = ...) -> None: ...
+    fit: Fit
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ..., in_lane: bool = ..., limit: _Optional[int] = ..., padding: _Optional[bytes] = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ..., reserved: _Optional[int] = ..., disk_full: bool = ..., fit: _Optional[_Union[Fit, _Mapping]] = ...) -> None: ...
 
 class Lane(_message.Message):
     __slots__ = ("pid", "descriptor", "name")
@@ -586,31 +590,56 @@ class Pin(_message.Message):
     by_reader: bool
     def __init__(self, lease: _Optional[int] = ..., seconds: _Optional[int] = ..., by_reader: bool = ...) -> None: ...
 
+class ProbeDisk(_message.Message):
+    __slots__ = ("number",)
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    def __init__(self, number: _Optional[int] = ...) -> None: ...
+
 class BeginLoad(_message.Message):
-    __slots__ = ("load", "tables", "check_only", "job", "member", "log_bytes")
+    __slots__ = ("load", "tables", "check_only", "job", "member", "log_bytes", "after_reset")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     TABLES_FIELD_NUMBER: _ClassVar[int]
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
     JOB_FIELD_NUMBER: _ClassVar[int]
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     LOG_BYTES_FIELD_NUMBER: _ClassVar[int]
+    AFTER_RESET_FIELD_NUMBER: _ClassVar[int]
     load: int
     tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
     check_only: bool
     job: Job
     member: Poll
     log_bytes: int
-    def __init__(self, load: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., check_only: bool = ..., job: _Optional[_Union[Job, _Mapping]] = ..., member: _Optional[_Union[Poll, _Mapping]] = ..., log_bytes: _Optional[int] = ...) -> None: ...
+    after_reset: bool
+    def __init__(self, load: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., check_only: bool = ..., job: _Optional[_Union[Job, _Mapping]] = ..., member: _Optional[_Union[Poll, _Mapping]] = ..., log_bytes: _Optional[int] = ..., after_reset: bool = ...) -> None: ...
+
+class Fit(_message.Message):
+    __slots__ = ("growth", "pools")
+    class PoolsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: int
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+    GROWTH_FIELD_NUMBER: _ClassVar[int]
+    POOLS_FIELD_NUMBER: _ClassVar[int]
+    growth: int
+    pools: _containers.ScalarMap[int, int]
+    def __init__(self, growth: _Optional[int] = ..., pools: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Restore(_message.Message):
-    __slots__ = ("load", "table", "records")
+    __slots__ = ("load", "table", "records", "allow_non_finite")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_NON_FINITE_FIELD_NUMBER: _ClassVar[int]
     load: int
     table: str
     records: Records
-    def __init__(self, load: _Optional[int] = ..., table: _Optional[str] = ..., records: _Optional[_Union[Records, _Mapping]] = ...) -> None: ...
+    allow_non_finite: bool
+    def __init__(self, load: _Optional[int] = ..., table: _Optional[str] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., allow_non_finite: bool = ...) -> None: ...
 
 class EndLoad(_message.Message):
     __slots__ = ("load",)

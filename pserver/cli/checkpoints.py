@@ -33,6 +33,7 @@ def register(commands: Any) -> None:
     load.add_argument("folder", type=Path, metavar="DIR", help="the checkpoint")
     load.add_argument("--tables", nargs="+", metavar="NAME", help="restore only these (default: all)")
     load.add_argument("--no-optimizer-state", action="store_true", help="restore the weights alone")
+    load.add_argument("--allow-non-finite", action="store_true", help="restore infinities and NaNs too")
     load.add_argument("--takeover", action="store_true", help="end a synchronous job that has not finished")
     load.set_defaults(run=run_load)
 
@@ -77,7 +78,12 @@ def run_load(args: argparse.Namespace) -> int:
     with connect(
         cluster_flags.addresses(args), mode="async", timeout=args.timeout, takeover=args.takeover
     ) as client:
-        client.load(args.folder, tables=args.tables, optimizer_state=not args.no_optimizer_state)
+        client.load(
+            args.folder,
+            tables=args.tables,
+            optimizer_state=not args.no_optimizer_state,
+            allow_non_finite=args.allow_non_finite,
+        )
     print(f"loaded {summary} from {str(args.folder)!r}")
     return 0
 

@@ -108,7 +108,9 @@ def _open_core(config: Config, threads: int, startup: Startup) -> tuple["ShardCo
     from .tables.catalog import Catalog
 
     limit = config.max_memory or memory.default_limit()
-    catalog = Catalog(config.shard, config.shards, backend, limit, memory.available_memory)
+    catalog = Catalog(
+        config.shard, config.shards, backend, limit, memory.available_memory, memory.shared_pools
+    )
     if config.data_dir is None:
         return ShardCore(catalog, new_lineage()), None
     from .storage.data_dir import DataDir

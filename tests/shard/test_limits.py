@@ -108,6 +108,8 @@ def test_the_default_follows_the_containers_limit(tmp_path, line, file):
     (tmp_path / file).with_name("memory.stat").write_text("anon 456\nfile 99999\n")
     assert memory.total_memory(tmp_path, tmp_path / "self") == 123456
     assert memory.available_memory(tmp_path, tmp_path / "self") == 123000
+    machine, container = memory.shared_pools(tmp_path, tmp_path / "self").items()
+    assert container[1] == 123000 < machine[1] and machine[0] in memory.shared_pools()
 
 
 def test_shards_on_one_host_share_its_cores(monkeypatch):

@@ -79,7 +79,7 @@ def _again(start):
 
 def _finish(session):
     """Finish the write that was left open, if there is one."""
-    while (session.member or session.writer).pending:
+    while (session.member or session.writer).pending or (session.member and session.member.postponed):
         with contextlib.suppress(pserver.OutOfSpace):
             yield from _again(session.settle)
 

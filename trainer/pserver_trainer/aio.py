@@ -188,11 +188,14 @@ class Client:
         *,
         tables: Iterable["str | Table"] | None = None,
         optimizer_state: bool = True,
+        allow_non_finite: bool = False,
     ) -> bytes | None:
         listed = [tables] if isinstance(tables, str | Table) else tables
         chosen = None if listed is None else [_unwrap(table) for table in listed]
         return await self._write(
-            lambda: self._blocking.load(path, tables=chosen, optimizer_state=optimizer_state)
+            lambda: self._blocking.load(
+                path, tables=chosen, optimizer_state=optimizer_state, allow_non_finite=allow_non_finite
+            )
         )
 
     async def close(self) -> None:
@@ -208,8 +211,13 @@ class Client:
             if self._awaited:
                 await asyncio.wait(self._awaited)
             await asyncio.wrap_future(self._writer.submit(self._blocking.close))
-        finally:
-            self._abort()
+        except BaseException as error:
+            if isinstance(error, Exception) and self._connection.transport.usable:
+                self._closing = None  # A write is still open, and another call may finish it.
+            else:
+                self._abort()
+            raise
+        self._abort()
 
     def _abort(self) -> None:
         self._connection.transport.close()

@@ -3,7 +3,6 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, NoReturn, Self
 
@@ -142,15 +141,16 @@ class Client(Handle):
         """Write a checkpoint of every table at one step. Call it on one rank; writes wait until it ends."""
         from .checkpoint.saving import save
 
-        self._connection.write(lambda lend: save(self._connection.session, Path(path), extra, lend))
+        self._connection.write(lambda lend: save(self._connection.session, path, extra, lend))
 
     def export(self, table: str | Table, path: str | os.PathLike[str]) -> int:
         """Write a table's weights at one step to a .npy or .safetensors file, and return the number of rows."""
         from .checkpoint.exporting import export_live
+        from .checkpoint.folders import as_path
 
         name = check_name(_name_of(table), "the table's name")
         return self._connection.write(
-            lambda lend: export_live(self._connection.session, name, Path(path), lend)
+            lambda lend: export_live(self._connection.session, name, as_path(path), lend)
         )
 
     def load(
@@ -159,6 +159,7 @@ class Client(Handle):
         *,
         tables: Iterable[str | Table] | None = None,
         optimizer_state: bool = True,
+        allow_non_finite: bool = False,
     ) -> bytes | None:
         """Restore a checkpoint's tables, and return its `extra`. Collective in sync mode.
 
@@ -170,11 +171,21 @@ class Client(Handle):
         names = None if chosen is None else [_name_of(table) for table in chosen]
         session = self._connection.session
         return self._connection.write(
-            lambda lend: load(session, path, names, optimizer_state=optimizer_state, lend=lend)
+            lambda lend: load(
+                session,
+                path,
+                names,
+                optimizer_state=optimizer_state,
+                allow_non_finite=allow_non_finite,
+                lend=lend,
+            )
         )
 
     def close(self) -> None:
-        """Leave the job and disconnect, without waiting for other ranks. Closing twice does nothing."""
+        """Finish an open write, leave the job and disconnect. Closing twice does nothing.
+
+        If the open write cannot be finished, this raises and the client stays open, so it can be called again.
+        """
         self._connection.close()
 
     def __enter__(self) -> Self:

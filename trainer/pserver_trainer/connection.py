@@ -9,7 +9,7 @@ from pserver_kernels.arrays import Array
 from pserver_kernels.errors import BadInput, BadType, BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.checks import as_number
-from pserver_proto.errors import PServerError
+from pserver_proto.errors import AccessDenied, OutOfSpace, PServerError, ShardUnavailable, StepTimeout
 from pserver_proto.tables.optimizers import check_rate
 
 from .batches.pulls import pull
@@ -127,14 +127,19 @@ class Connection:
         """Leave the job and disconnect. To disconnect and stay in the job, close the transport alone."""
         if not self.transport.usable:
             return
+        may_retry = False
         try:
             self.write(lambda _: self.session.leave())
             if self.session.writer.registered:
                 # Shards forget an idle writer by themselves, so this is not worth a long wait.
                 with contextlib.suppress(PServerError):
                     self.transport.run(lambda _: self.session.writer.leave(), _FAREWELL_SECONDS)
+        except (ShardUnavailable, OutOfSpace, StepTimeout, AccessDenied):
+            may_retry = self.session.owes_a_write
+            raise
         finally:
-            self.transport.close()
+            if not may_retry:
+                self.transport.close()
 
 
 class Handle:

@@ -85,7 +85,7 @@ def check_records(spec: TableSpec, records: Records) -> None:
         raise BadValue(f"{spec}: the records have columns {found}, expected {expected}")
 
 
-def check_contents(spec: TableSpec, records: Records) -> None:
+def check_contents(spec: TableSpec, records: Records, *, finite: bool = True) -> None:
     """Refuse numbers that training could not go on from, in records that have passed `check_records`."""
     ids = records["ids"]
     if "counts" in records:
@@ -93,6 +93,8 @@ def check_contents(spec: TableSpec, records: Records) -> None:
         _refuse_any(
             (counts < 1) | (counts >= spec.admit_after), ids, spec, "a count that admit_after rules out"
         )
+        return
+    if not finite:
         return
     if not np.isfinite(records["values"]).all():
         _refuse_any(~np.isfinite(records["values"]), ids, spec, "a value that is not finite")

@@ -3,7 +3,7 @@
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import Busy, InvalidValue, JobConflict, OutOfSpace
 from pserver_proto.limits import size_text
-from pserver_proto.wire.payload import Payload, Records, decode_records
+from pserver_proto.wire.payload import EMPTY, Allocate, Payload, Records, decode_records
 
 from ..tables.table import Table, Use
 from .shard import Change, ShardCore
@@ -25,8 +25,9 @@ def is_new_load(shard: ShardCore, begin: pb.BeginLoad) -> bool:
 
 
 def check_begin_load(shard: ShardCore, begin: pb.BeginLoad, _: Payload) -> Change | None:
-    shard.catalog.check_fit(begin.tables)
-    present = [shard.catalog.find_to_load(info) for info in begin.tables]
+    alone = begin.check_only and begin.after_reset
+    shard.catalog.check_fit(begin.tables, alone=alone)
+    present = [] if alone else [shard.catalog.find_to_load(info) for info in begin.tables]
     if begin.check_only:
         if shard.journal and begin.log_bytes > (room := shard.journal.room()):
             raise OutOfSpace(
@@ -43,6 +44,13 @@ def check_begin_load(shard: ShardCore, begin: pb.BeginLoad, _: Payload) -> Chang
         shard.rounds.check_replaceable(begin.job)
     pairs = zip(present, begin.tables, strict=True)
     return Change(begin, [table or shard.catalog.build(info, blank=True) for table, info in pairs])
+
+
+def describe_fit(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, __: Allocate) -> Payload:
+    if (begin := request.begin_load).check_only:
+        reply.fit.growth = shard.catalog.growth(begin.tables, alone=begin.after_reset)
+        reply.fit.pools.update(shard.catalog.budget.room_by_pool())
+    return EMPTY
 
 
 def apply_begin_load(shard: ShardCore, begin: pb.BeginLoad, tables: list[Table]) -> None:

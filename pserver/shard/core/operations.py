@@ -54,7 +54,7 @@ class Operation:
 
 _TABLE = (
     # Reads
-    Operation("round", answer=reads.look, for_readers=True),
+    Operation("round", for_readers=True),
     Operation("pull", answer=reads.pull, for_readers=True),
     Operation("scan", answer=reads.scan, for_readers=True, slow=True, beside_pulls=True),
     Operation("describe", answer=reads.describe, for_readers=True, slow=True, beside_pulls=True),
@@ -89,6 +89,7 @@ _TABLE = (
         waits_for_round=True,
         beside_pulls=True,
     ),
+    Operation("probe_disk", answer=reads.probe_disk),
     Operation("commit", steps.check_commit, steps.apply_commit, screen=screens.commit),
     # The cluster and its tables
     Operation("bind", lifecycle.check_bind, lifecycle.apply_bind, slow=True),
@@ -118,6 +119,7 @@ _TABLE = (
         loads.apply_begin_load,
         is_new=loads.is_new_load,
         screen=screens.begin_load,
+        answer=loads.describe_fit,
         held_by_lease=True,
         slow=True,
         fills_tables=True,

@@ -82,8 +82,14 @@ def describe(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply,
     return EMPTY
 
 
-def look(shard: ShardCore, _: pb.Request, __: Payload, reply: pb.Reply, ___: Allocate) -> Payload:
-    reply.disk_full = bool(shard.journal and shard.journal.is_full())
+def probe_disk(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, __: Allocate) -> Payload:
+    """The first rank to ask with a number decides the answer for all."""
+    probe = (shard.rounds.job.run, shard.rounds.job.round, request.probe_disk.number)
+    if probe > shard.newest_probe:
+        shard.newest_probe = probe
+        if shard.journal and shard.journal.is_full():
+            shard.newest_full_probe = probe
+    reply.disk_full = probe <= shard.newest_full_probe
     return EMPTY
 
 

@@ -116,4 +116,4 @@ def restore(shard: ShardCore, message: pb.Restore, payload: Payload) -> None:
     spec = shard.catalog.get(message.table).spec
     records = decode_records(message.records, payload)
     check_records(spec, records)
-    check_contents(spec, records)
+    check_contents(spec, records, finite=not message.allow_non_finite)

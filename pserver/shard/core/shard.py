@@ -80,6 +80,8 @@ class ShardCore:
         """The number of the newest load that has begun."""
         self.needs_load = False
         self.journal: Journal | None = None
+        self.newest_probe = self.newest_full_probe = (0, 0, 0)
+        """The run, round and number of the last ProbeDisk, and of the last that found the disk full."""
         self.frozen_view: FrozenView | None = None
         self.pull_limit = UNLIMITED
         self.now = 0.0

@@ -4,19 +4,17 @@ import contextlib
 import os
 from pathlib import Path
 
-import xxhash
-
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import OutOfSpace
 from pserver_proto.formats import atomic_files
 from pserver_proto.wire.payload import Payload
 
 from ..core.shard import ShardBroken
+from ..tables.memory import key_on_this_machine
 from . import log_format
 from .replay_time import ReplayTime
 
 RESERVE_BYTES = 1 << 20
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _RESERVE_STEP = 64 << 10
 _ROOM_CHECK_BYTES = 1 << 20
 
@@ -110,8 +108,7 @@ class Log:
         return self._reserved < RESERVE_BYTES
 
     def disk(self) -> int:
-        """The device's number means something only together with the running Linux, which its boot id names."""
-        return xxhash.xxh3_64_intdigest(_BOOT_ID.read_bytes(), seed=os.fstat(self._reserve).st_dev)
+        return key_on_this_machine(os.fstat(self._reserve).st_dev)
 
     def lend_reserve(self) -> bool:
         """Free some disk for a file that the shard cannot start without, unless commits need what is left."""

@@ -14,9 +14,13 @@ _SMALL_BYTES = 1 << 20
 
 
 class Budget:
-    """The count of the tables' memory. `available` says what the machine or the container could hand out now."""
+    """The count of the tables' memory. `available` says what the machine or the container could hand out now.
 
-    def __init__(self, limit: int, available: Callable[[], int]) -> None:
+    `pools` says the same of each of those, by a key that other shards in it share.
+    """
+
+    def __init__(self, limit: int, available: Callable[[], int], pools: Callable[[], dict[int, int]]) -> None:
+        self._pools = pools
         self.limit = limit
         self.used = 0
         self._available = available
@@ -36,6 +40,9 @@ class Budget:
             self.look()
         return min(self.limit, self._ceiling) - self.used
 
+    def room_by_pool(self) -> dict[int, int]:
+        return {key: max(free - SPARE_BYTES, 0) for key, free in self._pools().items()}
+
     def _system_lacks(self, wanted: int) -> bool:
         return self._ceiling < min(self.used + wanted, self.limit)
 
@@ -43,6 +50,12 @@ class Budget:
         if self._ceiling < self.limit:
             return f"the shard holds {size_text(self.used)}, and its machine, container or ulimit has no more"
         return f"the shard holds {size_text(self.used)} of its {size_text(self.limit)}"
+
+    def remedy(self) -> str:
+        more = "raise --max-memory"
+        if self._ceiling < self.limit:
+            more = f"give it more memory (it leaves {size_text(SPARE_BYTES)} free)"
+        return f"{more}, add shards or drop a table"
 
     def check_system(self) -> None:
         if self._available() < SPARE_BYTES // 2:

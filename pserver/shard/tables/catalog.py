@@ -31,10 +31,11 @@ class Catalog:
         backend: Backend,
         limit: int = UNLIMITED,
         available: Callable[[], int] = lambda: UNLIMITED,
+        pools: Callable[[], dict[int, int]] = dict,
     ) -> None:
         self.shard, self.shards = shard, shards
         self.backend = backend
-        self.budget = Budget(limit, available)
+        self.budget = Budget(limit, available, pools)
         self._tables: dict[str, Table] = {}
         self._sizes: dict[str, int] = {}
         self.growing = 0
@@ -92,30 +93,39 @@ class Catalog:
             self.budget.used += size - self._sizes.get(table.spec.name, 0)
             self._sizes[table.spec.name] = size
 
-    def check_fit(self, tables: Sequence[pb.TableInfo], spoken_for: int = 0) -> None:
+    def check_fit(self, tables: Sequence[pb.TableInfo], spoken_for: int = 0, *, alone: bool = False) -> None:
         """Refuse tables that will not fit, given that each replaces any present table of its name.
 
-        `spoken_for` is memory that writes have been promised.
+        `spoken_for` is memory that writes have been promised. With `alone`, they replace all present tables.
         """
-        names = {info.spec.name for info in tables}
-        if len(self._tables) + sum(name not in self._tables for name in names) > MAX_TABLES:
+        if len({info.spec.name for info in tables}.union(() if alone else self._tables)) > MAX_TABLES:
             raise BadValue(f"a shard holds at most {MAX_TABLES} tables")
         self.budget.look()
-        room = max(self.budget.room() - spoken_for, 0) + sum(self._sizes.get(name, 0) for name in names)
+        room = max(self.budget.room() - spoken_for, 0) + self._replaced_bytes(tables, alone)
         for info in tables:
             spec = TableSpec.from_message(info.spec)
-            section = spec.section_heights(self.shards)[self.shard]
-            rows = section if spec.is_dense else info.rows
-            need = footprint(spec, rows, info.waiting, rows_on_host=self.backend.name == "cpu")
-            if need > room:
-                remedy = ", or use height=None to store only the rows in use" if spec.is_dense else ""
+            if (need := self._footprint(spec, info)) > room:
+                other = ", or use height=None to store only the rows in use" if spec.is_dense else ""
                 raise OutOfSpace(
                     f"{spec} needs {size_text(need)} of memory on this shard, which has {size_text(room)} left; "
-                    f"raise --max-memory or add shards{remedy}"
+                    f"{self.budget.remedy()}{other}"
                 )
             if not spec.is_dense and max(info.rows, info.waiting) > MAX_SLOTS:
                 raise OutOfSpace(f"{spec} holds at most {MAX_SLOTS} ids on one shard; add shards")
             room -= need
+
+    def growth(self, tables: Sequence[pb.TableInfo], *, alone: bool) -> int:
+        """How much more memory the shard will hold with tables that have passed `check_fit`."""
+        need = sum(self._footprint(TableSpec.from_message(info.spec), info) for info in tables)
+        return max(need - self._replaced_bytes(tables, alone), 0)
+
+    def _footprint(self, spec: TableSpec, info: pb.TableInfo) -> int:
+        section = spec.section_heights(self.shards)[self.shard]
+        rows = section if spec.is_dense else info.rows
+        return footprint(spec, rows, info.waiting, rows_on_host=self.backend.name == "cpu")
+
+    def _replaced_bytes(self, tables: Sequence[pb.TableInfo], alone: bool) -> int:
+        return self.budget.used if alone else sum(self._sizes.get(info.spec.name, 0) for info in tables)
 
     def build(self, info: pb.TableInfo, *, blank: bool = False, fill: bool = True) -> Table:
         """A table that is not yet in the catalog. Without `fill`, the caller writes every row before any is read."""
@@ -195,12 +205,12 @@ class Catalog:
             return reserve()
         except MemoryError as error:
             raise OutOfSpace(
-                f"{table.spec} has no memory for {len(rows) + len(waits)} new ids: {error}; {_remedy(table.spec)}"
+                f"{table.spec} has no memory for {len(rows) + len(waits)} new ids: {error}; "
+                f"{_remedy(table.spec, self.budget.remedy())}"
             ) from None
 
 
-def _remedy(spec: TableSpec) -> str:
-    more = "raise --max-memory, add shards or drop a table"
+def _remedy(spec: TableSpec, more: str) -> str:
     if spec.expire_after is None:
         return more
     return (

@@ -36,7 +36,9 @@ OPTIMIZERS = [
     {"kind": "FTRL", "numbers": {"lr": 1, "l1": 0.1}},
 ]
 WEIGHTS = {
-    **dict.fromkeys(["describe", "scan", "pull", "poll", "forget", "pin", "bind", "drop_table"], 1),
+    **dict.fromkeys(
+        ["describe", "scan", "pull", "poll", "forget", "probe_disk", "pin", "bind", "drop_table"], 1
+    ),
     **dict.fromkeys(["retire", "withdraw", "begin_load"], 2),
     **dict.fromkeys(["register", "end_load", "create_table", "join", "restore"], 4),
     **dict.fromkeys(["write", "commit"], 8),
@@ -224,6 +226,9 @@ class Fuzzer:
     def withdraw(self):
         fields = self.identity()
         return pb.Withdraw(**fields, fence=wrapped(self.member.fence + 2), force=self.random.random() < 0.5)
+
+    def probe_disk(self):
+        return pb.ProbeDisk(number=self.count(1))
 
     def commit(self):
         return self.core.rounds.ready or self.job.last

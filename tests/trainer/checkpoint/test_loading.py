@@ -6,6 +6,10 @@ import numpy as np
 import pytest
 
 import pserver
+from pserver.shard.core.shard import ShardCore, new_lineage
+from pserver.shard.tables.budget import SPARE_BYTES
+from pserver.shard.tables.catalog import Catalog
+from pserver_kernels.devices import get_backend
 from pserver_proto.formats.row_files import read_row_file, write_row_file
 from pserver_trainer.checkpoint import repeats
 from pserver_trainer.checkpoint.manifest import read_manifest
@@ -146,3 +150,56 @@ def test_a_count_that_could_overflow_is_refused(saved, tmp_path, count):
     setattr(manifest if count == "step" else manifest.table("sparse"), count, 2**63 - 1)
     manifest.write(tmp_path)
     refused_whole(*saved, tmp_path, pserver.CheckpointError, f"{count} is {2**63 - 1}, expected at most")
+
+
+def test_a_save_warns_of_a_number_that_is_not_finite_and_a_load_takes_it_on_request(tmp_path, caplog):
+    client = connect(new_cores(2))
+    table = plain_table(client, height=2)
+    table.assign([0, 1], [[np.finfo("f4").min], [7]])
+    table.push([0], [[1e19]], lr=1e14)
+    client.save(tmp_path)
+    assert "id 0 has a value that is not finite" in caplog.text
+    table.assign([0, 1], [[0], [0]])
+    with pytest.raises(pserver.CheckpointError, match="allow_non_finite=True"):
+        client.load(tmp_path)
+    client.load(tmp_path, allow_non_finite=True)
+    assert table.pull([0, 1]).tolist() == [[-np.inf], [7]]
+
+
+def test_a_missing_temporary_folder_is_named(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(repeats, "BUCKET_IDS", 5)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+    refused_whole(*saved, tmp_path, pserver.CheckpointError, "TMPDIR")
+
+
+@pytest.mark.parametrize("height", [None, 40_000])
+def test_shards_that_share_a_machine_must_have_room_together(tmp_path, height):
+    saver = connect(new_cores(1))
+    push_new(plain_table(saver, "large", height=height, dim=16), 0, 40_000)
+    plain_table(saver)
+    saver.save(tmp_path)
+
+    def cluster(*machines):
+        pools = [lambda key=key: {key: SPARE_BYTES + 2_400_000} for key in machines]
+        backend = get_backend("cpu")
+        return [ShardCore(Catalog(i, 2, backend, pools=pools[i]), new_lineage()) for i in range(2)]
+
+    client = connect(cores := cluster(1, 1))
+    plain_table(client).push([0], [[1]])
+    refused_whole(client, cores, tmp_path, pserver.OutOfSpace, "shares its memory")
+    client = connect(cluster(1, 2))
+    client.load(tmp_path)
+    assert client.table("large").count() == 40_000
+
+
+def test_a_replacement_that_is_too_small_costs_the_other_shards_nothing(tmp_path):
+    cores = new_cores(2)
+    client = connect(cores)
+    push_new(plain_table(client, height=None, dim=16), 0, 40_000)
+    client.save(tmp_path)
+    cores[1] = limited(2, 200_000)[1]
+    refused_whole(client, cores, tmp_path, pserver.OutOfSpace, r"needs .* of memory")
+    cores[1] = new_cores(2)[1]
+    cores[0].catalog.budget.limit = cores[0].catalog.budget.used
+    client.load(tmp_path)
+    assert client.table("t").count() == 40_000

@@ -9,12 +9,19 @@ from typing import Any
 
 from tqdm import tqdm
 
+from pserver_kernels.errors import BadType
 from pserver_proto.errors import CheckpointError
 from pserver_proto.formats import atomic_files
 
 from .manifest import check_replaceable
 
 _LOCK_FILE = "manifest.lock"
+
+
+def as_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise BadType(f"the path is {path!r}, expected a string or a Path")
+    return Path(path)
 
 
 @contextlib.contextmanager

@@ -1,29 +1,37 @@
 """Loading: verify every file, then replace the tables. In a job, two rounds keep other ranks from reading."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
 import secrets
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pserver_kernels.errors import BadType
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import CheckpointError, ClusterMismatch, JobConflict, PServerError, ShardUnavailable
+from pserver_proto.errors import (
+    CheckpointError,
+    ClusterMismatch,
+    JobConflict,
+    OutOfSpace,
+    PServerError,
+    ShardUnavailable,
+)
 from pserver_proto.jobs import describe_job, remaining_ranks
+from pserver_proto.limits import size_text
 from pserver_proto.tables.placement import Placement
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import PayloadPlan, Records, decode_records, number_of
 
 from ..protocol.member import Member, newest_job, successor
 from ..protocol.session import Session, veto_text
-from ..protocol.shards import Lend, Message, Messages, Op, Shards, unshared
-from .folders import locked, progress
+from ..protocol.shards import Answers, Lend, Message, Messages, Op, Shards, unshared
+from .folders import as_path, locked, progress
 from .source import Source, without_state
 
 _BEGIN_TRIES = 8
@@ -39,6 +47,7 @@ def load(
     names: Sequence[str] | None,
     *,
     optimizer_state: bool,
+    allow_non_finite: bool = False,
     lend: Lend = unshared,
 ) -> Op[bytes | None]:
     shards = session.shards
@@ -47,23 +56,17 @@ def load(
     intact = yield from session.reopen()
     with contextlib.ExitStack() as stack:
         try:
-            if not isinstance(path, str | os.PathLike):
-                raise BadType(f"the path is {path!r}, expected a string or a Path")
-            folder = Path(path)
+            folder = as_path(path)
             stack.enter_context(locked(folder, shards.step_timeout, shared=True))
-            source = Source(folder, names, optimizer_state)
+            source = Source(folder, names, optimizer_state, allow_non_finite)
         except (CheckpointError, BadType) as error:
             if intact and session.member:
                 # The other ranks are waiting, so they must hear why there will be no load.
                 yield from session.member.run_bare_round(kind=pb.Part.LOAD, veto=veto_text(error))
             raise
         if not intact:
-            source.verify(
-                [
-                    Placement(_target_spec(table.spec, None, shards.count, True), shards.count)
-                    for table in source.tables
-                ]
-            )
+            with shards.despite_mismatch():
+                yield from _prepare(shards, source, after_reset=True)
             yield from session.mend()
         if not session.member:
             yield from _load_alone(session, source, lend, force=session.takeover or not intact)
@@ -79,6 +82,7 @@ def _load_alone(session: Session, source: Source, lend: Lend, *, force: bool) ->
         job = yield from _end_job(shards, source, force=force)
         for begin in begins:
             begin.job.CopyFrom(job)
+        session.writer.give_up({table.spec.name for table in source.tables})
         # Of a load and a job that start at once, shard 0 picks one. The last message of a killed loader may also
         # come first, so a conflict calls for another look.
         with contextlib.suppress(JobConflict):
@@ -136,6 +140,8 @@ def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -
         refusal = commit.refusal
     if refusal:
         raise CheckpointError(f"the load was refused: {refusal}")
+    if source.step is not None:
+        member.postponed = {}  # It belongs to a step that has been rewound.
 
 
 def _target_spec(
@@ -172,18 +178,20 @@ def _target_spec(
     return dataclasses.replace(present, tag=saved.tag)
 
 
-def _prepare(shards: Shards, source: Source) -> Op[list[pb.BeginLoad]]:
+def _prepare(shards: Shards, source: Source, *, after_reset: bool = False) -> Op[list[pb.BeginLoad]]:
     """Prove that the checkpoint is whole and fits on every shard, before anything changes. Gives each its BeginLoad."""
     infos = yield from shards.describe()
-    present = {table.spec.name: table.spec for info in reversed(infos) for table in info.tables}
+    present = {
+        table.spec.name: table.spec for info in reversed(infos) for table in info.tables if not after_reset
+    }
     specs = []
     for table in source.tables:
         found = TableSpec.from_message(present[table.spec.name]) if table.spec.name in present else None
         specs.append(_target_spec(table.spec, found, shards.count, source.optimizer_state))
-    all_shares = source.verify([Placement(spec, shards.count) for spec in specs])
+    all_shares = source.verify(specs, shards.count)
     number = (max(info.load for info in infos) >> _LOAD_BITS) + 1
     load = number << _LOAD_BITS | secrets.randbits(_LOAD_BITS)
-    begins = [pb.BeginLoad(load=load, check_only=True) for _ in infos]
+    begins = [pb.BeginLoad(load=load, check_only=True, after_reset=after_reset) for _ in infos]
     by_disk: Counter[int] = Counter()
     for table, spec, shares in zip(source.tables, specs, all_shares, strict=True):
         # Adam's bias correction belongs with its moments, so both start anew; ages then start anew too.
@@ -196,10 +204,23 @@ def _prepare(shards: Shards, source: Source) -> Op[list[pb.BeginLoad]]:
             )
     for begin, info in zip(begins, infos, strict=True):
         begin.log_bytes = by_disk[info.disk]
-    yield from shards.ask(_to_each(begins))
+    _check_shared_memory(shards, (yield from shards.ask(_to_each(begins))))
     for begin in begins:
         begin.check_only = False
     return begins
+
+
+def _check_shared_memory(shards: Shards, answers: Answers) -> None:
+    """Each shard has found room for its own share, but those of one machine or container count the same room."""
+    growth: Counter[int] = Counter()
+    for shard, (reply, _) in sorted(answers.items()):
+        for pool, room in reply.fit.pools.items() if reply.fit.growth else ():
+            growth[pool] += reply.fit.growth
+            if growth[pool] > room:
+                raise OutOfSpace(
+                    f"{shards.name(shard)} shares its memory with other shards; together they need at least "
+                    f"{size_text(growth[pool])} more for the load, and have {size_text(room)} left"
+                )
 
 
 def _to_each(begins: Sequence[pb.BeginLoad]) -> Messages:
@@ -214,17 +235,18 @@ def _restore(shards: Shards, source: Source, begins: Sequence[pb.BeginLoad], len
             placement = Placement(TableSpec.from_message(info.spec), shards.count)
             for records in source.files(table, [*table.row_files, *table.waiting]):
                 wanted = records if source.optimizer_state else without_state(records)
-                yield from shards.ask(_restore_messages(load, table.spec.name, placement, wanted, lend))
+                head = pb.Restore(load=load, table=table.spec.name, allow_non_finite=source.allow_non_finite)
+                yield from shards.ask(_restore_messages(head, placement, wanted, lend))
                 bar.update(len(records.get("values", ())))
     yield from shards.ask(shards.each(end_load=pb.EndLoad(load=load)))
 
 
-def _restore_messages(load: int, table: str, placement: Placement, records: Records, lend: Lend) -> Messages:
+def _restore_messages(head: pb.Restore, placement: Placement, records: Records, lend: Lend) -> Messages:
     _, order, counts = placement.route(records["ids"])
     messages = {}
     for shard, chosen in enumerate(np.split(order, np.cumsum(counts[:-1]))):
         # A shard with no rows here hears from the loader too, or it would take the load for abandoned.
-        restore, plan = pb.Restore(load=load, table=table), PayloadPlan()
+        restore, plan = copy.copy(head), PayloadPlan()
         for name, array in records.items():
             at = plan.place(len(chosen) * array[:1].nbytes)
             shape = (len(chosen), *array.shape[1:])

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import logging
+import os
 import secrets
 from collections import deque
 from collections.abc import Callable
@@ -13,20 +15,25 @@ import xxhash
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, LeaseLost
 from pserver_proto.formats import atomic_files
-from pserver_proto.formats.row_files import write_row_file
+from pserver_proto.formats.row_files import check_contents, write_row_file
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import Records
 
 from ..protocol.session import Session
 from ..protocol.shards import Lend, Op, unshared
-from .folders import locked, progress
+from .folders import as_path, locked, progress
 from .manifest import NAME, File, Manifest, SavedTable, check_replaceable, is_rows_folder, read_manifest
 from .scanning import scan, whole_tables
+
+logger = logging.getLogger("pserver")
 
 _WRITERS = 2
 
 
-def save(session: Session, folder: Path, extra: bytes | None, lend: Lend = unshared) -> Op[None]:
+def save(
+    session: Session, path: str | os.PathLike[str], extra: bytes | None, lend: Lend = unshared
+) -> Op[None]:
+    folder = as_path(path)
     if not isinstance(extra, bytes | bytearray | memoryview | None):
         raise TypeError(f"extra is a {type(extra).__name__}, expected bytes")
     yield from session.settle_if_there_is_room()
@@ -50,7 +57,7 @@ def _fetch(session: Session, folder: Path, lend: Lend, lease: int, state: pb.Rou
     _remove_unused(folder)
     infos = yield from session.shards.describe()
     tables = whole_tables(infos).values()
-    manifest = Manifest(secrets.token_hex(8), session.writer.step or state.step)
+    manifest = Manifest(secrets.token_hex(8), session.writer.applied_step or state.step)
     manifest.setup = [[f"{mark:016x}" for mark in marks.marks] for marks in infos[0].job.setup]
     manifest.tables = [
         SavedTable(TableSpec.from_message(sections[0].spec), max(section.steps for section in sections))
@@ -61,9 +68,11 @@ def _fetch(session: Session, folder: Path, lend: Lend, lease: int, state: pb.Rou
         writer = _RowFileWriter(folder / manifest.rows_folder, pool, bar.update)
         for table in manifest.tables:
             for content, listing in ((pb.Scan.ROWS, table.row_files), (pb.Scan.WAITING, table.waiting)):
-                take = functools.partial(writer.add, listing)
+                take = functools.partial(writer.add, table.spec, listing)
                 yield from scan(session.shards, lend, lease, table.spec.name, content, take)
         writer.wait(0)
+    if writer.flaw:
+        logger.warning("%s, so loading %r will take allow_non_finite=True", writer.flaw, str(folder))
     return manifest
 
 
@@ -96,15 +105,21 @@ class _RowFileWriter:
         self._pool = pool
         self._count_rows = count_rows
         self._count = 0
+        self.flaw = ""
+        """Names a number that is not finite, if there is one."""
         self._running: deque[tuple[Future[File], list[File]]] = deque()
 
-    def add(self, listing: list[File], records: Records) -> None:
+    def add(self, spec: TableSpec, listing: list[File], records: Records) -> None:
         self.wait(_WRITERS)
-        self._running.append((self._pool.submit(self._write, self._count, records), listing))
+        self._running.append((self._pool.submit(self._write, self._count, spec, records), listing))
         self._count += 1
         self._count_rows(len(records.get("values", ())))
 
-    def _write(self, number: int, records: Records) -> File:
+    def _write(self, number: int, spec: TableSpec, records: Records) -> File:
+        try:
+            check_contents(spec, records)
+        except ValueError as error:
+            self.flaw = str(error)
         path = self._folder / f"{number:06d}.safetensors"
         return File(f"{self._folder.name}/{path.name}", write_row_file(path, records), len(records["ids"]))
 

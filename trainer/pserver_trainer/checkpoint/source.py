@@ -17,6 +17,7 @@ from pserver_proto.formats.row_files import (
     read_row_file,
 )
 from pserver_proto.tables.placement import Placement
+from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import Records
 
 from ..protocol.session import fingerprint_of
@@ -40,10 +41,14 @@ def without_state(records: Records) -> Records:
 class Source:
     """A checkpoint, and the choice of what to take from it."""
 
-    def __init__(self, folder: Path, names: Sequence[str] | None, optimizer_state: bool) -> None:
+    def __init__(
+        self, folder: Path, names: Sequence[str] | None, optimizer_state: bool, allow_non_finite: bool = False
+    ) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
         self.optimizer_state = optimizer_state
+        self.allow_non_finite = allow_non_finite
+        self._verified: tuple[Sequence[TableSpec], list[Shares]] | None = None
         self.tables = (
             self.manifest.tables if names is None else [self.manifest.table(n) for n in dict.fromkeys(names)]
         )
@@ -59,10 +64,14 @@ class Source:
         except ValueError as error:
             raise CheckpointError(str(error)) from None
 
-    def verify(self, placements: Sequence[Placement]) -> list[Shares]:
+    def verify(self, specs: Sequence[TableSpec], shards: int) -> list[Shares]:
         """Read everything once, and refuse whatever a shard would. Counts each table's ids by shard."""
-        with progress("verifying", sum(table.rows for table in self.tables)) as bar:
-            return [self._verify(*pair, bar.update) for pair in zip(self.tables, placements, strict=True)]
+        if self._verified is None or self._verified[0] != specs:
+            pairs = zip(self.tables, specs, strict=True)
+            with progress("verifying", sum(table.rows for table in self.tables)) as bar:
+                shares = [self._verify(table, Placement(spec, shards), bar.update) for table, spec in pairs]
+            self._verified = specs, shares
+        return self._verified[1]
 
     def _verify(self, table: SavedTable, placement: Placement, count_rows: Callable[[int], object]) -> Shares:
         shares = Shares(*np.zeros((2, len(placement.heights)), np.int64))
@@ -79,12 +88,18 @@ class Source:
 
         With `for_training`, numbers that are not finite are refused too.
         """
-        with RepeatFinder(sum(file.rows for file in listing)) as finder:
-            for records in self.files(table, listing, for_training=for_training):
-                finder.add(records["ids"])
-                yield records
-            if (repeat := finder.find()) is not None:
-                raise CheckpointError(f"{str(self.folder)!r} is damaged: {table.spec} has id {repeat} twice")
+        try:
+            with RepeatFinder(sum(file.rows for file in listing)) as finder:
+                for records in self.files(table, listing, for_training=for_training):
+                    finder.add(records["ids"])
+                    yield records
+                repeat = finder.find()
+        except OSError as error:
+            raise CheckpointError(
+                f"cannot check the ids of {table.spec}: {error}; set TMPDIR to a folder with room for 8 bytes each"
+            ) from error
+        if repeat is not None:
+            raise CheckpointError(f"{str(self.folder)!r} is damaged: {table.spec} has id {repeat} twice")
 
     def files(
         self, table: SavedTable, listing: Sequence[File], *, for_training: bool = False
@@ -101,7 +116,7 @@ class Source:
                 if ("counts" in records) != (file in of_waiting_ids):
                     raise ValueError("it is in the wrong one of the lists of rows and of waiting ids")
                 if for_training:
-                    check_contents(table.spec, records if self.optimizer_state else without_state(records))
+                    self._check_contents(table.spec, records)
                 if table.spec.height is not None:
                     check_range(records["ids"], table.spec.height)
                 if "touched" in records:
@@ -111,3 +126,12 @@ class Source:
             return records
 
         return read_ahead(read, listing)
+
+    def _check_contents(self, spec: TableSpec, records: Records) -> None:
+        wanted = records if self.optimizer_state else without_state(records)
+        try:
+            check_contents(spec, wanted, finite=not self.allow_non_finite)
+        except ValueError as error:
+            if "counts" in records:
+                raise
+            raise ValueError(f"{error}; allow_non_finite=True (--allow-non-finite) loads it anyway") from None

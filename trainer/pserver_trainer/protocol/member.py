@@ -41,12 +41,18 @@ class Member:
         self.pending: Messages = {}
         """The parts of a round whose end this rank has not seen."""
         self._pending_round = self._pending_step = 0
+        self.postponed: Messages = {}
+        """An open write whose round lacked space. The other ranks will push again; this caller was told not to."""
+        self._why_postponed = ""
+        self.promised = False
+        """Whether the caller has been told, by OutcomeUnknown, that the last write will be finished."""
         self._left_open = False
         """Whether the call that made the pending parts has ended."""
         self._in_doubt = False
         """Whether a shard may have one of the pending parts."""
         self._lacked_space = False
         """Whether the last round was refused for lack of space."""
+        self._probes = 0
         self._left = False
         self._repeats: list[pb.Marks] = []
         """The fingerprints of the assigns and loads that the job has made, which this process is to skip."""
@@ -158,7 +164,7 @@ class Member:
         """Where the caller is to go on. A push that was left open counts, since it will be finished."""
         if self.pending and self._left_open and self.pending[0].request.part.kind == pb.Part.PUSH:
             return self._pending_step + 1
-        return self.step
+        return self.step + bool(self.postponed and self.postponed[0].request.part.kind == pb.Part.PUSH)
 
     def settle(self) -> Op[None]:
         """Finish the round that an earlier call left open. An error from here is true of the present call too."""
@@ -168,27 +174,38 @@ class Member:
         try:
             if self._in_doubt:
                 yield from self._recover()
+                self._in_doubt = False
             is_over = self.round > self._pending_round
             commit = self.job.last if is_over else (yield from self._run(messages))
-            if commit.out_of_space and part.rows:
-                # The other ranks will push that step again. This rank's caller has been told not to.
-                self._pass(commit)
-                self._pending_round = self.round
-                self._in_doubt = False
-                raise OutOfSpace(f"step {self.step} was refused: {commit.refusal}")
         except PServerError as error:
+            if isinstance(error, OutOfSpace) and not self._in_doubt:
+                self._postpone(messages, str(error))
+                return
             self.pending = messages
             raise before_this_call(error) from error
+        if commit.out_of_space and _is_write(part):
+            self._pass(commit)
+            self._postpone(messages, f"step {self.step} was refused: {commit.refusal}")
+            return
         self._end_round(commit, part.kind)
         if commit.refusal:
             logger.warning("the write that was left open has been refused: %s", commit.refusal)
         elif part.kind == pb.Part.LOADED:
             self._repeats.append(pb.Marks(marks=[part.mark]))  # A load that has failed is called again.
 
-    def give_up(self) -> None:
-        """Drop a part that is known to be on no shard."""
-        if not self._in_doubt:
-            self.pending = {}
+    def _postpone(self, messages: Messages, reason: str) -> None:
+        self._why_postponed = reason
+        self.postponed, self.pending = messages, {}
+
+    def catch_up(self) -> Op[None]:
+        """Settle, and send a postponed write again. This takes one round at most, as each other rank's push does."""
+        if self.postponed:
+            yield from self.settle()  # A load may have left its round open meanwhile.
+            self._pending_round, self._pending_step, self._in_doubt = self.round, self.step, False
+            self.pending, self.postponed = self.postponed, {}
+        yield from self.settle()
+        if self.postponed:
+            raise before_this_call(OutOfSpace(self._why_postponed))
 
     def _wait_out_job(self) -> Op[None]:
         """A rank that has left can take part again once all the others have left too."""
@@ -205,13 +222,14 @@ class Member:
         """Send each shard its Part, and wait until the round is decided. Call `settle` first."""
         if self._left:
             yield from self._wait_out_job()
-        self._left_open = False
+        self._left_open = self.promised = False
         try:
             commit = yield from self._run(messages)
             self._end_round(commit, messages[0].request.part.kind)
         except PServerError as error:
             # After those two errors, the round can never be finished.
             if self.pending and not isinstance(error, JobConflict | ClusterMismatch):
+                self.promised = True
                 raise OutcomeUnknown(
                     f"{error} (step {self._pending_step} is open; the next write finishes it first)"
                 ) from error
@@ -224,7 +242,7 @@ class Member:
 
     def _run(self, messages: Messages) -> Op[pb.Commit]:
         part = messages[0].request.part
-        if self._lacked_space and part.rows:
+        if self._lacked_space and _is_write(part):
             yield from self._check_disks()
         self._pending_round = self.round
         self._pending_step = self.step
@@ -243,7 +261,8 @@ class Member:
     def _check_disks(self) -> Op[None]:
         """Even a refused round is logged. So while a disk is quite full, every rank gives up without one."""
         shards = self._shards
-        answers = yield from shards.ask(shards.each())
+        answers = yield from shards.ask(shards.each(probe_disk=pb.ProbeDisk(number=self._probes + 1)))
+        self._probes += 1
         others_wait = any(state.waiting_for or state.HasField("ready") for state in rounds_of(answers))
         full = [shard for shard, (reply, _) in sorted(answers.items()) if reply.disk_full]
         if full and not others_wait:
@@ -258,6 +277,7 @@ class Member:
         self.round = commit.round + 1
         self.step = commit.step
         self._lacked_space = commit.out_of_space
+        self._probes = 0
 
     def _end_round(self, commit: pb.Commit, kind: int) -> None:
         self._pass(commit)
@@ -323,6 +343,10 @@ def _newest(answers: Answers) -> tuple[list[pb.Job], bool]:
 def newest_job(shards: Shards) -> Op[tuple[pb.Job, bool]]:
     jobs, running = _newest((yield from shards.ask(shards.each(describe=pb.Describe()))))
     return jobs[0], running
+
+
+def _is_write(part: pb.Part) -> bool:
+    return part.kind in (pb.Part.PUSH, pb.Part.ASSIGN) and not part.veto
 
 
 def _has_left(seats: Sequence[pb.Member], shards: int) -> bool:

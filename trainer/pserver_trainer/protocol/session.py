@@ -1,5 +1,6 @@
 """A client's conversation with the shards, in any mode."""
 
+import contextlib
 import hashlib
 import logging
 from typing import Literal, NamedTuple, TypeAlias
@@ -100,7 +101,6 @@ class Session:
             shards.mismatch = shards.mismatch or mismatch or changed
         if not shards.mismatch:
             yield from self.settle_if_there_is_room()
-            (self.member or self.writer).give_up()  # It must not be applied to the tables that are loaded.
         return not shards.mismatch
 
     def mend(self) -> Op[None]:
@@ -132,14 +132,24 @@ class Session:
     def settle(self) -> Op[None]:
         """Finish what earlier calls have left open."""
         yield from self.shards.release_leases()
-        yield from (self.member or self.writer).settle()
+        yield from self.member.catch_up() if self.member else self.writer.settle()
 
     def settle_if_there_is_room(self) -> Op[None]:
         """For saves and loads, which are how a cluster that is out of space is rescued."""
+        yield from self.shards.release_leases()
         try:
-            yield from self.settle()
+            yield from (self.member or self.writer).settle()
         except OutOfSpace as error:
-            logger.warning("going on without the write that was left open: %s", error)
+            logger.warning("some or all of the write that was left open is still missing: %s", error)
+
+    @property
+    def owes_a_write(self) -> bool:
+        """Whether there is an open write that `leave` must finish."""
+        if self.shards.mismatch:
+            return False
+        if member := self.member:
+            return member.promised and bool(member.pending or member.postponed)
+        return bool(self.writer.pending)
 
     def write(self, write: ShardedWrite, *, assign: bool = False) -> Op[None]:
         """One step or one assign."""
@@ -209,16 +219,23 @@ class Session:
         return name not in self._made_anew and member.is_repeat(write.fingerprint)
 
     def leave(self) -> Op[None]:
-        """What a clean close tells the shards. A rank with a round still open stays in the job."""
+        """What a clean close tells the shards. A rank that was interrupted in a round stays in the job."""
         if self.shards.mismatch:
             return
-        if self.member is None:
+        if not (member := self.member):
             yield from self.writer.settle()
-        elif not self.member.pending:
-            try:
-                yield from self.member.leave()
-            except JobConflict:
-                return  # There is no job left to leave.
+            return
+        with contextlib.suppress(JobConflict):  # There is no job left to leave.
+            if member.promised:
+                yield from member.catch_up()
+            if member.pending or member.postponed:
+                logger.warning(
+                    "rank %d stays in its job, since its last write was interrupted; "
+                    "connect again and go on from client.step",
+                    member.rank,
+                )
+            else:
+                yield from member.leave()
 
 
 def _refusal(commit: pb.Commit, subject: str) -> StepRefused:

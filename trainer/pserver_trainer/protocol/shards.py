@@ -2,7 +2,7 @@
 
 import contextlib
 import secrets
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -11,6 +11,7 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import (
     ClusterMismatch,
     LeaseLost,
+    OutOfSpace,
     PServerError,
     ShardUnavailable,
     StepTimeout,
@@ -62,7 +63,10 @@ def random_id() -> int:
 
 def before_this_call(error: PServerError) -> PServerError:
     """The error of a call that was never sent, because an earlier write could not be finished first."""
-    return type(error)(f"{error} (this call has changed nothing: an earlier write must be finished first)")
+    cause = "an earlier write must be finished first"
+    if isinstance(error, OutOfSpace):
+        cause += ", so this client cannot make room by pushing"
+    return type(error)(f"{error} (this call has changed nothing: {cause})")
 
 
 def rounds_of(answers: Answers) -> list[pb.Round]:
@@ -126,6 +130,15 @@ class Shards:
             shard: Message(pb.Request(commit=self._commit, lineage=lineage), awaited=False)
             for shard, lineage in enumerate(self.lineages)
         }
+
+    @contextlib.contextmanager
+    def despite_mismatch(self) -> Iterator[None]:
+        """A block in which shards that are not one cluster can be asked."""
+        mismatch, self.mismatch = self.mismatch, ""
+        try:
+            yield
+        finally:
+            self.mismatch = mismatch
 
     def forget_commit(self) -> None:
         self._commit = None

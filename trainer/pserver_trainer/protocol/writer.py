@@ -1,6 +1,7 @@
 """Asynchronous writes: numbered, one in flight, and sent until every shard has them."""
 
 import logging
+from collections.abc import Collection
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import (
@@ -141,8 +142,21 @@ class Writer:
                 raise before_this_call(error) from error
             logger.warning("the write that was left open has been given up: %s", error)
 
-    def give_up(self) -> None:
-        self.pending = {}
+    @property
+    def applied_step(self) -> int:
+        """As `step`, but without an open push that every shard has refused so far."""
+        is_push = any(not message.request.write.assign for message in self.pending.values())
+        return self.step - (is_push and not self._applied)
+
+    def give_up(self, tables: Collection[str]) -> None:
+        """Take the rows of these tables out of the open write."""
+        for shard, message in list(self.pending.items()):
+            rows = message.request.write.rows
+            for place in reversed(range(len(rows))):
+                if rows[place].table in tables:
+                    del rows[place]
+            if not rows:
+                del self.pending[shard]
 
     def _deliver(self) -> Op[None]:
         """Send what is pending once. If this raises, `pending` holds whatever may yet be applied."""

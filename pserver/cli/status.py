@@ -72,13 +72,14 @@ def render(report: dict[str, Any]) -> str:
             s["device"],
             {True: "yes", False: "no"}.get(s["durable"]),
             None if s["bytes"] is None else size_text(s["bytes"]),
+            None if s["room"] is None else size_text(s["room"]),
             s["problem"] or ("ok, but writes wait for a save or an export" if s["leases"] else "ok"),
         ]
         for s in report["shards"]
     ]
     keys = ["name", "height", "dim", "dtype", "optimizer", "steps", "rows", "skew"]
     tables = [[*(table[key] for key in keys), size_text(table["bytes"])] for table in report["tables"]]
-    lines = [*_columns([["shard", "address", "device", "durable", "memory", "state"], *shards])]
+    lines = [*_columns([["shard", "address", "device", "durable", "memory", "room", "state"], *shards])]
     if tables:
         lines += ["", *_columns([["table", *keys[1:], "memory"], *tables])]
     elif not any(shard["problem"] for shard in report["shards"]):

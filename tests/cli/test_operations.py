@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import pserver
 from pserver.cli import main
 from pserver.launch.processes import PSERVER
+from pserver_proto.limits import size_text
 from pserver_proto.wire.grpc_options import CLIENT_OPTIONS
 from tests.support import column, free_address, plain_table, run_ranks, wait_until
 
@@ -91,6 +92,27 @@ def test_status_shows_tables_skew_the_step_and_who_is_awaited(shared_cluster, ca
     down = json.loads(status("--json", code=1, listed=[addresses[0], free_address()]))
     assert [shard["problem"] is None for shard in down["shards"]] == [True, False]
     assert "it is shard 1 of 2" in status(code=1, listed=addresses[::-1])
+
+
+def test_status_shows_the_room_of_a_shard_that_fills(capsys):
+    with pserver.LocalCluster(1, serve_args=["--max-memory=2M"]) as cluster:
+
+        def room():
+            for flags in ([], ["--json"]):
+                assert main(["status", "--addresses", *cluster.addresses, *flags]) == 0
+            heading, row, *_, report = capsys.readouterr().out.splitlines()
+            cell = row[heading.index("room") : heading.index("state")].strip()
+            return cell, json.loads(report)["shards"][0]["room"]
+
+        assert room() == ("-", None)
+        with pserver.connect(cluster.addresses) as client:
+            table = plain_table(client, height=None, dim=256)
+            _, at_first = room()
+            with pytest.raises(pserver.OutOfSpace):
+                for start in range(0, 4096, 64):
+                    table.assign(list(range(start, start + 64)), [[1] * 256] * 64)
+            cell, left = room()
+    assert cell == size_text(left) and left < at_first / 4
 
 
 def test_watch_repeats_until_it_is_stopped(shared_cluster):

@@ -17,6 +17,9 @@ from .protocol.tables import sections_of
 from .transport.credentials import Credentials
 from .transport.diagnosis import diagnose
 
+_UNBOUNDED_ROOM = 2**61
+"""A shard whose writes take neither memory nor disk reports more room than this."""
+
 
 def is_serving(address: str, timeout: float) -> bool:
     """The answer of a shard's health service."""
@@ -69,6 +72,7 @@ def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[
         "device": None,
         "durable": None,
         "bytes": None,
+        "room": None,
         "leases": None,
     }
     if isinstance(answer, str) or answer.HasField("failure"):
@@ -86,6 +90,7 @@ def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[
         "device": info.device,
         "durable": info.durable,
         "bytes": size,
+        "room": answer.room if answer.room < _UNBOUNDED_ROOM else None,
         "leases": info.leases,
         "problem": problem,
     }

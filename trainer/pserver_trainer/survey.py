@@ -60,7 +60,7 @@ def _reason(address: str, credentials: Credentials, error: Any, timeout: float) 
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return f"no answer in {timeout:g} s"
     unavailable = error.code() == grpc.StatusCode.UNAVAILABLE
-    cause = diagnose(address, tls=credentials.tls is not None) if unavailable else None
+    cause = diagnose(address, tls=credentials.tls) if unavailable else None
     return cause or str(error.details() or "no answer")
 
 

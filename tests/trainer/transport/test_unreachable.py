@@ -86,7 +86,24 @@ def test_tls_on_one_side_only_is_named(tmp_path, monkeypatch, capsys, shared_clu
         secure.stop(None).wait()
 
 
-@pytest.mark.parametrize("tls", [False, True])
+def test_a_certificate_that_is_refused_is_named(tmp_path, monkeypatch):
+    authority, ca = trustme.CA(), tmp_path / "ca"
+    authority.cert_pem.write_to_path(ca)
+    pem = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.bytes()
+    secure = grpc.server(ThreadPoolExecutor(1))
+    address = f"127.0.0.1:{secure.add_secure_port('127.0.0.1:0', grpc.ssl_server_credentials([(pem, pem)]))}"
+    Clock(monkeypatch)
+    secure.start()
+    try:
+        with pytest.raises(pserver.ShardUnavailable, match=r"not signed by a public .*pserver.TLS\(ca="):
+            pserver.connect(address, tls=True, timeout=0.1)
+        assert "is not for 'other'" in diagnose(address, tls=pserver.TLS(ca, server_name="other"))
+        assert diagnose(address, tls=pserver.TLS(ca)) is None
+    finally:
+        secure.stop(None).wait()
+
+
+@pytest.mark.parametrize("tls", [None, pserver.TLS()])
 def test_another_kind_of_server_is_not_blamed_on_tls(tls):
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         cause = pool.submit(diagnose, f"127.0.0.1:{listener.getsockname()[1]}", tls=tls)

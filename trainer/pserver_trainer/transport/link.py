@@ -160,7 +160,7 @@ class Link:
 
     def _unavailable(self) -> ShardUnavailable:
         # With no error of its own the shard is frozen or cut off, and asking it more would only add a wait.
-        cause = self._last_error and diagnose(self._address, tls=self._credentials.tls is not None)
+        cause = self._last_error and diagnose(self._address, tls=self._credentials.tls)
         advice = f": {cause}" if cause else f"; is it running?{self._last_error}"
         return ShardUnavailable(f"{self._name} has not answered for {self._patience:g} s{advice}")
 

@@ -28,7 +28,8 @@ class Optimizer:
     decay: float = 0.0
 
     def __post_init__(self) -> None:
-        check_fields(self, *(field.name for field in fields(self) if field.name != "betas"))
+        object.__setattr__(self, "lr", check_rate(self, self.lr, type(self).__name__))
+        check_fields(self, *(field.name for field in fields(self) if field.name not in ("lr", "betas")))
 
     @property
     def _rule(self) -> Rule:
@@ -134,10 +135,6 @@ class FTRL(Optimizer):
     _: KW_ONLY
     initial_accumulator_value: float = 0.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_rate(self, self.lr, "FTRL")
-
     @property
     def _rule(self) -> Rule:
         return Rule.FTRL
@@ -191,22 +188,27 @@ _MIN_DIVISOR = 1e-18
 
 def check_rate(optimizer: Optimizer, lr: object, subject: str) -> float:
     """A rate that cannot turn an accepted gradient into an infinite update."""
-    rate = as_number(lr, f"{subject}: lr", below=_MAX_RATE)
-    if isinstance(optimizer, FTRL) and rate < _MIN_DIVISOR:
-        raise BadValue(f"{subject}: lr is {rate}, but FTRL divides by it; expected at least {_MIN_DIVISOR}")
-    return rate
+    if not isinstance(optimizer, FTRL):
+        return as_number(lr, f"{subject}: lr", below=_MAX_RATE)
+    try:
+        return as_number(lr, f"{subject}: lr", _MIN_DIVISOR, _MAX_RATE)
+    except BadValue as error:
+        raise BadValue(f"{error}; the range starts above 0 because FTRL divides by it") from None
 
 
 def check_precision(optimizer: Optimizer, precision: DType, subject: str) -> None:
     """Refuse settings that overflow in a table's precision, or let a zero gradient divide zero by zero."""
     limits = np.finfo(precision)
-    check_rate(optimizer, optimizer.lr, subject)
     for name, value in vars(optimizer).items():
         if name != "betas" and value > float(limits.max) / 2:
             raise BadValue(f"{subject}: {name} is {value}, too large for {precision}")
-    floor = max(getattr(optimizer, "eps", 1.0), getattr(optimizer, "initial_accumulator_value", 0.0))
-    if floor < float(limits.tiny):
-        raise BadValue(f"{subject}: eps is {floor}, so a zero gradient would give NaN; expected eps > 0")
+    eps, least = getattr(optimizer, "eps", 1.0), float(limits.tiny)
+    if max(eps, getattr(optimizer, "initial_accumulator_value", 0.0)) < least:
+        settings = "eps or initial_accumulator_value" if isinstance(optimizer, Adagrad) else "eps"
+        raise BadValue(
+            f"{subject}: eps is {eps}, so in {precision} a zero gradient would give NaN; "
+            f"expected {settings} to be at least {least}"
+        )
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {

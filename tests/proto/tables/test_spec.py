@@ -65,3 +65,20 @@ def test_only_real_differences_are_named():
 def test_a_bad_spec_is_named(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+@pytest.mark.parametrize("kind", [pserver.Adagrad, pserver.Adam])
+def test_the_floor_that_is_given_for_eps_is_the_real_one(kind):
+    with pytest.raises(ValueError, match=r"eps is 1e-45, so in float32 .* at least") as refusal:
+        spec(optimizer=kind(eps=1e-45))
+    floor = float(str(refusal.value).split()[-1])
+    spec(optimizer=kind(eps=floor))
+    with pytest.raises(ValueError, match="at least"):
+        spec(optimizer=kind(eps=floor * 0.999))
+
+
+@pytest.mark.parametrize("lr", [-1, 1e15, 1e38, float("nan")])
+@pytest.mark.parametrize(("kind", "low"), [(pserver.SGD, "0"), (pserver.FTRL, "1e-18")])
+def test_every_bad_rate_is_given_the_same_range(kind, low, lr):
+    with pytest.raises(ValueError, match=rf"in \[{low}, 1e\+15\)"):
+        kind(lr)

@@ -34,9 +34,8 @@ def check_name(name: object, subject: str) -> str:
     if not isinstance(name, str):
         raise BadType(f"{subject} is {name!r}, expected a string")
     if not 0 < len(name) <= MAX_NAME_LENGTH or not name.isprintable():
-        raise BadValue(
-            f"{subject} is {name[: MAX_NAME_LENGTH + 1]!r}, expected 1 to {MAX_NAME_LENGTH} printable characters"
-        )
+        found = f"{name[:40]!r}... ({len(name)} characters)" if len(name) > MAX_NAME_LENGTH else repr(name)
+        raise BadValue(f"{subject} is {found}, expected 1 to {MAX_NAME_LENGTH} printable characters")
     return name
 
 

@@ -42,6 +42,7 @@ def test_only_real_differences_are_named():
         (lambda: spec(name=""), "1 to 200 printable"),
         (lambda: spec(name="a\nb"), r"'a\\nb'"),
         (lambda: spec(name="x" * 201), "1 to 200 printable"),
+        (lambda: spec(name="x" * 300), r"x'\.\.\. \(300 characters\), expected"),
         (lambda: spec(height=-1), "height is -1"),
         (lambda: spec(height=1e6), "height is 1000000.0, expected an integer"),
         (lambda: spec(dim=0), "dim is 0"),

@@ -19,6 +19,7 @@ from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.devices import get_backend
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.framing import CHUNK_BYTES
 from pserver_proto.wire.payload import EMPTY
 from tests.support import plain_table, raw_rows, run_ranks
 
@@ -223,4 +224,17 @@ async def test_a_transfer_that_crawls_is_dropped(monkeypatch, bytes_per_second, 
         for now in range(0, 60, 10):
             connection.account(900 << 20, moved=int(10 * bytes_per_second))
             verdicts.append(connection.has_stalled(now, last_overload=now if others_wait else -1))
+    assert any(verdicts) == dropped
+
+
+@pytest.mark.parametrize(("kib_per_second", "dropped"), [(4, True), (90, True), (103, False)])
+async def test_the_slowest_transfer_moves_one_chunk_in_20_seconds(monkeypatch, kib_per_second, dropped):
+    monkeypatch.setattr(connections, "time", SimpleNamespace(monotonic=lambda: now))
+    verdicts, arrived = [], 0
+    with connections.Connections(1 << 30, Stats()).open() as connection:
+        for now in range(1000):
+            if now * (kib_per_second << 10) >= arrived:
+                arrived += CHUNK_BYTES
+                connection.account(arrived, moved=CHUNK_BYTES)
+            verdicts.append(connection.has_stalled(now, last_overload=-1))
     assert any(verdicts) == dropped

@@ -23,7 +23,10 @@ STALL_SECONDS = 20.0
 """Well within a client's default timeout, so that a transfer that a stalled one holds up still goes through."""
 _LEAST_BYTES = 64 << 10
 _SLOW_SHARE = 8
-"""In STALL_SECONDS a transfer must move _LEAST_BYTES, and this fraction of what it holds if others wait for that."""
+"""In STALL_SECONDS a transfer must move _LEAST_BYTES, and this fraction of what it holds if others wait for that.
+
+Only whole messages count, so the floor for a transfer in chunks is one chunk of CHUNK_BYTES.
+"""
 _SHARED_FRACTION = 4
 """No more shared memory is offered once the pages in use come to this fraction of the limit on pending bytes."""
 

@@ -60,6 +60,7 @@ def write_clicks(path, rows, seed):
     return path
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_survives_its_kill():
     result = run("demo")
     assert result.returncode == 0, result.stderr
@@ -140,6 +141,7 @@ def test_mistakes_are_told_before_any_process_starts(towns, tmp_path):
     assert "pip install pyarrow" in subprocess.run(command, capture_output=True, text=True).stderr
 
 
+@pytest.mark.slow
 def test_logistic_regression_reaches_its_mark_on_criteo():
     data = real_data("criteo-20k")
     found = metrics(

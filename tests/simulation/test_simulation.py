@@ -52,12 +52,18 @@ def folders(tmp_path_factory):
 
 
 LONG_RUNS = [
-    pytest.param(range(start, start + 750), marks=pytest.mark.slow if start == 300 else pytest.mark.soak)
-    for start in range(300, 3300, 750)
+    pytest.param(range(start, start + 550), marks=pytest.mark.slow if start < 1100 else pytest.mark.soak)
+    for start in range(0, 3300, 550)
 ]
 
 
-@pytest.mark.parametrize("seeds", [range(300), *LONG_RUNS], ids=str)
+def test_a_few_schedules_keep_the_promises(folders, caplog):
+    caplog.set_level("ERROR", "pserver")
+    seen = sum((simulate(seed, folders) for seed in range(80)), Counter())
+    assert all(seen[event] for event in ("lost", "repeat", "rank kill at push", "shard kill at push"))
+
+
+@pytest.mark.parametrize("seeds", LONG_RUNS, ids=str)
 def test_every_schedule_keeps_the_promises(folders, seeds, caplog):
     caplog.set_level("ERROR", "pserver")
     seen = sum((simulate(seed, folders) for seed in seeds), Counter())

@@ -90,6 +90,7 @@ class DictTable(ReferenceTable):
             self.rows[key], self.touched[key] = row, self.steps
 
 
+@pytest.mark.slow
 def test_tables_follow_a_dict_through_growth_restarts_and_moves(tmp_path):
     rng, hyper = np.random.default_rng(0), {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "decay": 0.1}
     universe = np.concatenate([EXTREMES, rng.integers(-(2**63), 2**63, 12_000)])

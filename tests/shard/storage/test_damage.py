@@ -89,6 +89,7 @@ def test_a_log_cut_at_any_byte_keeps_its_whole_records_and_goes_on(tmp_path, pad
         assert path.read_bytes() == whole[:end]
 
 
+@pytest.mark.slow
 def test_a_changed_byte_in_any_file_stops_the_shard_and_names_the_file(data):
     paths = [path for path in data.rglob("*") if path.is_file() and path.name not in NO_DATA]
     assert len(paths) == 6

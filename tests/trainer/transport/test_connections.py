@@ -332,7 +332,8 @@ def test_threads_give_the_same_bits():
 
 
 @pytest.mark.parametrize(
-    ("steps", "reconnects"), [(1500, 30), pytest.param(50_000, 200, marks=pytest.mark.soak)]
+    ("steps", "reconnects"),
+    [pytest.param(1500, 30, marks=pytest.mark.slow), pytest.param(50_000, 200, marks=pytest.mark.soak)],
 )
 def test_memory_threads_and_descriptors_stay_flat(steps, reconnects):
     ids, values = np.arange(64), np.ones((64, 16), "f4")

@@ -200,7 +200,7 @@ class Catalog:
 
         with contextlib.suppress(MemoryError):
             return reserve()
-        table.sweep(UNLIMITED)  # The slots of expired ids are used again.
+        table.sweep_all()  # The slots of expired ids are used again.
         try:
             return reserve()
         except MemoryError as error:

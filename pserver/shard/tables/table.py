@@ -56,6 +56,7 @@ class Table:
         self._subject = f"{spec}: ids"
         self._spec_hash = spec.spec_hash(shards)
         self.steps = 0
+        self._swept_at = -1
         """How many steps have named the table."""
         self.written = False
         self.load = 0
@@ -89,6 +90,7 @@ class Table:
         self.store.release()
         self.set_tag(info.spec.tag)
         self.steps = info.steps
+        self._swept_at = -1
         self.written = True
         self.load = load
         self._expected = (0, 0) if self.spec.is_dense else (info.rows, info.waiting)
@@ -226,6 +228,12 @@ class Table:
                 for left in range(min(size, slot_map.end), 0, -self.rows_per_piece):
                     with self._lock:
                         slot_map.sweep(min(left, self.rows_per_piece), self.steps)
+
+    def sweep_all(self) -> None:
+        """Rows expire only in steps, so writes that are refused again and again need not each pay for this."""
+        if self._swept_at != self.steps:
+            self.sweep(MAX_SLOTS)
+            self._swept_at = self.steps
 
     def newcomers(self, ids: Indices, use: Use) -> tuple[Indices, Indices]:
         """Of these distinct ids, those that would get a new row, and those that would get a new waiting count."""

@@ -3,6 +3,7 @@
 import gc
 import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -81,6 +82,17 @@ def test_a_table_that_expiry_has_not_kept_small_is_told_a_remedy_that_works():
         table.push([], [])
     push_new(table, 10**6, 1000)
     assert (table.pull(np.arange(1000) + 10**6) == -1).all()
+
+
+def test_refused_writes_sweep_the_table_once_for_each_step():
+    (core,) = cores = limited(1, 1 << 20)
+    table = plain_table(connect(cores), height=None, dim=16, expire_after=50)
+    push_new(table, 0, 1000)
+    with mock.patch.object(core.catalog.get("t"), "sweep") as sweep:
+        for _ in range(3):
+            with pytest.raises(pserver.OutOfSpace):
+                push_new(table, 1000, 50_000)
+    assert sweep.call_count == 1
 
 
 def test_growth_stops_before_the_machine_or_the_container_is_full():

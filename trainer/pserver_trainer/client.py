@@ -182,9 +182,9 @@ class Client(Handle):
         )
 
     def close(self) -> None:
-        """Finish an open write, leave the job and disconnect. Closing twice does nothing.
+        """Leave the job and disconnect, without waiting for other ranks. Closing twice does nothing.
 
-        If the open write cannot be finished, this raises and the client stays open, so it can be called again.
+        If an open asynchronous write cannot be finished, this raises and the client stays open for another try.
         """
         self._connection.close()
 

@@ -135,7 +135,7 @@ class Connection:
                 with contextlib.suppress(PServerError):
                     self.transport.run(lambda _: self.session.writer.leave(), _FAREWELL_SECONDS)
         except (ShardUnavailable, OutOfSpace, StepTimeout, AccessDenied):
-            may_retry = self.session.owes_a_write
+            may_retry = bool(self.session.writer.pending)
             raise
         finally:
             if not may_retry:

@@ -2,14 +2,17 @@
 
 import os
 import signal
+import threading
 
 import numpy as np
 import pytest
 
 import pserver
 from pserver import aio
+from pserver_proto import shard_pb2 as pb
+from pserver_trainer.checkpoint import loading
 from tests.direct import connect, new_cores
-from tests.support import column, plain_table
+from tests.support import column, plain_table, run_ranks
 from tests.trainer.protocol.test_errors import MODES, ONES, FullJournal, failing
 
 
@@ -36,10 +39,26 @@ def two_ranks():
     return core, clients, [plain_table(client, height=None) for client in clients]
 
 
-@MODES
-def test_close_finishes_it_and_can_be_called_again_until_it_has(job):
+@pytest.mark.parametrize("shard_is_back", [True, False])
+def test_a_rank_that_closes_sends_it_and_can_be_restarted(shard_is_back, caplog):
     cores = new_cores(2)
-    client = connect(cores, job)
+    client = connect(cores, "job")
+    table = plain_table(client, height=2)
+    with outage(client):
+        with pytest.raises(pserver.OutcomeUnknown):
+            table.push([0, 1], ONES)
+        if not shard_is_back:
+            client.close()
+    if shard_is_back:
+        client.close()
+    assert "stays in its job" in caplog.text and not cores[0].rounds.job.members[0].left
+    restarted = connect(cores, "job")
+    assert (restarted.step, column(restarted.table("t"))) == ((1, [-1, -1]) if shard_is_back else (0, [0, 0]))
+
+
+def test_an_asynchronous_close_finishes_it_and_can_be_called_again_until_it_has():
+    cores = new_cores(2)
+    client = connect(cores)
     table = plain_table(client, height=2)
     with outage(client):
         with pytest.raises(pserver.OutcomeUnknown):
@@ -67,11 +86,12 @@ async def test_so_can_the_close_of_asyncio(tmp_path):
             assert column(reader.table("t")) == [-2, -2]
 
 
-def test_a_rank_that_closes_after_ctrl_c_does_not_wait_and_says_that_it_stays(two_ranks, caplog):
-    core, clients, tables = two_ranks
+def test_a_rank_that_closes_after_ctrl_c_does_not_wait_and_its_part_counts(two_ranks):
+    _, clients, tables = two_ranks
     interrupted_while_waiting(clients[0], lambda: tables[0].push([0], [[1]]))
     clients[0].close()
-    assert "stays in its job" in caplog.text and not core.rounds.job.members[0].left
+    tables[1].push([0], [[3]])
+    assert tables[1].pull([0]) == -2
 
 
 @MODES
@@ -95,6 +115,54 @@ def test_only_a_load_that_replaces_its_rows_drops_it(job, load, tmp_path, monkey
     client.push({})
     assert (column(table), client.step) == (([0, 0], 1) if load == "of everything" else ([-1, -1], 2))
     assert len(set(column(other))) == 1
+
+
+def test_a_load_that_had_to_be_repeated_drops_it_too(tmp_path, monkeypatch):
+    cores = new_cores(2)
+    client = connect(cores, "job")
+    table = plain_table(client, height=2)
+    client.save(tmp_path)
+    with outage(client), pytest.raises(pserver.OutcomeUnknown):
+        table.push([0, 1], ONES)
+    with monkeypatch.context() as patch:
+        patch.setattr(cores[1], "make_room", no_room_for_rows)
+        lost = failing(client, pserver.ShardUnavailable(), lambda _, sent: sent.part.kind == pb.Part.LOADED)
+        with lost, pytest.raises(pserver.OutcomeUnknown):
+            client.load(tmp_path)
+    client.load(tmp_path)
+    client.push({})
+    assert (client.step, column(table)) == (1, [0, 0])
+
+
+def test_a_write_that_outlasts_a_load_does_not_lower_the_saved_step(tmp_path, monkeypatch):
+    cores = new_cores(2)
+    client = connect(cores)
+    client.save(tmp_path)
+    table = plain_table(client, height=2)
+    interrupt = failing(client, KeyboardInterrupt(), lambda _, sent: sent.write.rows)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        table.push([0, 1], ONES)
+    for core in cores:
+        monkeypatch.setattr(core, "make_room", no_room_for_rows)
+    client.load(tmp_path)
+    client.save(tmp_path)
+    assert pserver.open_checkpoint(tmp_path).step == 0
+
+
+def test_a_load_whose_loader_has_left_is_no_success(shared_cluster, tmp_path, monkeypatch):
+    def outage_in_the_loader(*_):
+        raise pserver.ShardUnavailable("no answer")
+
+    def rank(client):
+        client.save(tmp_path / str(client.rank))
+        barrier.wait()
+        with pytest.raises(pserver.PServerError) as caught:
+            client.load(tmp_path / "0")
+        return str(caught.value)
+
+    barrier = threading.Barrier(2)
+    monkeypatch.setattr(loading, "_prepare", outage_in_the_loader)
+    assert "rank 0 has left" in run_ranks(shared_cluster(1), 2, rank)[1]
 
 
 def no_room_for_rows(updates, *_):

@@ -92,7 +92,7 @@ def _load_alone(session: Session, source: Source, lend: Lend, *, force: bool) ->
         raise JobConflict("other loads or jobs keep starting on these shards")
     yield from _restore(shards, source, begins, lend)
     if source.step is not None:
-        session.writer.step = source.step
+        session.writer.rewind(source.step)
 
 
 def _end_job(shards: Shards, source: Source, *, force: bool) -> Op[pb.Job]:
@@ -123,8 +123,8 @@ def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -
         refusal = (yield from member.run_bare_round(kind=pb.Part.LOAD, mark=source.fingerprint)).refusal
         job, _ = yield from newest_job(shards)
     if not refusal:
-        veto = ""
-        if member.rank == remaining_ranks(job)[0]:
+        veto, loader = "", remaining_ranks(job)[0]
+        if member.rank == loader:
             try:
                 begins = yield from _prepare(shards, source)
                 for begin in begins:
@@ -138,10 +138,14 @@ def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -
             kind=pb.Part.LOADED, mark=source.fingerprint, step=source.step, veto=veto
         )
         refusal = commit.refusal
+        if not refusal and member.rank != loader:
+            job, _ = yield from newest_job(shards)
+            if job.run == commit.run and job.members[loader].left:
+                raise CheckpointError(
+                    f"the load did not finish: rank {loader} has left instead of sending the rows"
+                )
     if refusal:
         raise CheckpointError(f"the load was refused: {refusal}")
-    if source.step is not None:
-        member.postponed = {}  # It belongs to a step that has been rewound.
 
 
 def _target_spec(

@@ -44,8 +44,6 @@ class Member:
         self.postponed: Messages = {}
         """An open write whose round lacked space. The other ranks will push again; this caller was told not to."""
         self._why_postponed = ""
-        self.promised = False
-        """Whether the caller has been told, by OutcomeUnknown, that the last write will be finished."""
         self._left_open = False
         """Whether the call that made the pending parts has ended."""
         self._in_doubt = False
@@ -187,7 +185,7 @@ class Member:
             self._pass(commit)
             self._postpone(messages, f"step {self.step} was refused: {commit.refusal}")
             return
-        self._end_round(commit, part.kind)
+        self._end_round(commit, part)
         if commit.refusal:
             logger.warning("the write that was left open has been refused: %s", commit.refusal)
         elif part.kind == pb.Part.LOADED:
@@ -222,14 +220,13 @@ class Member:
         """Send each shard its Part, and wait until the round is decided. Call `settle` first."""
         if self._left:
             yield from self._wait_out_job()
-        self._left_open = self.promised = False
+        self._left_open = False
         try:
             commit = yield from self._run(messages)
-            self._end_round(commit, messages[0].request.part.kind)
+            self._end_round(commit, messages[0].request.part)
         except PServerError as error:
             # After those two errors, the round can never be finished.
             if self.pending and not isinstance(error, JobConflict | ClusterMismatch):
-                self.promised = True
                 raise OutcomeUnknown(
                     f"{error} (step {self._pending_step} is open; the next write finishes it first)"
                 ) from error
@@ -279,10 +276,12 @@ class Member:
         self._lacked_space = commit.out_of_space
         self._probes = 0
 
-    def _end_round(self, commit: pb.Commit, kind: int) -> None:
+    def _end_round(self, commit: pb.Commit, part: pb.Part) -> None:
         self._pass(commit)
+        if part.kind == pb.Part.LOADED and part.HasField("step") and not commit.refusal:
+            self.postponed = {}  # It belongs to a step that has been rewound.
         self.pending = {}
-        if kind == pb.Part.PUSH:
+        if part.kind == pb.Part.PUSH:
             self._repeats = []
 
     def _stamp(self, messages: Messages) -> Messages:
@@ -314,6 +313,15 @@ class Member:
                     f"step {self.step} is waiting for {_ranks(missing)}, and has been for {shards.step_timeout:g} s"
                 )
             messages = shards.each(poll=self.identity())
+
+    def hand_over(self) -> Op[None]:
+        """Put an open write on every shard, where it counts once the other ranks' parts are there too."""
+        messages = self.pending or self.postponed
+        if _is_write(messages[0].request.part):
+            yield from self._recover()
+            if not self.pending or self.round == self._pending_round:
+                yield from self._shards.ask(self._stamp(messages))
+                yield from self._shards.settle()
 
     def leave(self) -> Op[None]:
         """Send a leaving part. It takes effect with the others' next round, which this does not wait for."""

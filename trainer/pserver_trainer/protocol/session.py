@@ -13,6 +13,7 @@ from pserver_proto.errors import (
     InvalidValue,
     JobConflict,
     OutOfSpace,
+    PServerError,
     StepRefused,
     StepSkipped,
 )
@@ -142,15 +143,6 @@ class Session:
         except OutOfSpace as error:
             logger.warning("some or all of the write that was left open is still missing: %s", error)
 
-    @property
-    def owes_a_write(self) -> bool:
-        """Whether there is an open write that `leave` must finish."""
-        if self.shards.mismatch:
-            return False
-        if member := self.member:
-            return member.promised and bool(member.pending or member.postponed)
-        return bool(self.writer.pending)
-
     def write(self, write: ShardedWrite, *, assign: bool = False) -> Op[None]:
         """One step or one assign."""
         yield from self._take_turn()
@@ -219,22 +211,22 @@ class Session:
         return name not in self._made_anew and member.is_repeat(write.fingerprint)
 
     def leave(self) -> Op[None]:
-        """What a clean close tells the shards. A rank that was interrupted in a round stays in the job."""
+        """What a clean close tells the shards. A rank with a round still open stays in the job."""
         if self.shards.mismatch:
             return
         if not (member := self.member):
             yield from self.writer.settle()
             return
-        with contextlib.suppress(JobConflict):  # There is no job left to leave.
-            if member.promised:
-                yield from member.catch_up()
-            if member.pending or member.postponed:
-                logger.warning(
-                    "rank %d stays in its job, since its last write was interrupted; "
-                    "connect again and go on from client.step",
-                    member.rank,
-                )
-            else:
+        if member.pending or member.postponed:
+            with contextlib.suppress(PServerError):
+                yield from member.hand_over()
+            logger.warning(
+                "rank %d stays in its job, since it has not seen its last write end; "
+                "connect again and go on from client.step",
+                member.rank,
+            )
+        else:
+            with contextlib.suppress(JobConflict):  # There is no job left to leave.
                 yield from member.leave()
 
 

@@ -41,6 +41,8 @@ class Writer:
         """The shards that have acknowledged the last write."""
         self._left_open = False
         """Whether the call that made the pending write has ended. The write then counts, and must not be lost."""
+        self._counted = False
+        """Whether `step` counts the write that was left open."""
         self._stray_register = False
         """Whether a copy of a Register may still be on its way."""
         self._reserved = 0
@@ -78,7 +80,7 @@ class Writer:
             raise OutcomeUnknown(f"{error} ({state}; the next one finishes it first)") from error
         finally:
             if self.pending:
-                self._left_open = True
+                self._left_open, self._counted = True, steps
                 self.step += steps
             for message in self.pending.values():
                 message.payload = message.payload.copy()  # Its buffer may be lent to the next operation.
@@ -145,8 +147,10 @@ class Writer:
     @property
     def applied_step(self) -> int:
         """As `step`, but without an open push that every shard has refused so far."""
-        is_push = any(not message.request.write.assign for message in self.pending.values())
-        return self.step - (is_push and not self._applied)
+        return self.step - bool(self.pending and self._counted and not self._applied)
+
+    def rewind(self, step: int) -> None:
+        self.step, self._counted = step, False
 
     def give_up(self, tables: Collection[str]) -> None:
         """Take the rows of these tables out of the open write."""

@@ -56,6 +56,8 @@ class SimulatedShard:
         core.journal = self
 
     def room(self):
+        if self.refusals_left and self.world.now > self.freed_at:
+            self.refusals_left = 0  # Writes that are only tried out never reach `append`.
         return 0 if self.refusals_left else 1 << 40
 
     def is_full(self):
@@ -69,6 +71,7 @@ class SimulatedShard:
         if not essential and (change.HasField("part") or change.HasField("write")):
             if self.world.fault("full disk"):
                 self.refusals_left = self.world.random.randint(1, 2)
+                self.freed_at = self.world.now + 100 * HOP
             if self.refusals_left:
                 self.refusals_left -= 1
                 raise OutOfSpace("its disk is full")

@@ -1,6 +1,7 @@
 """When a client gives up on shards that it cannot reach, and what it says."""
 
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import pserver
 from pserver.cli import main
 from pserver_proto import shard_pb2 as pb
 from pserver_trainer.protocol.shards import Message
-from pserver_trainer.transport import driver, link
+from pserver_trainer.transport import diagnosis, driver, link
 from pserver_trainer.transport.credentials import Credentials
 from pserver_trainer.transport.diagnosis import diagnose
 from tests.support import free_address
@@ -110,3 +111,18 @@ def test_another_kind_of_server_is_not_blamed_on_tls(tls):
         with listener.accept()[0] as connection:
             connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
             assert cause.result() is None
+
+
+def test_a_name_server_that_is_silent_does_not_hold_up_the_error(monkeypatch):
+    asked, released = threading.Event(), threading.Event()
+
+    def silent(*_):
+        asked.set()
+        released.wait(60)
+        raise OSError("no answer")
+
+    monkeypatch.setattr(diagnosis, "_PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("socket.getaddrinfo", silent)
+    assert diagnosis.diagnose("localhost:1", tls=None) is None
+    assert asked.wait(10) and any(thread.name == "pserver-probe" for thread in threading.enumerate())
+    released.set()

@@ -21,6 +21,7 @@ from pserver_proto.errors import (
     OutOfSpace,
     PServerError,
     ShardUnavailable,
+    StepTimeout,
 )
 from pserver_proto.jobs import describe_job, remaining_ranks
 from pserver_proto.limits import size_text
@@ -139,7 +140,9 @@ def _load_together(shards: Shards, member: Member, source: Source, lend: Lend) -
         )
         refusal = commit.refusal
         if not refusal and member.rank != loader:
-            job, _ = yield from newest_job(shards)
+            # An outage must not raise here: the caller would load again, and the other ranks would not.
+            with contextlib.suppress(ShardUnavailable, StepTimeout):
+                job, _ = yield from newest_job(shards)
             if job.run == commit.run and job.members[loader].left:
                 raise CheckpointError(
                     f"the load did not finish: rank {loader} has left instead of sending the rows"

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import ssl
+import threading
 
 from pserver_proto.checks import split_address
 
@@ -26,6 +27,17 @@ def diagnose(address: str, *, tls: TLS | None) -> str | None:
     It greets the shard in the way that this client does not, and then checks the shard's certificate if both use
     TLS. It sends no token or certificate.
     """
+    # Looking up a name takes no timeout, and lasts ten seconds or more where the name server is cut off too.
+    causes: list[str | None] = []
+    prober = threading.Thread(
+        target=lambda: causes.append(_probe(address, tls)), name="pserver-probe", daemon=True
+    )
+    prober.start()
+    prober.join(2 * _PATIENCE_SECONDS)
+    return causes[0] if causes else None
+
+
+def _probe(address: str, tls: TLS | None) -> str | None:
     host, port = split_address(address, "the address")
     host = host.strip("[]")
     try:

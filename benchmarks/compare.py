@@ -21,9 +21,10 @@ ENVIRONMENTS = {
 }
 # Each contestant's environment, script and mode.
 CONTESTANTS = {
-    "pserver, one host": (None, "pserver_step", "default"),
+    "pserver, one host": (None, "pserver_step", "shared-memory"),
     "torch RPC, one host": ("torch", "torch_rpc", "default"),
-    "pserver, TCP": (None, "pserver_step", "tcp"),
+    "pserver, direct port": (None, "pserver_step", "direct"),
+    "pserver, gRPC": (None, "pserver_step", "grpc"),
     "torch RPC, TCP": ("torch", "torch_rpc", "tcp"),
     "TensorFlow": ("tensorflow", "tf_ps", "tuned"),
     "Paddle (pushes not awaited)": ("paddle", "paddle_ps", "async"),
@@ -32,7 +33,15 @@ CONTESTANTS = {
     "nn.Embedding, in process": ("torch", "torch_local", None),
     "bare socket, no arithmetic": (None, "bare_socket", None),
 }
-REPEATED = ("pserver", "torch RPC")
+# These take turns in every round.
+PAIRS = [
+    ("pserver, one host", "torch RPC, one host"),
+    ("pserver, direct port", "torch RPC, TCP"),
+    ("pserver, gRPC", "torch RPC, TCP"),
+    ("pserver, one host", "FBGEMM, in process"),
+    ("pserver, one host", "nn.Embedding, in process"),
+]
+REPEATED = {name for pair in PAIRS for name in pair}
 FIGURES = ("mean_ms", "median_ms", "p99_ms", "cpu_ms_per_step", "memory_mib")
 
 
@@ -61,24 +70,26 @@ def run(name, workload, args):
     return result | {"memory_mib": sum(result["server_rss_mib"]) + result["trainer_rss_mib"]}
 
 
-def ratio_text(name, results, runs):
-    """Of the mean step times, and if there were several rounds, the least and the greatest of one round."""
-    ours = "pserver, one host" if "one host" in name or "in process" in name else "pserver, TCP"
-    if ours not in results or name.startswith("pserver"):
-        return ""
-    text = f"{results[name]['mean_ms'] / results[ours]['mean_ms']:.2f}"
-    each = [peer["mean_ms"] / own["mean_ms"] for peer, own in zip(runs[name], runs[ours], strict=False)]
-    return f"{text} ({min(each):.1f} to {max(each):.1f})" if len(each) > 1 else text
+def ratio_text(peer_runs, own_runs):
+    """Of the mean step times: the median of the rounds, and the least and the greatest of them."""
+    each = [peer["mean_ms"] / own["mean_ms"] for peer, own in zip(peer_runs, own_runs, strict=True)]
+    return f"{statistics.median(each):.2f} ({min(each):.1f} to {max(each):.1f})"
 
 
-def print_table(workload, results, runs):
-    print(
-        f"\n| `{workload}` | mean ms | median | p99 | CPU ms | MiB | mean over pserver's |\n|---|{'--:|' * 6}"
-    )
+def print_ratios(runs):
+    print(f"\n| Their step time over ours | {' | '.join(f'`{name}`' for name in runs)} |")
+    print(f"|---|{'--:|' * len(runs)}")
+    for ours, peer in PAIRS:
+        if all(ours in found and peer in found for found in runs.values()):
+            ratios = " | ".join(ratio_text(found[peer], found[ours]) for found in runs.values())
+            print(f"| {peer}, over {ours} | {ratios} |")
+
+
+def print_table(workload, results):
+    print(f"\n| `{workload}` | mean ms | median | p99 | CPU ms | MiB |\n|---|{'--:|' * 5}")
     for name, result in results.items():
-        ratio = ratio_text(name, results, runs)
         times = " | ".join(f"{result[figure]:.3g}" for figure in FIGURES[:-1])
-        print(f"| {name} | {times} | {result['memory_mib']:.0f} | {ratio} |", flush=True)
+        print(f"| {name} | {times} | {result['memory_mib']:.0f} |", flush=True)
 
 
 def draw(results, path):
@@ -88,7 +99,7 @@ def draw(results, path):
     from matplotlib import pyplot
 
     figure, panels = pyplot.subplots(
-        1, len(results), figsize=(11, 3.6), sharey=True, squeeze=False, layout="tight"
+        1, len(results), figsize=(11, 3.9), sharey=True, squeeze=False, layout="tight"
     )
     for panel, (workload, found) in zip(panels[0], results.items(), strict=True):
         names = sorted(found, key=lambda name: (not name.startswith("pserver"), name.startswith("bare")))
@@ -116,21 +127,23 @@ def main():
     )
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument(
-        "--rounds", type=int, default=1, help="run pserver and torch RPC this often, and report medians"
+        "--rounds", type=int, default=1, help="run pserver, torch and FBGEMM this often, and report medians"
     )
     parser.add_argument("--environments", type=Path, default=HERE.parent / ".venv-peers")
     parser.add_argument("--chart", type=Path)
     args = parser.parse_args()
-    names, results = [name for name in CONTESTANTS if any(text in name for text in args.only)], {}
+    names = [name for name in CONTESTANTS if any(text in name for text in args.only)]
+    results, all_runs = {}, {}
     for workload in args.workloads:
-        runs = {name: [] for name in names}
-        for name in names + [name for name in names if name.startswith(REPEATED)] * (args.rounds - 1):
+        runs = all_runs[workload] = {name: [] for name in names}
+        for name in names + [name for name in names if name in REPEATED] * (args.rounds - 1):
             runs[name].append(run(name, workload, args))
         results[workload] = {
             name: {figure: statistics.median(each[figure] for each in runs[name]) for figure in FIGURES}
             for name in names
         }
-        print_table(workload, results[workload], runs)
+        print_table(workload, results[workload])
+    print_ratios(all_runs)
     if args.chart:
         draw(results, args.chart)
 

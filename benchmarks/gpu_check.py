@@ -1,8 +1,9 @@
 """The GPU check: `python benchmarks/gpu_check.py`, from a source tree, on a machine with an idle NVIDIA GPU.
 
-It runs the conformance suite and jobs on GPU shards against CPU shards, then times the kernels and a whole
-step. The exit status is 0 only if every test passes and both speed targets are met. It needs CuPy, pytest and
-a CUDA build of torch beside pserver's own dependencies, but no install of pserver and no network.
+It runs the conformance suite, jobs on GPU shards against CPU shards, and the PyTorch adapter on CUDA tensors.
+Then it times the kernels and a whole step. The exit status is 0 only if every test passes and both speed targets
+are met. It needs CuPy, pytest and a CUDA build of torch beside pserver's own dependencies, but no install of
+pserver and no network.
 """
 
 import argparse
@@ -29,6 +30,7 @@ from pserver_proto.tables.optimizers import coefficients  # noqa: E402
 
 TESTS = ["tests/kernels/test_conformance.py"]
 TESTS += [f"tests/cuda/test_{name}.py" for name in ("launches", "arrays", "shards")]
+TESTS += ["tests/torch/test_devices.py"]
 IDS, DIM, ROWS_PER_ID = 1 << 20, 128, 4
 ADAM = pserver.Adam(lr=0.01)
 GATHER_TARGET, ADAM_TARGET = 0.7, 3.0

@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import itertools
 import statistics
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from peers.workloads import WORKLOADS, make_batches
 from timing import Timed, checked_step, connected, cpu_seconds, make_table, memory_bytes, take_turns
@@ -14,12 +16,12 @@ from timing import Timed, checked_step, connected, cpu_seconds, make_table, memo
 import pserver
 
 HEIGHT, _, COUNT = WORKLOADS["ctr"]
-TRAINER_IDS = 4096
+DIRECT = {"serve_args": ["--direct-port=0"]}
 
 
 def one_trainer(label, args, shards=2, height=HEIGHT, count=COUNT):
     batches, grad = make_batches("ctr", height=height, count=count, batches=8)
-    with connected(shards, shared_memory=False) as (client, pids):
+    with connected(shards, DIRECT, shared_memory=False) as (client, pids):
         idle = memory_bytes(pids)
         table = make_table(client, "ctr", height=height)
         timed = Timed(checked_step(client, table, batches[0], grad, 1e-4), batches, pids)
@@ -52,31 +54,40 @@ def with_threads(args):
         )
 
 
-def many_trainers(trainers, cluster, batches, grad):
-    """The ranks are threads of this process, so only the shards' CPU time is reported."""
-    steps, marks = max(20, 600 // trainers), []
+def many_trainers(trainers, cluster, count, path):
+    """One shard's CPU ms for each trainer's step. The ranks are threads of this process."""
+    batches, grad = make_batches("ctr", count=count, batches=256)
+    steps, marks = max(30, 2000 // trainers), []
     barrier = threading.Barrier(
         trainers, lambda: marks.append(cpu_seconds(cluster.pids) - time.process_time())
     )
 
     def rank(number):
-        seat = {"mode": "sync", "rank": number, "world_size": trainers, "shared_memory": False}
-        with pserver.connect(cluster.addresses, **seat) as client:
+        seat = {"mode": "sync", "rank": number, "world_size": trainers}
+        with pserver.connect(
+            cluster.addresses, shared_memory=False, direct=path == "direct", **seat
+        ) as client:
             table = make_table(client, "ctr")
-            for count in (2, steps):
-                for step in range(count):
+            for length in (2, steps):
+                for step in range(length):
                     ids = batches[(number + step * trainers) % len(batches)]
                     table.pull(ids)
                     table.push(ids, grad)
                 barrier.wait()
+            assert set(client.stats()["transports"]) == {path}
 
-    threads = [threading.Thread(target=rank, args=(number,)) for number in range(trainers)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    cost = 1e3 * (marks[1] - marks[0]) / steps
-    print(f"| {trainers} | {cost:.3g} | {cost / trainers:.3g} |", flush=True)
+    with ThreadPoolExecutor(trainers) as pool:
+        list(pool.map(rank, range(trainers)))
+    return 1e3 * (marks[1] - marks[0]) / steps / trainers / len(cluster.pids)
+
+
+def cost_of_trainers():
+    counts = (1, 4, 16, 64)
+    print(f"\n| A shard's CPU ms per trainer and step | {' | '.join(map(str, counts))} |\n|---|{'--:|' * 4}")
+    with pserver.LocalCluster(2, **DIRECT) as cluster:
+        for path, ids in itertools.product(("direct", "grpc"), (16, 4096)):
+            costs = " | ".join(f"{many_trainers(trainers, cluster, ids, path):.2f}" for trainers in counts)
+            print(f"| {path}, {ids} ids | {costs} |", flush=True)
 
 
 def median_seconds(work):
@@ -95,19 +106,14 @@ def main():
     parser.add_argument("--seconds", type=float, default=2)
     args = parser.parse_args()
     print(
-        f"| `ctr` over TCP | ms per step | CPU ms | of that, shards | shards' MiB over idle |\n|---|{'--:|' * 4}"
+        f"| `ctr`, direct port | ms per step | CPU ms | of that, shards | shards' MiB over idle |\n|---|{'--:|' * 4}"
     )
     for shards in (1, 2, 4, 8):
         one_trainer(f"{shards} shards", args, shards=shards)
     one_trainer("2 shards, 10 times the ids", args, count=10 * COUNT)
     one_trainer("2 shards, 10 times the height", args, height=10 * HEIGHT)
 
-    print(f"\n| Sync trainers, {TRAINER_IDS} ids each | shards' CPU ms per step | a trainer |\n|--:|--:|--:|")
-    batches, grad = make_batches("ctr", count=TRAINER_IDS, batches=256)
-    with pserver.LocalCluster(2) as cluster:
-        for trainers in (1, 4, 16, 64):
-            many_trainers(trainers, cluster, batches, grad)
-
+    cost_of_trainers()
     print()
     with_threads(args)
     for module in ("numpy", "pserver"):

@@ -4,7 +4,7 @@
 
 A step pulls 106,496 Zipf-distributed ids from a 4,000,000 x 16 Adagrad table on two shards, and pushes a fixed
 gradient. The variants take turns, in short rounds on the same batches, so that they meet the same machine.
-CPU time is that of the trainer and the shards together. It prints one JSON line a variant.
+CPU time is that of the trainer and the shards together. It prints one JSON line per variant.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import pserver
 import pserver.torch
 
 HEIGHT, DIM, FEATURES, BATCH, BATCHES = 4_000_000, 16, 26, 4096, 64
+NAMES = [f"C{i}" for i in range(FEATURES)]
 Step = Callable[[np.ndarray], object]
 
 
@@ -30,11 +31,37 @@ def workload() -> tuple[list[np.ndarray], np.ndarray]:
     return batches, rng.standard_normal((FEATURES * BATCH, DIM), dtype=np.float32) * 0.01
 
 
+class Minimal(torch.nn.Module):
+    """The least that any adapter asks of torch: a node in the graph, and a parameter for a stock optimizer.
+
+    It checks nothing, and drops the gradients that arrive, so its step must push the right one by itself.
+    """
+
+    class Node(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, parameter, *rows):
+            return tuple(map(torch.from_numpy, rows))
+
+        @staticmethod
+        def backward(ctx, *gradients):
+            return torch.zeros(1), *[None] * len(gradients)
+
+    def __init__(self, table: pserver.Table, gradient: np.ndarray) -> None:
+        super().__init__()
+        self.table, self.parameter = table, torch.nn.Parameter(torch.zeros(1))
+        self.optimizer = torch.optim.SGD([self.parameter])
+        self.optimizer.register_step_post_hook(lambda *_: table.push(self.ids, gradient))
+
+    def forward(self, given):
+        if isinstance(given, torch.Tensor):
+            self.ids = given.numpy()
+            return self.Node.apply(self.parameter, self.table.pull(self.ids))[0]
+        self.ids = np.concatenate([ids.numpy() for ids in given.values()])
+        rows = self.table.pull(self.ids).reshape(FEATURES, BATCH, DIM)
+        return dict(zip(given, self.Node.apply(self.parameter, *rows), strict=True))
+
+
 def variants(client: pserver.Client, table: pserver.Table, gradient: np.ndarray) -> dict[str, Step]:
-    names = [f"C{i}" for i in range(FEATURES)]
-    single = pserver.torch.Embedding(table)
-    many = pserver.torch.EmbeddingCollection({name: pserver.torch.Embedding(table) for name in names})
-    single_optimizer, many_optimizer = (pserver.torch.Optimizer(client, module) for module in (single, many))
     upstream = torch.from_numpy(gradient)
     upstreams = upstream.split(BATCH)
 
@@ -43,27 +70,57 @@ def variants(client: pserver.Client, table: pserver.Table, gradient: np.ndarray)
         table.push(ids, gradient)
         return rows
 
-    def embedding(ids: np.ndarray) -> object:
-        single_optimizer.zero_grad()
-        rows = single(torch.from_numpy(ids))
-        rows.backward(upstream)
-        single_optimizer.step()
-        return rows
+    def single(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Step:
+        def step(ids: np.ndarray) -> object:
+            optimizer.zero_grad()
+            rows = module(torch.from_numpy(ids))
+            rows.backward(upstream)
+            optimizer.step()
+            return rows
 
-    def collection(ids: np.ndarray) -> object:
-        many_optimizer.zero_grad()
-        rows = many(dict(zip(names, torch.from_numpy(ids).split(BATCH), strict=True)))
-        torch.autograd.backward(list(rows.values()), upstreams)
-        many_optimizer.step()
-        return rows
+        return step
 
-    return {"bare": bare, "Embedding": embedding, "EmbeddingCollection": collection}
+    def collection(module: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Step:
+        def step(ids: np.ndarray) -> object:
+            optimizer.zero_grad()
+            rows = module(dict(zip(NAMES, torch.from_numpy(ids).split(BATCH), strict=True)))
+            torch.autograd.backward(list(rows.values()), upstreams)
+            optimizer.step()
+            return rows
+
+        return step
+
+    def with_ours(module: torch.nn.Module) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+        return module, pserver.torch.Optimizer(client, module)
+
+    def with_stock(module: torch.nn.Module) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+        return module, torch.optim.SGD(module.parameters())
+
+    def drop_in() -> torch.nn.Module:
+        model = torch.nn.ModuleDict({table.name: torch.nn.Embedding(HEIGHT, DIM, device="meta")})
+        return pserver.torch.offload(model, client, optimizer=table.optimizer, init=table.init, drop_in=True)[
+            table.name
+        ]
+
+    many = pserver.torch.EmbeddingCollection
+    minimal = Minimal(table, gradient)
+    return {
+        "bare": bare,
+        "torch alone, one feature": single(minimal, minimal.optimizer),
+        "torch alone, 26 features": collection(minimal, minimal.optimizer),
+        "Embedding": single(*with_ours(pserver.torch.Embedding(table))),
+        "EmbeddingCollection": collection(
+            *with_ours(many({name: pserver.torch.Embedding(table) for name in NAMES}))
+        ),
+        "drop-in Embedding": single(*with_stock(drop_in())),
+        "drop-in EmbeddingCollection": collection(*with_stock(many(dict.fromkeys(NAMES, drop_in())))),
+    }
 
 
-def check(client: pserver.Client, ids: np.ndarray, gradient: np.ndarray) -> None:
+def check(client: pserver.Client, ids: np.ndarray, gradient: np.ndarray, names: list[str]) -> None:
     """Every variant must leave the same bits."""
     results = []
-    for name in ("bare", "Embedding", "EmbeddingCollection"):
+    for name in names:
         table = new_table(client, "check")
         variants(client, table, gradient)[name](ids)
         results.append(table.pull(ids))
@@ -81,12 +138,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=15, help=f"rounds of {BATCHES} steps a variant")
+    parser.add_argument("--rounds", type=int, default=15, help=f"rounds of {BATCHES} steps per variant")
     rounds = parser.parse_args().rounds
     batches, gradient = workload()
     with pserver.LocalCluster(2) as cluster, pserver.connect(cluster.addresses) as client:
-        check(client, batches[0], gradient)
         steps = variants(client, new_table(client, "ctr"), gradient)
+        check(client, batches[0], gradient, list(steps))
         shards = [psutil.Process(pid) for pid in cluster.pids]
 
         def cpu() -> float:

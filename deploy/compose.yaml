@@ -21,6 +21,8 @@ x-shard: &shard
 
 x-shard-environment: &shard-environment
   PSERVER_SHARDS: "3"
+  # Plain TCP beside gRPC, which is faster. Remove this to use TLS.
+  PSERVER_DIRECT_PORT: "7200"
   PSERVER_TOKEN_FILE: /secrets/token
 
 x-trainer: &trainer

@@ -9,6 +9,7 @@ from pserver_proto.errors import (
     AccessDenied,
     CheckpointError,
     ClusterMismatch,
+    CursorExpired,
     JobConflict,
     OutcomeUnknown,
     OutOfSpace,
@@ -28,16 +29,20 @@ from pserver_trainer.transport.credentials import TLS
 if TYPE_CHECKING:
     from pserver.launch.local_cluster import LocalCluster
     from pserver_kernels.hashing import hash_ids
+    from pserver_trainer.changes import Changes
     from pserver_trainer.checkpoint.reading import Checkpoint, CheckpointTable, open_checkpoint
     from pserver_trainer.client import Client
+    from pserver_trainer.series import Checkpoints
     from pserver_trainer.table import Table
 
 __version__ = "0.1.0"
 
 # Loaded at first use, which keeps Numba and gRPC out of `import pserver`.
 _LAZY = {
+    "Changes": "pserver_trainer.changes",
     "Checkpoint": "pserver_trainer.checkpoint.reading",
     "CheckpointTable": "pserver_trainer.checkpoint.reading",
+    "Checkpoints": "pserver_trainer.series",
     "Client": "pserver_trainer.client",
     "LocalCluster": "pserver.launch.local_cluster",
     "Table": "pserver_trainer.table",
@@ -54,11 +59,14 @@ __all__ = [
     "Adagrad",
     "Adam",
     "Bags",
+    "Changes",
     "Checkpoint",
     "CheckpointError",
     "CheckpointTable",
+    "Checkpoints",
     "Client",
     "ClusterMismatch",
+    "CursorExpired",
     "JobConflict",
     "LocalCluster",
     "Normal",

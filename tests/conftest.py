@@ -24,12 +24,12 @@ def _clusters():
 
 @pytest.fixture
 def shared_cluster(_clusters):
-    """`shared_cluster(n)` gives the addresses of n real shards with no tables and no job. Do not kill them."""
+    """`shared_cluster(n, *flags)` gives the addresses of n real shards with no tables and no job. Do not kill them."""
 
-    def get(shards):
-        if shards not in _clusters:
-            _clusters[shards] = pserver.LocalCluster(shards)
-        addresses = _clusters[shards].addresses
+    def get(shards, *flags):
+        if (shards, flags) not in _clusters:
+            _clusters[shards, flags] = pserver.LocalCluster(shards, serve_args=flags)
+        addresses = _clusters[shards, flags].addresses
         with pserver.connect(
             addresses, mode="sync", job=f"clean-{os.urandom(8).hex()}", takeover=True
         ) as client:
@@ -45,6 +45,14 @@ def client(shared_cluster):
     """An asynchronous client of two clean shards."""
     with pserver.connect(shared_cluster(2), timeout=20) as connected:
         yield connected
+
+
+@pytest.fixture(params=["shared-memory", "direct", "grpc"])
+def path(request):
+    """Runs a test on each path to a shard. Start the shards with `tests.paths.SERVE`, and use `path.connect`."""
+    from tests.paths import Path  # The GPU check runs without the libraries that a shard needs.
+
+    return Path(request.param)
 
 
 @pytest.fixture

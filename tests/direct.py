@@ -15,7 +15,7 @@ from pserver_kernels.devices import get_backend
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import EMPTY
 from pserver_trainer.client import Client
-from pserver_trainer.connection import Connection
+from pserver_trainer.connection import Connection, connection_of
 from pserver_trainer.protocol.session import Seat, Session
 from pserver_trainer.protocol.shards import Answer, Shards
 
@@ -45,6 +45,9 @@ class DirectTransport:
 
     def close(self):
         pass
+
+    def paths(self):
+        return []
 
     def run(self, start, timeout=None):
         with contextlib.closing(start(lambda shard, size: aligned_bytes(size))) as operation:
@@ -79,11 +82,24 @@ def connect(cores, job=None, *, rank=0, world_size=1, takeover=False, before=lam
     return Client(Connection(session, transport))
 
 
+def without_views(client):
+    """Have the shards answer this client as release 1's do, so that its saves make writers wait."""
+    transport = connection_of(client).transport
+    ask = transport._ask
+
+    def ask_an_old_shard(shard, message):
+        message.request.ClearField("freeze")
+        return ask(shard, message)
+
+    transport._ask = ask_an_old_shard
+    return client
+
+
 def take_snapshot(storage, between=lambda: None):
     writer = storage.begin_snapshot()
     try:
         while piece := writer.view.take():
-            writer.write(*piece)
+            writer.write(piece)
             between()
         if not writer.view.abandoned:
             storage.finish_snapshot(writer)

@@ -2,11 +2,13 @@
 
 import errno
 import os
+import shutil
 import threading
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
-from tests.direct import read_tree
+from tests.direct import read_tree, write_tree
 
 _CALLS = ("pwrite", "fsync", "replace", "ftruncate", "unlink", "rmdir", "mkdir")
 _BLOCK = 4096
@@ -95,6 +97,37 @@ class Disk:
 
         self.watch = watch
         return fired
+
+
+class Crashes:
+    """Every distinct state in which a crash could leave the disk, each with the outcomes that it may have."""
+
+    def __init__(self, disk, *, power_cuts):
+        self._disk, self._power_cuts = disk, power_cuts
+        self.trees, self.points, self.allowed = {}, Counter(), None
+        disk.watch = self.note
+
+    def note(self, name):
+        self.points[name] += 1
+        for tree in (self._disk.after_kill(), *(self._disk.after_power_cut() if self._power_cuts else ())):
+            key = frozenset(tree.items())
+            self.trees[key] = self.trees.get(key, self.allowed) & self.allowed
+
+    def replay(self, folder):
+        self.note("end")
+        self._disk.watch = lambda name: None
+        assert self.points.keys() >= {
+            "pwrite",
+            "half a write",
+            "fsync",
+            "replace",
+            "unlink",
+            "rmdir",
+            "mkdir",
+        }
+        for tree, allowed in self.trees.items():
+            yield write_tree(folder, dict(tree)), allowed
+            shutil.rmtree(folder)
 
 
 def _entries(folder):

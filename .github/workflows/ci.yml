@@ -32,6 +32,7 @@ jobs:
           - test-compose
           - test-ray
           - test-k8s
+          - test-s3
     steps:
       - uses: actions/checkout@v4
         with:
@@ -41,7 +42,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # For CPU-only torch, kustomize, and the oldest and newest Python.
+      # For CPU-only torch, kustomize, SeaweedFS, and the oldest and newest Python.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
@@ -53,7 +54,7 @@ jobs:
       - name: Fetch the base image, which the tests never pull
         if: matrix.targets == 'test-compose'
         run: docker pull python:3.12-slim
-      - name: Allow the user namespace that keeps Ray on loopback
-        if: matrix.targets == 'test-ray'
+      - name: Allow the user namespace that keeps Ray and S3 on loopback
+        if: matrix.targets == 'test-ray' || matrix.targets == 'test-s3'
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make --keep-going ${{ matrix.targets }}

@@ -1,5 +1,5 @@
 """pserver with 1 trainer and 2 shards, every check on.
---mode tcp (default: shared_memory=False) or default"""
+--mode grpc (the default), direct or shared-memory"""
 
 from harness import DIM, HEIGHT, args, make_data, measure
 from workloads import ACC0, LR
@@ -8,10 +8,10 @@ import json
 
 import pserver
 
-mode = args.mode or "tcp"
+mode = args.mode or "grpc"
 with (
-    pserver.LocalCluster(2) as cluster,
-    pserver.connect(cluster.addresses, shared_memory=mode != "tcp") as client,
+    pserver.LocalCluster(2, serve_args=["--direct-port=0"] if mode == "direct" else []) as cluster,
+    pserver.connect(cluster.addresses, shared_memory=mode == "shared-memory") as client,
 ):
     optimizer = pserver.Adagrad(LR, initial_accumulator_value=ACC0)
     table = client.table(
@@ -24,4 +24,6 @@ with (
         table.push(ids, grad)
         return rows
 
-    print(json.dumps(measure(f"pserver-{mode}", step, cluster.pids, batches, grad)))
+    result = measure(f"pserver-{mode}", step, cluster.pids, batches, grad)
+    assert client.stats()["transports"] == [mode, mode]
+    print(json.dumps(result))

@@ -1,5 +1,6 @@
 """Array types, the dtypes that tables may have, and the checks that every id passes."""
 
+import ctypes
 import numbers
 from typing import Any, TypeAlias
 
@@ -49,7 +50,11 @@ def aligned_bytes(size: int) -> HostArray:
 
 
 def address_of(array: HostArray) -> int:
-    return int(array.ctypes.data)
+    try:
+        # This is several times as quick as NumPy's own way.
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type, unused-ignore]
+    except (TypeError, ValueError):  # It is read-only, strided or empty.
+        return int(array.ctypes.data)
 
 
 def shown(value: object) -> str:
@@ -85,6 +90,8 @@ def as_array(given: Any, subject: str) -> Array:
 def _converted(given: Any, subject: str, dtype: npt.DTypeLike | None = None) -> HostArray:
     """The conversion runs the caller's code, which may raise anything. Other ranks are told only of a BadInput."""
     try:
+        if str(getattr(given, "dtype", "")) == "torch.bfloat16":
+            given = given.float()  # NumPy has no such type, and every value of it is a float32.
         return np.asarray(given, dtype)
     except Exception as error:
         kind = BadValue if isinstance(error, ValueError | MemoryError) else BadType

@@ -1,6 +1,7 @@
 """What the kernels need to know of a table: its row layout, first values and update rule."""
 
 import enum
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,16 @@ class Rule(enum.IntEnum):
     ROWWISE_ADAGRAD = 3
     ADAM = 4
     FTRL = 5
+
+
+_STATE_NAMES = {
+    Rule.SGD: (),
+    Rule.MOMENTUM: ("u",),
+    Rule.ADAGRAD: ("s",),
+    Rule.ROWWISE_ADAGRAD: ("s",),
+    Rule.ADAM: ("m", "v"),
+    Rule.FTRL: ("n", "z"),
+}
 
 
 class Distribution(enum.IntEnum):
@@ -70,16 +81,19 @@ class RowFormat:
     """The first value of the sum of squares that Adagrad and FTRL keep."""
 
     @property
+    def state_names(self) -> tuple[str, ...]:
+        """The parts of the optimizer's state, which are equally wide, in the order of their columns."""
+        return _STATE_NAMES[self.rule]
+
+    @functools.cached_property
     def state_width(self) -> int:
-        """State columns. Adam's are `m` then `v`; FTRL's are `n` then `z`."""
-        per_column = {Rule.SGD: 0, Rule.MOMENTUM: 1, Rule.ADAGRAD: 1, Rule.ADAM: 2, Rule.FTRL: 2}
-        return 1 if self.rule == Rule.ROWWISE_ADAGRAD else self.width * per_column[self.rule]
+        return 1 if self.rule == Rule.ROWWISE_ADAGRAD else self.width * len(self.state_names)
 
     @property
     def accumulator_width(self) -> int:
         """The leading state columns that start at `accumulator`. The others start at zero."""
         return min(self.width, self.state_width)
 
-    @property
+    @functools.cached_property
     def row_bytes(self) -> int:
         return (self.width + self.state_width) * self.dtype.itemsize

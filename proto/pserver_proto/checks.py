@@ -3,6 +3,7 @@
 import math
 import numbers
 import sys
+from typing import Any
 
 from pserver_kernels.arrays import shown
 from pserver_kernels.errors import BadType, BadValue
@@ -10,9 +11,13 @@ from pserver_kernels.errors import BadType, BadValue
 from .limits import MAX_NAME_LENGTH
 
 
+def unboxed(value: Any) -> Any:
+    """The present value of an array or a tensor without axes. Anything else is returned as it is."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def as_number(value: object, subject: str, low: float = 0.0, below: float = math.inf) -> float:
-    if getattr(value, "shape", None) == ():
-        value = value.item()  # type: ignore[attr-defined]
+    value = unboxed(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise BadType(f"{subject} is {shown(value)}, expected a number")
     number = math.inf if isinstance(value, int) and abs(value) > sys.float_info.max else float(value)

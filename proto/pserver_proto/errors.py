@@ -54,6 +54,10 @@ class CheckpointError(PServerError):
     """A checkpoint cannot be written, or is not whole."""
 
 
+class CursorExpired(PServerError):
+    """The shards cannot give all the changes since a cursor. Read the whole table again, with `since=None`."""
+
+
 class AccessDenied(PServerError):
     """The token is missing or wrong, or is read-only and was used for a change."""
 
@@ -78,6 +82,10 @@ class LeaseLost(PServerError):
     """A shard has not stood still for a save or an export, which then starts again."""
 
 
+class ViewLost(PServerError):
+    """A shard has ended a frozen view before its reader did, which then starts again or raises its own error."""
+
+
 REFUSALS = (PServerError, BadInput, MemoryError)
 """What a shard's checks raise to turn a request down. Any other error is a bug in pserver."""
 
@@ -92,7 +100,9 @@ _BY_CODE: dict["Failure.Code", type[PServerError]] = {
     Failure.JOB_CONFLICT: JobConflict,
     Failure.WRITER_EXPIRED: WriterExpired,
     Failure.LEASE_LOST: LeaseLost,
+    Failure.VIEW_LOST: ViewLost,
     Failure.DENIED: AccessDenied,
+    Failure.CHECKPOINT: CheckpointError,
 }
 
 

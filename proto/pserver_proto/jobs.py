@@ -1,5 +1,9 @@
 """Readings of a Job message that shards and clients must share."""
 
+import hashlib
+import struct
+from collections.abc import Sequence
+
 from . import shard_pb2 as pb
 
 _ATTEMPT_BITS = 40
@@ -14,8 +18,12 @@ def first_attempt_after(fence: int) -> int:
     return (incarnation(fence) + 1) << _ATTEMPT_BITS
 
 
+def digest_of(attempts: Sequence[int]) -> bytes:
+    return hashlib.blake2b(struct.pack(f"<{len(attempts)}Q", *attempts), digest_size=16).digest()
+
+
 def is_running(job: pb.Job) -> bool:
-    return not job.retired and any(not member.left for member in job.members)
+    return bool(job.members) and not job.retired and any(not member.left for member in job.members)
 
 
 def remaining_ranks(job: pb.Job) -> list[int]:

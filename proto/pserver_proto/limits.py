@@ -21,6 +21,14 @@ MAX_STREAMS = 16384
 """Open calls on one shard. A client has one for each of its threads that is in an operation."""
 MAX_MESSAGE_BYTES = 64 << 20
 """One gRPC message. An operation may span many."""
+MAX_PATH_LENGTH = 1024
+"""The characters of a path below a shard's checkpoint root."""
+MAX_ROOT_FILE_BYTES = 64 << 20
+"""A file that a shard reads there. A larger one passes through the client."""
+MAX_ROOT_FILES = 8
+"""The files of one request."""
+MAX_CHECKED_IDS = 1 << 24
+"""The ids in the files of one request."""
 
 
 def size_text(size: float) -> str:

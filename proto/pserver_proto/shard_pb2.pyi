@@ -41,7 +41,7 @@ class LookupReply(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[_Union[LookupReply.Row, _Mapping]]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "large_messages", "padding", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load", "probe_disk")
+    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "large_messages", "want_ticket", "brief", "padding", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load", "probe_disk", "inspect", "freeze", "read_view", "close_view", "find_file", "save_view", "check_files", "restore_files")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,8 @@ class Request(_message.Message):
     WANT_LANE_FIELD_NUMBER: _ClassVar[int]
     IN_LANE_FIELD_NUMBER: _ClassVar[int]
     LARGE_MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    WANT_TICKET_FIELD_NUMBER: _ClassVar[int]
+    BRIEF_FIELD_NUMBER: _ClassVar[int]
     PADDING_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     BIND_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +73,14 @@ class Request(_message.Message):
     RESTORE_FIELD_NUMBER: _ClassVar[int]
     END_LOAD_FIELD_NUMBER: _ClassVar[int]
     PROBE_DISK_FIELD_NUMBER: _ClassVar[int]
+    INSPECT_FIELD_NUMBER: _ClassVar[int]
+    FREEZE_FIELD_NUMBER: _ClassVar[int]
+    READ_VIEW_FIELD_NUMBER: _ClassVar[int]
+    CLOSE_VIEW_FIELD_NUMBER: _ClassVar[int]
+    FIND_FILE_FIELD_NUMBER: _ClassVar[int]
+    SAVE_VIEW_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FILES_FIELD_NUMBER: _ClassVar[int]
+    RESTORE_FILES_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     payload_size: int
     lineage: int
@@ -80,6 +90,8 @@ class Request(_message.Message):
     want_lane: bool
     in_lane: bool
     large_messages: bool
+    want_ticket: bool
+    brief: bool
     padding: bytes
     describe: Describe
     bind: Bind
@@ -100,10 +112,18 @@ class Request(_message.Message):
     restore: Restore
     end_load: EndLoad
     probe_disk: ProbeDisk
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., large_messages: bool = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ..., probe_disk: _Optional[_Union[ProbeDisk, _Mapping]] = ...) -> None: ...
+    inspect: Inspect
+    freeze: Freeze
+    read_view: ReadView
+    close_view: CloseView
+    find_file: FindFile
+    save_view: SaveView
+    check_files: CheckFiles
+    restore_files: RestoreFiles
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., large_messages: bool = ..., want_ticket: bool = ..., brief: bool = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ..., probe_disk: _Optional[_Union[ProbeDisk, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., freeze: _Optional[_Union[Freeze, _Mapping]] = ..., read_view: _Optional[_Union[ReadView, _Mapping]] = ..., close_view: _Optional[_Union[CloseView, _Mapping]] = ..., find_file: _Optional[_Union[FindFile, _Mapping]] = ..., save_view: _Optional[_Union[SaveView, _Mapping]] = ..., check_files: _Optional[_Union[CheckFiles, _Mapping]] = ..., restore_files: _Optional[_Union[RestoreFiles, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "limit", "padding", "info", "rows", "records", "cursor", "reserved", "disk_full", "fit")
+    __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "limit", "ticket", "waited_seconds", "padding", "info", "rows", "records", "cursor", "reserved", "disk_full", "fit", "view", "piece", "saved", "reports")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +132,8 @@ class Reply(_message.Message):
     LANE_FIELD_NUMBER: _ClassVar[int]
     IN_LANE_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    WAITED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PADDING_FIELD_NUMBER: _ClassVar[int]
     INFO_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +142,10 @@ class Reply(_message.Message):
     RESERVED_FIELD_NUMBER: _ClassVar[int]
     DISK_FULL_FIELD_NUMBER: _ClassVar[int]
     FIT_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    SAVED_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     payload_size: int
     failure: Failure
@@ -128,6 +154,8 @@ class Reply(_message.Message):
     lane: Lane
     in_lane: bool
     limit: int
+    ticket: Ticket
+    waited_seconds: float
     padding: bytes
     info: ShardInfo
     rows: _containers.RepeatedCompositeFieldContainer[Rows]
@@ -136,7 +164,11 @@ class Reply(_message.Message):
     reserved: int
     disk_full: bool
     fit: Fit
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ..., in_lane: bool = ..., limit: _Optional[int] = ..., padding: _Optional[bytes] = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ..., reserved: _Optional[int] = ..., disk_full: bool = ..., fit: _Optional[_Union[Fit, _Mapping]] = ...) -> None: ...
+    view: View
+    piece: Piece
+    saved: _containers.RepeatedCompositeFieldContainer[SavedFile]
+    reports: _containers.RepeatedCompositeFieldContainer[FileReport]
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ..., in_lane: bool = ..., limit: _Optional[int] = ..., ticket: _Optional[_Union[Ticket, _Mapping]] = ..., waited_seconds: _Optional[float] = ..., padding: _Optional[bytes] = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ..., reserved: _Optional[int] = ..., disk_full: bool = ..., fit: _Optional[_Union[Fit, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., saved: _Optional[_Iterable[_Union[SavedFile, _Mapping]]] = ..., reports: _Optional[_Iterable[_Union[FileReport, _Mapping]]] = ...) -> None: ...
 
 class Lane(_message.Message):
     __slots__ = ("pid", "descriptor", "name")
@@ -147,6 +179,18 @@ class Lane(_message.Message):
     descriptor: int
     name: str
     def __init__(self, pid: _Optional[int] = ..., descriptor: _Optional[int] = ..., name: _Optional[str] = ...) -> None: ...
+
+class Ticket(_message.Message):
+    __slots__ = ("knock", "answer", "local_name", "port")
+    KNOCK_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_NAME_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    knock: bytes
+    answer: bytes
+    local_name: str
+    port: int
+    def __init__(self, knock: _Optional[bytes] = ..., answer: _Optional[bytes] = ..., local_name: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("code", "message")
@@ -163,6 +207,8 @@ class Failure(_message.Message):
         WRITER_EXPIRED: _ClassVar[Failure.Code]
         LEASE_LOST: _ClassVar[Failure.Code]
         DENIED: _ClassVar[Failure.Code]
+        VIEW_LOST: _ClassVar[Failure.Code]
+        CHECKPOINT: _ClassVar[Failure.Code]
     INTERNAL: Failure.Code
     INVALID: Failure.Code
     TABLE_NOT_FOUND: Failure.Code
@@ -174,6 +220,8 @@ class Failure(_message.Message):
     WRITER_EXPIRED: Failure.Code
     LEASE_LOST: Failure.Code
     DENIED: Failure.Code
+    VIEW_LOST: Failure.Code
+    CHECKPOINT: Failure.Code
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     code: Failure.Code
@@ -246,7 +294,7 @@ class TableInfo(_message.Message):
     def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ..., generation: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
 
 class Rows(_message.Message):
-    __slots__ = ("table", "count", "ids_at", "values_at", "number", "complex", "dim", "lr", "layout")
+    __slots__ = ("table", "count", "ids_at", "values_at", "number", "complex", "dim", "lr", "layout", "version", "changed_only", "delete")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     IDS_AT_FIELD_NUMBER: _ClassVar[int]
@@ -256,6 +304,9 @@ class Rows(_message.Message):
     DIM_FIELD_NUMBER: _ClassVar[int]
     LR_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    CHANGED_ONLY_FIELD_NUMBER: _ClassVar[int]
+    DELETE_FIELD_NUMBER: _ClassVar[int]
     table: str
     count: int
     ids_at: int
@@ -265,7 +316,22 @@ class Rows(_message.Message):
     dim: int
     lr: float
     layout: int
-    def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., ids_at: _Optional[int] = ..., values_at: _Optional[int] = ..., number: _Optional[_Union[Number, str]] = ..., complex: bool = ..., dim: _Optional[int] = ..., lr: _Optional[float] = ..., layout: _Optional[int] = ...) -> None: ...
+    version: Version
+    changed_only: bool
+    delete: bool
+    def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., ids_at: _Optional[int] = ..., values_at: _Optional[int] = ..., number: _Optional[_Union[Number, str]] = ..., complex: bool = ..., dim: _Optional[int] = ..., lr: _Optional[float] = ..., layout: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., changed_only: bool = ..., delete: bool = ...) -> None: ...
+
+class Version(_message.Message):
+    __slots__ = ("history", "writes", "removals", "steps")
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    WRITES_FIELD_NUMBER: _ClassVar[int]
+    REMOVALS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    history: int
+    writes: int
+    removals: int
+    steps: int
+    def __init__(self, history: _Optional[int] = ..., writes: _Optional[int] = ..., removals: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
 
 class Records(_message.Message):
     __slots__ = ("columns",)
@@ -293,7 +359,7 @@ class Describe(_message.Message):
     def __init__(self, count: _Optional[str] = ..., only: _Optional[str] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation", "leases", "disk")
+    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation", "leases", "disk", "takes_digests", "takes_deletes", "views", "checkpoint_root")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -307,6 +373,10 @@ class ShardInfo(_message.Message):
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     LEASES_FIELD_NUMBER: _ClassVar[int]
     DISK_FIELD_NUMBER: _ClassVar[int]
+    TAKES_DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_DELETES_FIELD_NUMBER: _ClassVar[int]
+    VIEWS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_ROOT_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     lineage: int
@@ -320,7 +390,11 @@ class ShardInfo(_message.Message):
     generation: int
     leases: int
     disk: int
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ..., leases: _Optional[int] = ..., disk: _Optional[int] = ...) -> None: ...
+    takes_digests: bool
+    takes_deletes: bool
+    views: int
+    checkpoint_root: str
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ..., leases: _Optional[int] = ..., disk: _Optional[int] = ..., takes_digests: bool = ..., takes_deletes: bool = ..., views: _Optional[int] = ..., checkpoint_root: _Optional[str] = ...) -> None: ...
 
 class Bind(_message.Message):
     __slots__ = ("cluster", "reset", "replaces")
@@ -355,6 +429,14 @@ class Pull(_message.Message):
     ROWS_FIELD_NUMBER: _ClassVar[int]
     rows: _containers.RepeatedCompositeFieldContainer[Rows]
     def __init__(self, rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ...) -> None: ...
+
+class Inspect(_message.Message):
+    __slots__ = ("rows", "state")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    rows: Rows
+    state: bool
+    def __init__(self, rows: _Optional[_Union[Rows, _Mapping]] = ..., state: bool = ...) -> None: ...
 
 class Scan(_message.Message):
     __slots__ = ("table", "content", "cursor", "layout")
@@ -541,7 +623,7 @@ class Withdraw(_message.Message):
     def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., rank: _Optional[int] = ..., client: _Optional[int] = ..., fence: _Optional[int] = ..., force: bool = ...) -> None: ...
 
 class Commit(_message.Message):
-    __slots__ = ("run", "round", "attempts", "refusal", "out_of_space", "step", "seal", "evidence", "skipped")
+    __slots__ = ("run", "round", "attempts", "refusal", "out_of_space", "step", "seal", "evidence", "skipped", "digest")
     RUN_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ATTEMPTS_FIELD_NUMBER: _ClassVar[int]
@@ -551,6 +633,7 @@ class Commit(_message.Message):
     SEAL_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     run: int
     round: int
     attempts: _containers.RepeatedScalarFieldContainer[int]
@@ -560,7 +643,8 @@ class Commit(_message.Message):
     seal: bytes
     evidence: _containers.RepeatedCompositeFieldContainer[Commit]
     skipped: bool
-    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., attempts: _Optional[_Iterable[int]] = ..., refusal: _Optional[str] = ..., out_of_space: bool = ..., step: _Optional[int] = ..., seal: _Optional[bytes] = ..., evidence: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., skipped: bool = ...) -> None: ...
+    digest: bytes
+    def __init__(self, run: _Optional[int] = ..., round: _Optional[int] = ..., attempts: _Optional[_Iterable[int]] = ..., refusal: _Optional[str] = ..., out_of_space: bool = ..., step: _Optional[int] = ..., seal: _Optional[bytes] = ..., evidence: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., skipped: bool = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Round(_message.Message):
     __slots__ = ("run", "number", "step", "load", "ready", "last", "waiting_for")
@@ -579,6 +663,93 @@ class Round(_message.Message):
     last: Commit
     waiting_for: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, run: _Optional[int] = ..., number: _Optional[int] = ..., step: _Optional[int] = ..., load: _Optional[int] = ..., ready: _Optional[_Union[Commit, _Mapping]] = ..., last: _Optional[_Union[Commit, _Mapping]] = ..., waiting_for: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Freeze(_message.Message):
+    __slots__ = ("reader", "tables", "values_only", "track", "since", "count")
+    class SinceEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Moment
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Moment, _Mapping]] = ...) -> None: ...
+    READER_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    VALUES_ONLY_FIELD_NUMBER: _ClassVar[int]
+    TRACK_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    reader: int
+    tables: _containers.RepeatedScalarFieldContainer[str]
+    values_only: bool
+    track: bool
+    since: _containers.MessageMap[str, Moment]
+    count: bool
+    def __init__(self, reader: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., values_only: bool = ..., track: bool = ..., since: _Optional[_Mapping[str, Moment]] = ..., count: bool = ...) -> None: ...
+
+class Moment(_message.Message):
+    __slots__ = ("rows", "waiting")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    rows: Version
+    waiting: Version
+    def __init__(self, rows: _Optional[_Union[Version, _Mapping]] = ..., waiting: _Optional[_Union[Version, _Mapping]] = ...) -> None: ...
+
+class Cursor(_message.Message):
+    __slots__ = ("shards",)
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    shards: _containers.RepeatedCompositeFieldContainer[Moment]
+    def __init__(self, shards: _Optional[_Iterable[_Union[Moment, _Mapping]]] = ...) -> None: ...
+
+class View(_message.Message):
+    __slots__ = ("key", "tables")
+    class Table(_message.Message):
+        __slots__ = ("moment", "changes_only", "rows")
+        MOMENT_FIELD_NUMBER: _ClassVar[int]
+        CHANGES_ONLY_FIELD_NUMBER: _ClassVar[int]
+        ROWS_FIELD_NUMBER: _ClassVar[int]
+        moment: Moment
+        changes_only: bool
+        rows: int
+        def __init__(self, moment: _Optional[_Union[Moment, _Mapping]] = ..., changes_only: bool = ..., rows: _Optional[int] = ...) -> None: ...
+    class TablesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: View.Table
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[View.Table, _Mapping]] = ...) -> None: ...
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    tables: _containers.MessageMap[str, View.Table]
+    def __init__(self, key: _Optional[int] = ..., tables: _Optional[_Mapping[str, View.Table]] = ...) -> None: ...
+
+class ReadView(_message.Message):
+    __slots__ = ("key", "piece")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    piece: int
+    def __init__(self, key: _Optional[int] = ..., piece: _Optional[int] = ...) -> None: ...
+
+class Piece(_message.Message):
+    __slots__ = ("table", "content", "removed", "last")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    content: Scan.Content
+    removed: bool
+    last: bool
+    def __init__(self, table: _Optional[str] = ..., content: _Optional[_Union[Scan.Content, str]] = ..., removed: bool = ..., last: bool = ...) -> None: ...
+
+class CloseView(_message.Message):
+    __slots__ = ("reader",)
+    READER_FIELD_NUMBER: _ClassVar[int]
+    reader: int
+    def __init__(self, reader: _Optional[int] = ...) -> None: ...
 
 class Pin(_message.Message):
     __slots__ = ("lease", "seconds", "by_reader")
@@ -630,22 +801,100 @@ class Fit(_message.Message):
     def __init__(self, growth: _Optional[int] = ..., pools: _Optional[_Mapping[int, int]] = ...) -> None: ...
 
 class Restore(_message.Message):
-    __slots__ = ("load", "table", "records", "allow_non_finite")
+    __slots__ = ("load", "table", "records", "allow_non_finite", "from_file")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     ALLOW_NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    FROM_FILE_FIELD_NUMBER: _ClassVar[int]
     load: int
     table: str
     records: Records
     allow_non_finite: bool
-    def __init__(self, load: _Optional[int] = ..., table: _Optional[str] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., allow_non_finite: bool = ...) -> None: ...
+    from_file: bool
+    def __init__(self, load: _Optional[int] = ..., table: _Optional[str] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., allow_non_finite: bool = ..., from_file: bool = ...) -> None: ...
 
 class EndLoad(_message.Message):
     __slots__ = ("load",)
     LOAD_FIELD_NUMBER: _ClassVar[int]
     load: int
     def __init__(self, load: _Optional[int] = ...) -> None: ...
+
+class ListedFile(_message.Message):
+    __slots__ = ("path", "checksum", "rows", "content", "removed", "kept")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    KEPT_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    checksum: str
+    rows: int
+    content: Scan.Content
+    removed: bool
+    kept: bytes
+    def __init__(self, path: _Optional[str] = ..., checksum: _Optional[str] = ..., rows: _Optional[int] = ..., content: _Optional[_Union[Scan.Content, str]] = ..., removed: bool = ..., kept: _Optional[bytes] = ...) -> None: ...
+
+class FileReport(_message.Message):
+    __slots__ = ("problem", "flawed")
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    FLAWED_FIELD_NUMBER: _ClassVar[int]
+    problem: str
+    flawed: bool
+    def __init__(self, problem: _Optional[str] = ..., flawed: bool = ...) -> None: ...
+
+class FindFile(_message.Message):
+    __slots__ = ("file",)
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    file: ListedFile
+    def __init__(self, file: _Optional[_Union[ListedFile, _Mapping]] = ...) -> None: ...
+
+class SaveView(_message.Message):
+    __slots__ = ("key", "piece", "folder")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    piece: int
+    folder: str
+    def __init__(self, key: _Optional[int] = ..., piece: _Optional[int] = ..., folder: _Optional[str] = ...) -> None: ...
+
+class SavedFile(_message.Message):
+    __slots__ = ("table", "file", "flaw")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    FILE_FIELD_NUMBER: _ClassVar[int]
+    FLAW_FIELD_NUMBER: _ClassVar[int]
+    table: str
+    file: ListedFile
+    flaw: str
+    def __init__(self, table: _Optional[str] = ..., file: _Optional[_Union[ListedFile, _Mapping]] = ..., flaw: _Optional[str] = ...) -> None: ...
+
+class CheckFiles(_message.Message):
+    __slots__ = ("table", "files", "optimizer_state", "allow_non_finite")
+    TABLE_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_STATE_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    table: TableInfo
+    files: _containers.RepeatedCompositeFieldContainer[ListedFile]
+    optimizer_state: bool
+    allow_non_finite: bool
+    def __init__(self, table: _Optional[_Union[TableInfo, _Mapping]] = ..., files: _Optional[_Iterable[_Union[ListedFile, _Mapping]]] = ..., optimizer_state: bool = ..., allow_non_finite: bool = ...) -> None: ...
+
+class RestoreFiles(_message.Message):
+    __slots__ = ("load", "spec", "files", "optimizer_state", "allow_non_finite")
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    SPEC_FIELD_NUMBER: _ClassVar[int]
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_STATE_FIELD_NUMBER: _ClassVar[int]
+    ALLOW_NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    load: int
+    spec: TableSpec
+    files: _containers.RepeatedCompositeFieldContainer[ListedFile]
+    optimizer_state: bool
+    allow_non_finite: bool
+    def __init__(self, load: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., files: _Optional[_Iterable[_Union[ListedFile, _Mapping]]] = ..., optimizer_state: bool = ..., allow_non_finite: bool = ...) -> None: ...
 
 class Snapshot(_message.Message):
     __slots__ = ("info", "writers", "files", "parts")

@@ -21,7 +21,7 @@ def add_addresses(parser_or_group: Any) -> None:
 
 def add_timeout(parser: argparse.ArgumentParser, default: float) -> None:
     text = f"how long to wait for a shard (default: {default:g})"
-    parser.add_argument("--timeout", type=_seconds, default=default, metavar="SECONDS", help=text)
+    parser.add_argument("--timeout", type=seconds, default=default, metavar="SECONDS", help=text)
 
 
 def addresses(args: argparse.Namespace) -> list[str]:
@@ -30,7 +30,7 @@ def addresses(args: argparse.Namespace) -> list[str]:
     return parse_addresses(args.addresses)
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) <= _MAX_SECONDS:
             return float(text)

@@ -29,6 +29,12 @@ _FLAGS: dict[str, tuple[Any, str, Any, str]] = {
     "shard": (int, "I", 0, "this shard's index, from 0 (default: 0)"),
     "shards": (int, "N", 1, "how many shards the cluster has (default: 1)"),
     "listen": (str, "HOST:PORT", None, f"port 0 picks a free one (default: 127.0.0.1:{DEFAULT_PORT}+I)"),
+    "direct_port": (
+        int,
+        "PORT",
+        None,
+        "also offer plain TCP here, which is faster than gRPC; 0 picks a port",
+    ),
     "data_dir": (
         Path,
         "DIR",
@@ -42,6 +48,7 @@ _FLAGS: dict[str, tuple[Any, str, Any, str]] = {
         None,
         "snapshot at this log size (default: 4 times the tables, at least 256M)",
     ),
+    "checkpoint_root": (str, "URL", None, "below this folder or URL, the shard saves and loads its own rows"),
     "device": (str, "DEVICE", "cpu", "where rows live and steps run: cpu or cuda:K (default: cpu)"),
     "threads": (int, "N", None, "threads for one large operation (default: this shard's share of the cores)"),
     "max_memory": (size, "SIZE", None, "refuse new tables and rows past this (default: 80%% of the memory)"),

@@ -4,10 +4,10 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from pserver.cli import cluster_flags
+from pserver.cli.columns import columns
 from pserver_proto.limits import size_text
 from pserver_trainer.connect import parse_addresses
 
@@ -58,10 +58,9 @@ def run_status(args: argparse.Namespace) -> int:
     return 1 if any(shard["problem"] for shard in report["shards"]) else 0
 
 
-def _columns(rows: Sequence[Sequence[object]]) -> list[str]:
-    cells = [["-" if cell is None else str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+def _state(shard: dict[str, Any]) -> str:
+    views = f", {shard['views']} view{'s' * (shard['views'] != 1)} open" if shard["views"] else ""
+    return shard["problem"] or f"ok{views}{', but writes are held' if shard['leases'] else ''}"
 
 
 def render(report: dict[str, Any]) -> str:
@@ -73,15 +72,15 @@ def render(report: dict[str, Any]) -> str:
             {True: "yes", False: "no"}.get(s["durable"]),
             None if s["bytes"] is None else size_text(s["bytes"]),
             None if s["room"] is None else size_text(s["room"]),
-            s["problem"] or ("ok, but writes wait for a save or an export" if s["leases"] else "ok"),
+            _state(s),
         ]
         for s in report["shards"]
     ]
     keys = ["name", "height", "dim", "dtype", "optimizer", "steps", "rows", "skew"]
     tables = [[*(table[key] for key in keys), size_text(table["bytes"])] for table in report["tables"]]
-    lines = [*_columns([["shard", "address", "device", "durable", "memory", "room", "state"], *shards])]
+    lines = [*columns([["shard", "address", "device", "durable", "memory", "room", "state"], *shards])]
     if tables:
-        lines += ["", *_columns([["table", *keys[1:], "memory"], *tables])]
+        lines += ["", *columns([["table", *keys[1:], "memory"], *tables])]
     elif not any(shard["problem"] for shard in report["shards"]):
         lines += ["", "no tables"]
     if job := report["job"]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from pserver.models.history import History
 from pserver.models.progress import Progress, showing_progress
 from pserver.models.run_folder import RunFolder
 from pserver.models.run_tag import check_shards, tag_of
+from pserver.models.saver import Saver
 from pserver.models.training import Model, Task, train
 
 
@@ -85,23 +84,25 @@ class _Leader:
         self, client: Client, model: Model, history: History, folder: RunFolder | None, save_every: float
     ) -> None:
         self._client, self._model = client, model
-        self._history, self._folder = history, folder
-        self._save_every = save_every if folder else math.inf
-        self._saved_at = time.monotonic()
+        self._history = history
+        self._saver = Saver(client, folder, history, save_every) if folder else None
 
     def train(self, epochs: int, terminal: str | None) -> None:
         client, model = self._client, self._model
         if client.step:
             print(f"resuming after step {client.step:,}", flush=True)
-        with showing_progress(
-            epochs, client.step, epochs * model.steps_per_epoch or None, terminal
-        ) as progress:
+        with (
+            self._saver.running() if self._saver else contextlib.nullcontext(),
+            showing_progress(
+                epochs, client.step, epochs * model.steps_per_epoch or None, terminal
+            ) as progress,
+        ):
             for epoch in range(1, epochs + 1):
-                self._train_epoch(epoch, progress)
-        if not epochs and not client.step:
-            self._save()
+                self._train_epoch(epoch, progress, is_last=epoch == epochs)
+            if self._saver and not epochs and not client.step:
+                self._saver.save(wait=True)
 
-    def _train_epoch(self, epoch: int, progress: Progress) -> None:
+    def _train_epoch(self, epoch: int, progress: Progress, *, is_last: bool) -> None:
         client = self._client
         model = self._model
         history = self._history
@@ -109,19 +110,14 @@ class _Leader:
         for step in train(client, model.epoch(epoch - 1)):
             history.add_step(epoch, client.step, float(step.loss.value), step.examples)
             progress.add_step(step.whole, history.loss(epoch) or 0.0)
-            if time.monotonic() - self._saved_at >= self._save_every:
-                self._save()
+            if self._saver:
+                self._saver.after_step()
         if client.step == epoch * model.steps_per_epoch and not history.has_ended(epoch):
-            valid = model.validate() if self._folder else None
+            valid = model.validate() if self._saver else None
             history.end_epoch(epoch, client.step, valid)
-            self._save()
+            if self._saver:
+                self._saver.save(wait=is_last)
             progress.report(f"valid MRR {valid['mrr']:.4f}" if valid else "")
-
-    def _save(self) -> None:
-        if self._folder:
-            self._client.save(self._folder.checkpoint, extra=self._history.to_bytes())
-            self._folder.write_metrics(self._client.step, self._history, None)
-            self._saved_at = time.monotonic()
 
 
 def _from_environment(name: str) -> int:

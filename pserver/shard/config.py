@@ -37,6 +37,8 @@ class Config:
     insecure: bool = False
     metrics: str | None = None
     parent_fd: int | None = None
+    direct_port: int | None = None
+    checkpoint_root: str | None = None
 
     def __post_init__(self) -> None:
         as_integer(self.shards, "--shards", 1, MAX_SHARDS)
@@ -53,6 +55,12 @@ class Config:
             raise ValueError("--fsync needs --data-dir")
         if (self.tls_cert is None) != (self.tls_key is None) or (self.tls_client_ca and not self.tls_cert):
             raise ValueError("TLS needs both --tls-cert and --tls-key")
+        if self.direct_port is not None:
+            as_integer(self.direct_port, "--direct-port", 0, 65535)
+            if self.tls_cert:
+                raise ValueError(
+                    "--direct-port is not encrypted, so it cannot go with --tls-cert; leave one out"
+                )
 
     def probe_port(self) -> bool:
         """Fail with the system's reason, which gRPC would not pass on. Returns whether it is on loopback."""

@@ -23,6 +23,7 @@ from pserver_proto.wire.tokens import find_token, read_pem
 from .config import Config
 from .net.access import Access, Gate
 from .net.connections import Connections
+from .net.grpc_methods import grpc_handler
 from .net.service import Service
 from .net.startup import Startup
 from .net.stats import Stats
@@ -30,6 +31,7 @@ from .tables import memory
 
 if TYPE_CHECKING:
     from .core.shard import ShardCore
+    from .storage.checkpoint_root import CheckpointRoot
     from .storage.data_dir import DataDir
 
 logger = logging.getLogger("pserver.shard")
@@ -51,6 +53,7 @@ def serve(config: Config) -> None:
             f"anyone who can reach {config.listen} could read and change the tables; "
             "set --token-file or --tls-client-ca, or pass --insecure"
         )
+    root = _open_root(config)
     # Until the shard serves, nothing is in flight and a stop can be abrupt.
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
@@ -58,7 +61,15 @@ def serve(config: Config) -> None:
         threading.Thread(target=_stop_with_parent, args=(config.parent_fd,), daemon=True).start()
     _tune_process()
     with asyncio.Runner(loop_factory=_new_loop) as runner:
-        runner.run(_run(config, access, config.kernel_threads(loopback=loopback)))
+        runner.run(_run(config, access, root, config.kernel_threads(loopback=loopback)))
+
+
+def _open_root(config: Config) -> "CheckpointRoot | None":
+    if config.checkpoint_root is None:
+        return None
+    from .storage.checkpoint_root import CheckpointRoot
+
+    return CheckpointRoot(config.checkpoint_root)
 
 
 def _fill_standard_descriptors() -> None:
@@ -164,18 +175,21 @@ class _StandardServices:
                 await self._health.set(name, "SERVING" if serving else "NOT_SERVING")
 
 
-async def _run(config: Config, access: Access, threads: int) -> None:
+async def _run(config: Config, access: Access, root: "CheckpointRoot | None", threads: int) -> None:
     stats = Stats()
     connections = Connections(config.max_pending or memory.total_memory() // 2, stats)
     service = Service(access, connections)
     gates = [Gate(access, stats)] if access.has_tokens else []
-    server = grpc.aio.server(None, [service.handler()], gates, SERVER_OPTIONS, MAX_STREAMS)
+    server = grpc.aio.server(None, [grpc_handler(service)], gates, SERVER_OPTIONS, MAX_STREAMS)
     standard, address = _StandardServices(server), _listen(server, config)
     await standard.report(serving=False)
     await server.start()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, None)
+        stack.callback(service.doors.close)
+        service.doors.open(config.listen, config.direct_port)
         core, storage = await asyncio.to_thread(_open_core, config, threads, service.startup)
+        from .net.root_requests import RootRequests
         from .net.runner import Runner
 
         if storage:
@@ -186,6 +200,8 @@ async def _run(config: Config, access: Access, threads: int) -> None:
             serve_metrics(config.metrics, core, storage, stats)
         core.pull_limit = connections.limit
         service.runner = runner = Runner(core, storage, stats)
+        service.root_requests = RootRequests(runner, root)
+        stack.callback(service.root_requests.close)
         service.startup.finish()
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, runner.stopping.set)

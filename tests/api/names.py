@@ -1,4 +1,4 @@
-"""Lists the public Python names. Importing this has no effect; `describe` replaces torch and Ray in its process."""
+"""Lists the public Python names. Importing this has no effect; `describe` replaces the extras in its process."""
 
 import ast
 import dataclasses
@@ -9,6 +9,7 @@ import textwrap
 from unittest import mock
 
 MODULES = ["pserver", "pserver.aio", "pserver.autograd", "pserver.ray", "pserver.torch"]
+MODULES += ["pserver.lightning", "pserver.transformers"]
 # Python adds special methods of its own, which differ from version to version, so only these are listed.
 OPERATORS = "add sub mul truediv matmul pow"
 SPECIAL = {
@@ -38,10 +39,27 @@ def _stand_in_for_extras():
     torch = mock.MagicMock()
     torch.nn.Module = type("Module", (), {"__module__": "torch.nn"})
     torch.optim.Optimizer = type("Optimizer", (), {"__module__": "torch.optim"})
+    torch.Tensor = type("Tensor", (), {})
     torch.autograd.Function = type("Function", (), {})
     torch.compiler.disable = torch.no_grad.return_value = lambda function: function
-    for name in ("torch", "torch.autograd", "torch.autograd.function", "torch.distributed", "torch.nn"):
-        sys.modules[name] = torch
+    for name in (
+        "",
+        ".autograd",
+        ".distributed",
+        ".nn",
+        ".optim",
+        ".optim.optimizer",
+        ".utils._pytree",
+        ".utils.weak",
+    ):
+        sys.modules["torch" + name] = torch
+    trainers = mock.MagicMock(CheckpointIO=object, ExportableState=object)
+    trainers.Callback = type("Callback", (), {"__module__": "lightning"})
+    trainers.TrainerCallback = type("TrainerCallback", (), {"__module__": "transformers"})
+    for name in ("pytorch", "pytorch.plugins.io", "pytorch.strategies"):
+        sys.modules["lightning." + name] = trainers
+    for name in ("lightning", "transformers", "transformers.trainer_callback"):
+        sys.modules[name] = trainers
     for name in ("ray", "ray.util", "ray.util.scheduling_strategies"):
         sys.modules[name] = mock.MagicMock()
 

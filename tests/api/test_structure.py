@@ -28,6 +28,9 @@ def private_members(tree):
     nodes = [node for kind in classes for node in ast.walk(kind)]
     names = {node.name for node in nodes if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)}
     names |= {node.attr for node in nodes if is_own(node) and isinstance(node.ctx, ast.Store)}
+    names |= {
+        ast.unparse(node.target) for kind in classes for node in kind.body if isinstance(node, ast.AnnAssign)
+    }
     return {name for name in names if name.startswith("_") and not name.endswith("__")}
 
 

@@ -51,7 +51,10 @@ def test_metrics_count_what_happened_and_names_stay_text(tmp_path):
         found = scrape(address)
     assert found["pserver_table_rows", ODD_NAME] == found["pserver_step",] == 2
     assert found["pserver_operation_seconds_count", "pull"] == 2
-    assert found["pserver_sent_bytes_total", "pull"] == 2 * 3 * 16
+    assert found["pserver_sent_bytes_total", "pull", ODD_NAME] == 2 * 3 * 16
+    assert found["pserver_sent_rows_total", "pull", ODD_NAME] == 2 * 3
+    assert found["pserver_received_rows_total", "part", ODD_NAME] == 2
+    assert found["pserver_received_bytes_total", "part", ODD_NAME] == 2 * (8 + 16)
     assert found["pserver_refusals_total", "veto"] == 1
     assert found["pserver_rank_wait_seconds_total", "1"] > 0 and found["pserver_log_bytes",] > 0
     assert all("shard-0" in path.parts for path in tmp_path.rglob("*") if path.is_file())

@@ -37,23 +37,35 @@ def open_tables(client):
     ]
 
 
-def train(client, steps, rank=0, xp=np):
+def batch(tables, rank, step):
+    rng = np.random.default_rng([rank, step])
+    return {table: rng.zipf(1.3, rng.choice([0, 40, 700])) % HEIGHT for table in tables}
+
+
+def train(client, steps, rank=0, xp=np, look_ahead=False):
     """Gradients depend on pulled rows. Some are empty, and some are complex for a real table."""
     tables = open_tables(client)
     for step in steps:
-        rng, gradients = np.random.default_rng([rank, step]), {}
-        for table in tables:
-            ids = rng.zipf(1.3, rng.choice([0, 40, 700])) % HEIGHT
+        rng, gradients = np.random.default_rng([step, rank, 1]), {}
+        if look_ahead:
+            client.prefetch({table: xp.asarray(ids) for table, ids in batch(tables, rank, step + 1).items()})
+        for table, ids in batch(tables, rank, step).items():
             rows = table.pull(xp.asarray(ids))
             assert isinstance(rows, xp.ndarray)
             noise = random_values(rng, rows.shape, rng.choice([rows.dtype, np.dtype("complex64")]))
             gradients[table] = xp.asarray(ids), xp.asarray((rows if xp is np else rows.get()) / 512 + noise)
-        client.push(gradients)
+        client.push(gradients, wait=not look_ahead)
+        for table in tables if step % 3 == 1 else ():
+            table.delete(xp.asarray(PROBE[rank + step :: 7]))
 
 
 def contents(cluster):
     with pserver.connect(cluster.addresses) as client:
-        return [(table.count(), table.pull(PROBE)) for table in open_tables(client)]
+        return [
+            (table.count(), array)
+            for table in open_tables(client)
+            for array in (table.pull(PROBE), table.contains(PROBE), *table.state(PROBE).values())
+        ]
 
 
 def assert_same(found, expected):
@@ -61,9 +73,11 @@ def assert_same(found, expected):
     assert [same_bits(a, b) for (_, a), (_, b) in zip(found, expected, strict=True)] == [True] * len(expected)
 
 
-def train_alone(cluster, steps, xp=np):
+def train_alone(cluster, steps, xp=np, look_ahead=False):
     with pserver.connect(cluster.addresses) as client:
-        train(client, steps, xp=xp)
+        train(client, steps, xp=xp, look_ahead=look_ahead)
+        stats = client.stats()
+        assert (stats["prefetches"]["rows"] > stats["pulls"]["rows"]) == look_ahead
 
 
 @pytest.fixture(scope="module")
@@ -86,9 +100,10 @@ def test_a_sync_job_gives_the_bits_of_cpu_shards(gpu):
     assert_same(*results)
 
 
-def test_a_trainer_may_pull_and_push_cupy_arrays(gpu, six_steps_on_the_cpu):
+@pytest.mark.parametrize("look_ahead", [False, True])
+def test_a_trainer_may_pull_and_push_cupy_arrays(gpu, six_steps_on_the_cpu, look_ahead):
     with gpu.device.current(), pserver.LocalCluster(2, device=gpu.name) as cluster:
-        train_alone(cluster, range(6), gpu.xp)
+        train_alone(cluster, range(6), gpu.xp, look_ahead)
         assert_same(contents(cluster), six_steps_on_the_cpu)
 
 
@@ -152,5 +167,5 @@ def test_a_table_too_large_for_the_gpu_is_refused_and_the_shard_goes_on(gpu):
     spec = {"dim": 64, "optimizer": pserver.Adam(), "init": pserver.Zeros()}
     with pserver.LocalCluster(1, device=gpu.name) as cluster, pserver.connect(cluster.addresses) as client:
         with pytest.raises(pserver.PServerError, match=r"no room for table rows .* use more shards"):
-            client.table("t", height=2**33, **spec)
+            client.table("t", height=2**29, **spec)
         assert client.table("t", height=9, **spec).count() == 9

@@ -122,6 +122,7 @@ def test_a_cuda_error_that_passes_fails_one_call_only(gpu, fault):
 
 async def test_an_asyncio_clients_threads_keep_to_the_callers_gpu_and_stream(shared_cluster):
     xp = get_backend("cuda:1").xp
+    xp.cuda.runtime.contexts.clear()  # Earlier tests have had threads of the same names.
     async with await pserver.aio.connect(shared_cluster(1)) as client:
         table = await plain_table(client)
         with xp.cuda.Device(1), xp.cuda.Stream(non_blocking=True) as stream:

@@ -12,6 +12,8 @@ from .pacing import Pace, wait_until
 
 SHARDS = ["shard-0", "shard-1", "shard-2"]
 TRAINERS = ["trainer-0", "trainer-1"]
+SERVING = ["serving-0", "serving-1", "follower"]
+_SERVING_FILES = ["deploy/compose.serving.yaml", "tests/deploy/compose.serving.offline.yaml"]
 
 # Ends whatever job the last test left, and drops its tables.
 _CLEAR = """
@@ -36,6 +38,7 @@ class Project:
         self.network, self.pace = f"{self.name}_default", Pace(folder)
         self._command, self._extras = compose_command(), []
         self._before, self._build_log = set(), ""
+        self.with_serving = False
         self.env = {**os.environ, "PSERVER_IMAGE": self.name, "PACE": str(folder), "BASE": ""}
         self.configure()
         folder.chmod(0o777)
@@ -50,7 +53,8 @@ class Project:
         }
 
     def compose(self, *arguments, overlay="tests/deploy/compose.paced.yaml"):
-        files = filter(None, ["deploy/compose.yaml", "tests/deploy/compose.offline.yaml", overlay])
+        serving = _SERVING_FILES if self.with_serving else []
+        files = filter(None, ["deploy/compose.yaml", "tests/deploy/compose.offline.yaml", *serving, overlay])
         flags = [f"--project-name={self.name}", *(f"--file={ROOT / file}" for file in files)]
         return run(*self._command, *flags, *arguments, env=self.env)
 
@@ -67,6 +71,7 @@ class Project:
 
     def remove(self):
         self.remove_extras()
+        self.with_serving = True
         try:
             self.compose("down", "--volumes", "--timeout=1")
         finally:

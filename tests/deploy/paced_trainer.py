@@ -7,6 +7,9 @@ from pacing import Pace
 
 import pserver
 
-with pserver.connect(mode="sync", timeout=float(os.environ["TIMEOUT"])) as client:
+# Rank 1 stays on gRPC, so that every fault meets both paths between hosts.
+direct = os.environ["RANK"] == "0"
+with pserver.connect(mode="sync", timeout=float(os.environ["TIMEOUT"]), direct=direct) as client:
     print(f"joined at step {client.step}")
+    print("paths:", *client.stats()["transports"])
     print(Pace("/pace").train(example, client, int(os.environ["STEPS"])))

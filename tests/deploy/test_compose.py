@@ -7,7 +7,7 @@ from datetime import datetime
 
 import pytest
 
-from .compose_project import SHARDS, TRAINERS, Project
+from .compose_project import SERVING, SHARDS, TRAINERS, Project
 from .images import run
 from .one_process import last_line
 from .pacing import wait_until
@@ -15,6 +15,26 @@ from .pacing import wait_until
 STEPS = 300
 # Longer than the keepalive takes to give up on a connection, so that it has to be made anew.
 PARTITION_SECONDS = 11
+
+# Prints the example's last line for the serving tables once they are at a step, and then the follower's metrics.
+_SERVED = """
+import hashlib, sys, time, urllib.request, pserver
+def metrics():
+    return urllib.request.urlopen("http://127.0.0.1:9100/metrics").read().decode()
+def is_there():
+    try:
+        return float(metrics().split("\\npserver_follow_step ")[1].split()[0]) >= int(sys.argv[1])
+    except OSError:
+        return False
+deadline = time.monotonic() + 240
+while not is_there():
+    assert time.monotonic() < deadline, metrics()
+    time.sleep(0.1)
+with pserver.connect(mode="read") as client:
+    rows = b"".join(client.table(name).to_dense().tobytes() for name in ("users", "items"))
+print(f"finished at step {sys.argv[1]}  SHA-256 {hashlib.sha256(rows).hexdigest()}")
+print(metrics())
+"""
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +73,8 @@ def start_training(project, **settings):
 def assert_same_bits_without_restarts(project):
     assert project.last_lines() == [last_line(STEPS)] * 2
     assert [project.inspect(trainer)["RestartCount"] for trainer in TRAINERS] == [0, 0]
+    paths = [set(re.search("paths: (.*)", project.logs(trainer))[1].split()) for trainer in TRAINERS]
+    assert paths == [{"direct"}, {"grpc"}]
 
 
 def starts(project, shard):
@@ -181,3 +203,34 @@ def test_a_checkpoint_moves_from_3_shards_to_2(project):
         assert not project.container("shard-2")
     finally:
         discard_shards()
+
+
+def test_a_follower_keeps_2_serving_shards_at_the_trained_rows_through_kills(built):
+    def served(step):
+        return run("docker", "exec", built.container("follower"), "python", "-c", _SERVED, str(step))
+
+    built.configure()
+    built.with_serving = True
+    try:
+        # The training shards are made again, since they now take a read-only token too.
+        built.compose("up", "--detach", "--no-build", *SHARDS, *SERVING)
+        built.clear()
+        start_training(built)
+        built.pace.run_a_stage()
+        served(built.pace.step)
+        built.pace.run_a_stage()
+        built.crash("follower")
+        built.pace.run_a_stage()
+        built.crash("serving-1")
+        assert_same_bits_without_restarts(built)
+        answer = served(STEPS)
+        assert last_line(STEPS) in answer
+        assert float(re.search(r"^pserver_follow_lag_seconds (\S+)", answer, re.MULTILINE)[1]) < 30
+        assert built.inspect("follower")["RestartCount"] == 1
+        run("docker", "stop", "--time=60", built.container("follower"))
+        assert built.inspect("follower")["State"]["ExitCode"] == 0
+    finally:
+        for service in filter(built.container, SERVING):
+            print(f"--- {service}\n{built.logs(service)[-3000:]}")
+        built.discard(*SERVING, "serving-tokens", *TRAINERS, *SHARDS)
+        built.with_serving = False

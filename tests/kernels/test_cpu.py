@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import pserver_kernels
+from pserver_kernels.arrays import address_of
 from pserver_kernels.cpu import halves, threads
-from pserver_kernels.cpu.ids import distinct, shuffle
+from pserver_kernels.cpu.ids import all_shuffle_between, distinct, shuffle
 from pserver_kernels.cpu.index import IdIndex
 from pserver_kernels.devices import get_backend
 from tests.kernels.test_conformance import splitmix
@@ -55,6 +56,32 @@ def test_the_shuffle_is_the_documented_one(height):
                 return x
 
     assert shuffle(np.arange(500), height).view("u8").tolist() == [documented(x) for x in range(500)]
+
+
+@pytest.mark.parametrize("height", [None, 1, 2, 65, 1000, 2**40 + 1, 2**63 - 1])
+def test_the_check_of_a_span_agrees_with_the_shuffle(height):
+    last = 2**64 - 1 if height is None else height - 1
+
+    def between(ids, low, high):
+        ids = np.array(ids, "u8").view("i8")
+        return all_shuffle_between(ids, np.uint64(last), last.bit_length(), np.uint64(low), np.uint64(high))
+
+    ids = [0, last, *np.random.default_rng(0).integers(last, size=50, dtype="u8", endpoint=True).tolist()]
+    positions = shuffle(np.array(ids, "u8").view("i8"), height).view("u8").tolist()
+    for key, position in zip(ids, positions, strict=True):
+        assert between([key], position, position)
+        assert position == 0 or not between([key], 0, position - 1)
+        assert position == last or not between([key], position + 1, last)
+    assert between(ids, min(positions), max(positions)) and between([], 1, 0)
+    for outside in (last + 1, 2**64 - 1) if height else ():
+        assert not between([*ids, outside], 0, 2**64 - 1)
+
+
+def test_the_address_of_any_array_is_numpys():
+    matrix = np.ones((4, 6), np.float32)
+    read_only = np.frombuffer(b"12345678", np.uint8)
+    for array in (matrix, matrix[1:], matrix[:, 2:], matrix.T, matrix[::-1], matrix[2:2], read_only[3:]):
+        assert address_of(array) == array.ctypes.data
 
 
 def test_the_index_agrees_with_a_dict_through_growth_and_removal():

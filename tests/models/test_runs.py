@@ -322,6 +322,9 @@ def test_a_click_run_that_is_killed_inside_saves_and_passes_ends_with_the_same_b
     assert 5 < interrupt(often, folder, signal.SIGKILL, in_a_save) < 100
     assert len(list(folder.glob("checkpoint/parts-*"))) == 2
     assert 105 < interrupt(often, folder, signal.SIGINT, lambda: saved_step(folder) > 105) < 200
+    step = interrupt(often, folder, signal.SIGTERM, lambda: in_a_save() and saved_step(folder) > 150)
+    assert len(list(folder.glob("checkpoint/parts-*"))) == 1
+    assert json.loads((folder / "metrics.json").read_text())["steps"] == step
     assert metrics(*words, "--shards", 2) == expected
     assert_same_run(folder, tmp_path / "whole")
 

@@ -7,7 +7,7 @@ import pserver
 from pserver_proto import shard_pb2 as pb
 from tests.support import free_address, stub, wait_until
 
-from .installs import TODAY
+from .installs import RELEASES, TODAY
 from .jobs import HALF_WAY, STEPS, as_rank, train_together
 from .trainer import Trainer
 
@@ -101,3 +101,22 @@ def test_a_checkpoint_loads(release, shards, async_bits, tmp_path):
         assert new.bits() == saved
         new.train(STEPS)
         assert new.bits() == async_bits
+
+
+def test_release_1_loads_a_series_full_checkpoint_and_refuses_an_increment(shards, async_bits, tmp_path):
+    series = pserver.Checkpoints(tmp_path / "series")
+    with Trainer(shards) as new:
+        for step in (HALF_WAY, HALF_WAY + 1):
+            new.train(step)
+            series.save(new.client, extra=b"dense weights")
+
+    addresses, increment = [free_address(), free_address()], series.path(HALF_WAY + 1)
+    with RELEASES[0].shards(addresses, tmp_path / "data"), RELEASES[0].trainer(addresses) as old:
+        assert old.load(series.path(HALF_WAY)) == "dense weights"
+        done = RELEASES[0].attempt("-m", "pserver", "load", increment, "--addresses", ",".join(addresses))
+        assert (
+            done.returncode == 1 and f"{increment}/manifest.json' has format 2, newer than 1" in done.stderr
+        )
+        assert old.step() == HALF_WAY
+        old.train(STEPS)
+        assert old.bits() == async_bits

@@ -18,6 +18,8 @@ class Configuration:
     """Further flags of `pserver serve`."""
     connect_args: dict = field(default_factory=dict)
     """Further arguments of `pserver.connect`."""
+    look_ahead: bool = False
+    """Whether the clients prefetch, and push with `wait=False`."""
     evidence: Callable = lambda runner: True
     """Whether the feature has really been at work. It must come true before each kill, and at the end."""
     quick: bool = False
@@ -37,10 +39,29 @@ def snapshots_are_recent(runner):
     return True
 
 
+def rows_came_early(runner):
+    """On every rank, pulls have fetched fewer rows than they gave, and pushes have run in the background."""
+    return all(
+        rank.client.stats()["pulls"]["rows"] < rank.distinct_rows and rank.background_pushes
+        for rank in runner.ranks
+    )
+
+
+def paths_are_direct(runner):
+    return all(set(rank.paths) == {"direct"} for rank in runner.ranks)
+
+
+def rows_came_early_and_directly(runner):
+    return rows_came_early(runner) and paths_are_direct(runner)
+
+
 NO_SHARED_MEMORY = {"connect_args": {"shared_memory": False}}
 LOG = {"durable": True}
 FSYNC = {"durable": True, "serve_args": ["--fsync"]}
 SNAPSHOTS = {"durable": True, "serve_args": [f"--log-limit={LOG_LIMIT}"], "evidence": snapshots_are_recent}
+DIRECT = {"serve_args": ["--direct-port=0"], **NO_SHARED_MEMORY, "evidence": paths_are_direct}
+LOOK_AHEAD = {"look_ahead": True, "evidence": rows_came_early}
+DIRECT_LOOK_AHEAD = DIRECT | LOOK_AHEAD | {"evidence": rows_came_early_and_directly}
 
 CONFIGURATIONS = [
     Configuration("1-memory", shards=1, quick=True),
@@ -48,4 +69,8 @@ CONFIGURATIONS = [
     Configuration("2-memory-grpc", shards=2, **NO_SHARED_MEMORY),
     Configuration("2-log", shards=2, **LOG),
     Configuration("3-snapshots-grpc", shards=3, **SNAPSHOTS, **NO_SHARED_MEMORY, quick=True),
+    Configuration("2-log-direct", shards=2, **LOG, **DIRECT),
+    Configuration("2-log-look-ahead", shards=2, **LOG, **LOOK_AHEAD, quick=True),
+    Configuration("1-memory-grpc-look-ahead", shards=1, **NO_SHARED_MEMORY, **LOOK_AHEAD),
+    Configuration("3-memory-direct-look-ahead", shards=3, **DIRECT_LOOK_AHEAD),
 ]

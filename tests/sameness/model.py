@@ -1,7 +1,7 @@
 """What each operation must give, in plain NumPy. It knows nothing of shards and shares no code with pserver."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,16 +9,26 @@ from tests.reference import ReferenceTable, real, summed
 from tests.sameness.operations import (
     REFUSED,
     Assign,
+    Contains,
     Count,
     Create,
+    Delete,
     Drop,
+    Elsewhere,
+    FinishSave,
+    Follow,
+    Import,
     Load,
+    LoadFromSeries,
     Outcome,
+    Prefetch,
     Pull,
     Push,
     Restart,
     Save,
+    SaveToSeries,
     Scan,
+    State,
 )
 
 
@@ -71,6 +81,30 @@ class ModelTable(ReferenceTable):
             self.touched[key] = self.steps
             self.waiting.pop(key, None)
 
+    def delete(self, ids):
+        for key in ids.tolist():
+            for known in (self.rows, self.state, self.waiting, self.touched):
+                known.pop(key, None)
+            if self.spec.stores_every_row:
+                self.rows[key] = self.first(key)
+
+    def read_state(self, ids):
+        start = self.hyper.get("initial_accumulator_value", 0)
+        first = {
+            "SGD": {"u": 0} if self.hyper.get("momentum") else {},
+            "Adagrad": {"s": start},
+            "RowwiseAdagrad": {"s": start},
+            "Adam": {"m": 0, "v": 0},
+            "FTRL": {"n": start, "z": 0},
+        }[self.name]
+        found = {}
+        for name, value in first.items():
+            part = np.empty((len(ids), self.spec.dim), self.spec.dtype)
+            for row, key in zip(real(part), ids.tolist(), strict=True):
+                row[:] = self.state.get(key, {}).get(name, value)
+            found[name] = real(part)[:, 0] if self.name == "RowwiseAdagrad" else part
+        return found
+
     def forget_optimizer_state(self):
         """Adam's step count and the ages start anew too. Admission counts stay."""
         self.state = {}
@@ -95,6 +129,8 @@ class Model:
         self.first_values = first_values
         self.tables = {}
         self.checkpoints = {}
+        self.series = []
+        self.expired = {}  # For each name that has been followed, whether its cursor has expired.
         self.step = 0
 
     def run(self, operation):
@@ -108,11 +144,21 @@ class Model:
                 self.tables[table] = ModelTable(operation, self.first_values(operation))
             case Drop(table):
                 del self.tables[table]
+                self.expire_cursors([table])
             case Push():
                 return self.push(operation)
             case Assign(table, rows):
                 for rows_of_rank in rows:
                     self.tables[table].assign(rows_of_rank)
+            case Import(table, rows):
+                self.tables[table].assign(rows)
+                return len(rows.ids)
+            case Delete(table, ids):
+                self.tables[table].delete(np.concatenate(ids))
+            case Contains(table, ids):
+                return np.array([key in self.tables[table].rows for key in ids.tolist()], bool)
+            case State(table, ids):
+                return self.tables[table].read_state(ids)
             case Pull(ids):
                 return {table: self.tables[table].read(ids[table].tolist()) for table in ids}
             case Scan(table):
@@ -122,9 +168,22 @@ class Model:
                 return len(self.tables[table].rows)
             case Save(checkpoint, extra):
                 self.checkpoints[checkpoint] = Checkpoint(copy.deepcopy(self.tables), self.step, extra)
-            case Load():
-                return self.load(operation)
+            case Load(checkpoint, tables, optimizer_state):
+                return self.load(self.checkpoints[checkpoint], tables, optimizer_state)
+            case SaveToSeries(extra):
+                self.series.append(Checkpoint(copy.deepcopy(self.tables), self.step, extra))
+            case LoadFromSeries(back):
+                return self.load(self.series[-1 - back], None, optimizer_state=True)
+            case Elsewhere(_, operations):
+                other = Model(replace(self.program, mode="async"), self.first_values)
+                other.series = self.series
+                return {index: other.run(each)._asdict() for index, each in enumerate(operations)}
+            case Follow(table):
+                expired, self.expired[table] = self.expired.get(table, False), False
+                return {"expired": expired, **self.perform(Scan(table))}
             case Restart():
+                self.expire_cursors(self.tables)
+            case Prefetch() | FinishSave():
                 pass
             case _:
                 raise NotImplementedError(f"the model has no case for {operation}")
@@ -143,12 +202,16 @@ class Model:
                 table.push(parts, self.program.ranks, lr)
         return None
 
-    def load(self, load):
-        checkpoint = self.checkpoints[load.checkpoint]
-        for name in load.tables or checkpoint.tables:
-            self.tables[name] = copy.deepcopy(checkpoint.tables[name])
-            if not load.optimizer_state:
+    def expire_cursors(self, names):
+        self.expired |= {name: True for name in names if name in self.expired}
+
+    def load(self, checkpoint, tables, optimizer_state):
+        for saved in tables or checkpoint.tables:
+            name = tables[saved] if isinstance(tables, dict) else saved
+            self.expire_cursors([name])
+            self.tables[name] = copy.deepcopy(checkpoint.tables[saved])
+            if not optimizer_state:
                 self.tables[name].forget_optimizer_state()
-        if load.tables is None:
+        if tables is None:
             self.step = checkpoint.step
         return checkpoint.extra

@@ -81,8 +81,48 @@ class Assign(Operation):
 
 
 @dataclass
+class Import(Operation):
+    """Set rows of a table from a file with this suffix, which every rank reads. Gives their number."""
+
+    table: str
+    rows: Rows
+    suffix: str
+
+
+@dataclass
+class Delete(Operation):
+    """Make ids of a table read as new. `ids` has one array per rank."""
+
+    table: str
+    ids: list[np.ndarray]
+
+
+@dataclass
+class Contains(Operation):
+    """Gives whether each id has a stored row."""
+
+    table: str
+    ids: np.ndarray
+
+
+@dataclass
+class State(Operation):
+    """Gives the optimizer's state for some ids, as an array per name."""
+
+    table: str
+    ids: np.ndarray
+
+
+@dataclass
 class Pull(Operation):
     """Read some ids of some tables, in one call. Gives an array per table."""
+
+    ids: dict[str, np.ndarray]
+
+
+@dataclass
+class Prefetch(Operation):
+    """Announce the ids of a later Pull, which must change nothing. Only clients that look ahead make the call."""
 
     ids: dict[str, np.ndarray]
 
@@ -111,11 +151,46 @@ class Save(Operation):
 
 @dataclass
 class Load(Operation):
-    """Restore some tables of a checkpoint, or with `tables=None` all of it. Gives its `extra`."""
+    """Restore some tables of a checkpoint, or with `tables=None` all of it. A dict renames. Gives its `extra`."""
 
     checkpoint: str
-    tables: list[str] | None
+    tables: list[str] | dict[str, str] | None
     optimizer_state: bool
+
+
+@dataclass
+class SaveToSeries(Operation):
+    """Add a checkpoint to the program's series. Without `wait`, it reads no row before the next FinishSave."""
+
+    extra: bytes
+    wait: bool
+
+
+@dataclass
+class FinishSave(Operation):
+    """Let the save that is under way read its rows, and wait for it."""
+
+
+@dataclass
+class LoadFromSeries(Operation):
+    """Restore the save that came `back` saves before the series' last. Gives its `extra`."""
+
+    back: int
+
+
+@dataclass
+class Elsewhere(Operation):
+    """Run operations with one asynchronous client of new shards, which share only the series. Gives their Outcomes."""
+
+    shards: int
+    operations: list[Operation]
+
+
+@dataclass
+class Follow(Operation):
+    """Update a copy of a table by its changes. Gives it as Scan does, and whether its cursor had `expired`."""
+
+    table: str
 
 
 @dataclass

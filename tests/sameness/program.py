@@ -1,11 +1,34 @@
 """Draws a random, valid program from a seed."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from tests.reference import DTYPES, OPTIMIZERS, random_values, real
-from tests.sameness.operations import Assign, Count, Create, Drop, Load, Pull, Push, Restart, Rows, Save, Scan
+from tests.sameness.operations import (
+    Assign,
+    Contains,
+    Count,
+    Create,
+    Delete,
+    Drop,
+    Elsewhere,
+    FinishSave,
+    Follow,
+    Import,
+    Load,
+    LoadFromSeries,
+    Prefetch,
+    Pull,
+    Push,
+    Restart,
+    Rows,
+    Save,
+    SaveToSeries,
+    Scan,
+    State,
+)
 
 RANKS = {"async": 1, "sync": 2}
 TABLES = ["a", "b", "c", "d"]
@@ -19,6 +42,9 @@ LAYOUTS = [(None, "hash"), (None, "hash"), (60, "hash"), (23, "range"), (50, "ra
 """Pairs of `height` and `placement`. A height of 2 leaves one of three shards without rows."""
 LOADS = [("all", True), ("all", False), ("some", True), ("some", False)]
 """Which tables a load restores, and whether with their optimizer state."""
+KEPT = 3
+"""How many checkpoints a program's series keeps."""
+SERIES_EVERY = 40
 
 
 @dataclass(frozen=True)
@@ -35,7 +61,8 @@ class Program:
         return RANKS[self.mode]
 
     def operations(self):
-        return list(Author(self.seed, self.ranks).write(self.length, self.restarts))
+        author = Author(self.seed, self.ranks)
+        return list(author.write(self.length, self.restarts, Copier(author, self.seed)))
 
 
 class Author:
@@ -43,6 +70,8 @@ class Author:
 
     def __init__(self, seed, ranks):
         self.rng = np.random.default_rng(seed)
+        self.ahead_rng = np.random.default_rng([seed, 1])  # Prefetches do not shift the other draws.
+        self.delete_rng = np.random.default_rng([seed, 2])  # Nor do deletes.
         self.ranks = ranks
         self.optimizers = self.deck(OPTIMIZERS)
         self.dtypes = self.deck(DTYPES)
@@ -52,7 +81,7 @@ class Author:
         self.tables = {}  # The Create of each table that exists, by name.
         self.checkpoints = {}  # What `tables` was when each checkpoint was saved.
 
-    def write(self, length, restarts):
+    def write(self, length, restarts, copier):
         weights = {
             self.push: 12,
             self.empty_push: 1,
@@ -65,6 +94,7 @@ class Author:
             self.drop: 1,
             self.save: 1,
             self.load: 2,
+            self.load_under_another_name: 1,
         }
         choices = self.deck([method for method, weight in weights.items() for _ in range(weight)])
         # A restart takes a second or more, so their number is fixed. None is early, when there is little to lose.
@@ -75,11 +105,20 @@ class Author:
         # Until an asynchronous client has pushed, it saves the step of whichever job last had the shards.
         yield self.full_push()
         yield from self.save()
+        due = defaultdict(list)
         for position in range(length):
+            if self.ahead_rng.random() < 0.6:
+                prefetch, pull = self.look_ahead()
+                due[position + self.ahead_rng.integers(4)].append(pull)
+                yield prefetch
             method = next(choices)
             yield from method()
+            if self.delete_rng.random() < 0.4:
+                yield from self.delete(self.delete_rng.choice(list(self.tables)).item())
+            yield from (pull() for pull in due[position])
             if position in restart_at:
                 yield from self.restart()
+            yield from copier.between_choices(position)
         yield from self.audit()
 
     # Each method of this group yields the operations of one choice.
@@ -118,6 +157,13 @@ class Author:
         name = self.pick(self.tables)
         yield Assign(name, [self.random_rows(name, self.pick([0, 2, 8])) for _ in range(self.ranks)])
 
+    def delete(self, name):
+        """Look at all the table's ids afterwards, with repeats."""
+        ids, rng = self.tables[name].ids, self.delete_rng
+        yield Delete(name, [rng.choice(ids, rng.choice([0, 3, 12])) for _ in range(self.ranks)])
+        yield Contains(name, np.concatenate([ids, rng.choice(ids, 3)]))
+        yield State(name, rng.choice(ids, rng.choice([0, 40, 40])))
+
     def pull(self):
         yield Pull({name: self.random_ids(name, self.pick([0, 5, 30])) for name in self.some(self.tables)})
 
@@ -144,13 +190,25 @@ class Author:
             self.tables[name] = saved[name]
         yield Load(checkpoint, chosen, optimizer_state)
 
+    def load_under_another_name(self):
+        """The copy is only scanned, since the first values of its unseen ids would be those of its new name."""
+        checkpoint = self.pick(self.checkpoints)
+        yield Load(checkpoint, {self.pick(self.checkpoints[checkpoint]): "renamed"}, optimizer_state=True)
+        yield Scan("renamed")
+        yield Drop("renamed")
+
     def restart(self):
         """Kill just after a step, which the shard may not have applied. Look before a load can hide the harm."""
         while len(self.tables) < len(TABLES):
             yield from self.create()
+        prefetch, pull = self.look_ahead()
+        yield prefetch
         for _ in range(3):
+            for name in self.tables:
+                yield from self.delete(name)
             yield self.full_push()
         yield Restart(shard=int(self.rng.integers(60)))
+        yield pull()
         yield from self.audit()
 
     def audit(self):
@@ -183,9 +241,19 @@ class Author:
             ids=ids,
         )
 
-    def full_push(self):
+    def look_ahead(self):
+        """A Prefetch, and what makes its Pull later, of the tables that still have the same spec then."""
+        tables, rng = dict(self.tables), self.ahead_rng
+        ids = {name: rng.choice(table.ids, rng.choice([0, 5, 30, 30])) for name, table in tables.items()}
+        return Prefetch(ids), lambda: Pull(
+            {name: ids[name] for name in ids if self.tables.get(name) is tables[name]}
+        )
+
+    def full_push(self, rows=20, ranks=None):
         """A push in which every rank has rows for every table."""
-        gradients = [{name: self.random_rows(name, 20) for name in self.tables} for _ in range(self.ranks)]
+        gradients = [
+            {name: self.random_rows(name, rows) for name in self.tables} for _ in range(ranks or self.ranks)
+        ]
         return Push(gradients, lr=None)
 
     def random_gradients(self, names):
@@ -212,3 +280,52 @@ class Author:
 
     def shuffled(self, options):
         return [options[index] for index in self.rng.permutation(len(options))]
+
+
+class Copier(Author):
+    """Adds imports, a series and readers of changes to an author's program. It has draws of its own."""
+
+    def __init__(self, author, seed):
+        super().__init__([seed, 3], author.ranks)
+        self.tables = author.tables
+        self.suffixes = self.deck([".npy", ".safetensors"])
+        self.shard_counts = self.deck([1, 2, 3, 5])
+
+    def between_choices(self, position):
+        if self.rng.random() < 0.1:
+            yield from self.import_rows()
+        if self.rng.random() < 0.35:
+            yield Follow(self.pick(self.tables))
+        if position % SERIES_EVERY == SERIES_EVERY // 2:
+            yield from self.series()
+
+    def import_rows(self):
+        name = self.pick(self.tables)
+        table = self.tables[name]
+        ids = self.rng.permutation(table.ids)[: self.pick([1, 4, 9])]
+        yield Import(
+            name, Rows(ids, random_values(self.rng, (len(ids), table.dim), table.dtype)), next(self.suffixes)
+        )
+
+    def series(self):
+        """A load makes the next save a full one, so these come in a row. Each is then looked at on other shards."""
+        for wait in (self.pick([True, False]), False, True, self.pick([True, False])):
+            yield SaveToSeries(self.rng.bytes(4), wait)
+            yield from self.change_a_little()
+            if not wait:
+                yield FinishSave()
+            yield from map(Follow, self.tables)
+        for back in range(KEPT):
+            states = [State(name, table.ids) for name, table in self.tables.items()]
+            scans, push = [*map(Scan, self.tables)], self.full_push(ranks=1)
+            yield Elsewhere(next(self.shard_counts), [LoadFromSeries(back), *scans, *states, push, *scans])
+        yield LoadFromSeries(self.pick(range(KEPT)))
+        yield from self.audit()
+
+    def change_a_little(self):
+        """Some rows stay as they are, so that they must come from an earlier checkpoint, or expire."""
+        yield self.full_push(rows=6)
+        for name in self.some(self.tables):
+            yield Delete(name, [self.random_ids(name, 4) for _ in range(self.ranks)])
+        yield from self.pick([self.assign, self.import_rows, self.refused_push])()
+        yield self.full_push(rows=3)

@@ -1,28 +1,46 @@
 """Runs operations on real shard processes, through the public API alone."""
 
 import contextlib
+import json
 import os
 import signal
+import threading
+import uuid
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import fsspec
 import numpy as np
+from safetensors.numpy import save_file
 
 import pserver
+from tests import direct
 from tests.sameness.operations import (
     REFUSED,
     Assign,
+    Contains,
     Count,
     Create,
+    Delete,
     Drop,
+    Elsewhere,
+    FinishSave,
+    Follow,
+    Import,
     Load,
+    LoadFromSeries,
     Outcome,
+    Prefetch,
     Pull,
     Push,
     Restart,
     Save,
+    SaveToSeries,
     Scan,
+    State,
 )
-from tests.sameness.program import TABLES
+from tests.sameness.program import KEPT, TABLES
 from tests.support import wait_until
 
 
@@ -32,15 +50,80 @@ def build(recipe):
     return getattr(pserver, name)(**arguments)
 
 
+def write_rows(path, rows):
+    if path.suffix == ".safetensors":
+        pairs = np.stack([rows.values.real, rows.values.imag], axis=-1)
+        save_file({"ids": rows.ids, "weights": pairs if np.iscomplexobj(rows.values) else rows.values}, path)
+    else:
+        records = np.empty(
+            len(rows.ids), [("ids", np.int64), ("weights", rows.values.dtype, rows.values.shape[1:])]
+        )
+        records["ids"], records["weights"] = rows.ids, rows.values
+        np.save(path, records)
+
+
+class Series:
+    """A series in a store in memory, whose saves can be held between their freeze and their first read."""
+
+    def __init__(self, seen):
+        self.store, self.root = fsspec.filesystem("memory"), f"memory://{uuid.uuid4().hex}"
+        self.checkpoints = pserver.Checkpoints(self.root, keep=KEPT)
+        self.steps, self.seen = [], seen
+        self.future, self.gate = None, threading.Event()
+
+    @contextlib.contextmanager
+    def opened(self):
+        def make_folder(store, *arguments, **options):
+            self.gate.wait()
+            return makedirs(store, *arguments, **options)
+
+        makedirs = type(self.store).makedirs
+        with mock.patch.object(type(self.store), "makedirs", make_folder):
+            try:
+                yield
+            finally:
+                self.gate.set()
+
+    def save(self, client, extra, wait):
+        self.gate.set() if wait else self.gate.clear()
+        self.future = self.checkpoints.save(client, extra=extra, wait=wait)
+        self.steps.append(client.step)
+        if wait:
+            self.note_last("waited")
+
+    def finish(self):
+        assert not self.future.done()
+        self.gate.set()
+        self.future.result()
+        self.note_last("beside training")
+
+    def note_last(self, how):
+        manifest = json.loads(self.store.cat_file(f"{self.checkpoints.path(self.steps[-1])}/manifest.json"))
+        self.seen[f"{'increment' if 'base' in manifest else 'full'} {how}"] += 1
+        for table in manifest["tables"]:
+            self.seen.update(key for key in ("removed", "removed_waiting") if table.get(key))
+
+
 class Rank:
     """One client, and its share of each operation."""
 
-    def __init__(self, client, checkpoints):
+    def __init__(self, client, checkpoints, series, look_ahead):
         self.client = client
+        self.look_ahead = look_ahead
         self.checkpoints = checkpoints
+        self.series = series
         self.handles = {}
+        self.copies = {}  # For each name that has been followed, its cursor and its rows by id.
+        self.distinct_rows = 0  # What the pulls would have fetched without looking ahead.
+        self.background_pushes = 0
+        self.paths = []  # Those of the last scan, which reaches every shard.
 
     def run(self, operation):
+        if self.look_ahead and isinstance(operation, Push) and operation.is_finite:
+            # Asking for the step would wait. The next operation meets the push under way, and shows the true step.
+            step = self.client.step
+            self.start_push(operation)
+            return Outcome(None, step + 1)
         result = self.perform(operation)
         return Outcome(result, self.client.step)
 
@@ -51,12 +134,24 @@ class Rank:
             case Drop(table):
                 self.handles.pop(table, None)
                 self.client.drop_table(table)
-            case Push(gradients, lr):
-                return self.push(gradients[self.client.rank], lr)
+            case Push():
+                return self.push(operation)
             case Assign(table, rows):
                 own = rows[self.client.rank]
                 self.table(table).assign(own.ids, own.values)
+            case Import(table, _, suffix):
+                return self.client.import_rows(self.table(table), self.checkpoints.with_suffix(suffix))
+            case Delete(table, ids):
+                self.table(table).delete(ids[self.client.rank])
+            case Contains(table, ids):
+                return self.table(table).contains(ids)
+            case State(table, ids):
+                return self.table(table).state(ids)
+            case Prefetch(ids):
+                if self.look_ahead:
+                    self.client.prefetch({self.table(table): ids[table] for table in ids})
             case Pull(ids):
+                self.distinct_rows += sum(len(set(batch)) for batch in ids.values())
                 found = self.client.pull({self.table(table): ids[table] for table in ids})
                 return {table.name: rows for table, rows in found.items()}
             case Scan(table):
@@ -69,6 +164,22 @@ class Rank:
             case Load(checkpoint, tables, optimizer_state):
                 path = self.checkpoints / checkpoint
                 return self.client.load(path, tables=tables, optimizer_state=optimizer_state)
+            case SaveToSeries(extra, wait):
+                if self.client.rank == 0:
+                    self.series.save(self.client, extra, wait)
+            case FinishSave():
+                if self.client.rank == 0:
+                    self.series.finish()
+            case LoadFromSeries(back):
+                return self.series.checkpoints.load(
+                    self.client, self.series.steps[-1 - back] if back else None
+                )
+            case Elsewhere(shards, operations):
+                with direct.connect(direct.new_cores(shards)) as client:
+                    other = Rank(client, self.checkpoints, self.series, look_ahead=False)
+                    return {index: other.run(each)._asdict() for index, each in enumerate(operations)}
+            case Follow(table):
+                return self.follow(self.table(table))
             case Restart():
                 pass  # The runner has done it, and the client must go on by itself.
             case _:
@@ -95,15 +206,41 @@ class Rank:
             expire_after=spec.expire_after,
         )
 
-    def push(self, gradients, lr):
+    def start_push(self, push):
+        gradients, lr = push.gradients[self.client.rank], push.lr
         by_handle = {self.table(name): (rows.ids, rows.values) for name, rows in gradients.items()}
         if isinstance(lr, dict):
             lr = {self.table(name): rate for name, rate in lr.items()}
+        future = self.client.push(by_handle, lr=lr, wait=not self.look_ahead)
+        self.background_pushes += future is not None
+        return future
+
+    def push(self, push):
         try:
-            self.client.push(by_handle, lr=lr)
+            if future := self.start_push(push):
+                future.result()
         except pserver.StepRefused:
             return REFUSED
         return None
+
+    def follow(self, table):
+        cursor, rows = self.copies.get(table.name, (None, {}))
+        try:
+            changes, expired = table.changes(cursor), False
+        except pserver.CursorExpired:
+            changes, expired, rows = table.changes(), True, {}
+        named = []
+        for ids, values, removed in changes:
+            named += [*ids.tolist(), *removed.tolist()]
+            rows.update(zip(ids.tolist(), values, strict=True))
+            for key in removed.tolist():
+                self.series.seen["removal followed"] += rows.pop(key, None) is not None
+        assert len(set(named)) == len(named)
+        self.series.seen["expired cursor"] += expired
+        self.series.seen["rows kept by a follower"] += bool(rows.keys() - named)
+        self.copies[table.name] = changes.cursor, rows
+        values = np.array([rows[key] for key in sorted(rows)], table.dtype).reshape(len(rows), table.dim)
+        return {"expired": expired, "ids": np.array(sorted(rows), np.int64), "values": values}
 
     def scan(self, table):
         ids = np.empty(0, np.int64)
@@ -111,6 +248,7 @@ class Rank:
         for more_ids, more_values in table.scan():
             ids = np.concatenate([ids, more_ids])
             values = np.concatenate([values, more_values])
+        self.paths = self.client.stats()["transports"]
         order = np.argsort(ids)
         return {"ids": ids[order], "values": values[order]}
 
@@ -127,6 +265,7 @@ class Runner:
         )
         self.pids_seen = set(self.cluster.pids)
         self.ranks = []
+        self.seen = Counter()  # What the series and the followers have met.
 
     def close(self):
         self.cluster.close()
@@ -149,22 +288,28 @@ class Runner:
             for table in TABLES:
                 cleaner.drop_table(table)
         with contextlib.ExitStack() as stack:
-            self.ranks = []
+            self.ranks, series = [], Series(self.seen)
             for rank in range(program.ranks):
                 seat = {"job": f"seed-{program.seed}", "rank": rank, "world_size": program.ranks}
                 client = self.connect(mode="sync", **seat) if program.mode == "sync" else self.connect()
-                self.ranks.append(Rank(stack.enter_context(client), self.checkpoints))
-            yield
+                self.ranks.append(
+                    Rank(stack.enter_context(client), self.checkpoints, series, self.configuration.look_ahead)
+                )
+            with series.opened():
+                yield
 
     def run(self, operation):
         """Run an operation on all ranks at once, and give the Outcome of each."""
         if isinstance(operation, Restart):
             self.restart(operation.shard % self.configuration.shards)
+        if isinstance(operation, Import):
+            write_rows(self.checkpoints.with_suffix(operation.suffix), operation.rows)
         with ThreadPoolExecutor(len(self.ranks)) as threads:
             return list(threads.map(lambda rank: rank.run(operation), self.ranks))
 
     def restart(self, shard):
         """A shard without a data directory comes back empty, so a checkpoint carries its tables over."""
+        assert len({rank.client.step for rank in self.ranks}) == 1  # This waits for pushes in the background.
         self.wait_for_evidence()
         if not self.configuration.durable:
             self.run(Save("restart", extra=b""))

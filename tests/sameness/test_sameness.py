@@ -10,7 +10,18 @@ import pserver
 from tests.reference import DTYPES, OPTIMIZERS
 from tests.sameness.configurations import CONFIGURATIONS
 from tests.sameness.model import Model
-from tests.sameness.operations import Create, Load, Operation, Push
+from tests.sameness.operations import (
+    Assign,
+    Create,
+    Delete,
+    Drop,
+    Load,
+    Operation,
+    Prefetch,
+    Pull,
+    Push,
+    Restart,
+)
 from tests.sameness.program import Program
 from tests.sameness.runner import Runner, build
 
@@ -19,6 +30,15 @@ SLOW = [Program(2, "async", length=60, restarts=1), Program(3, "sync", length=60
 SOAK = [
     *(Program(seed, "async", length=400, restarts=2) for seed in range(100, 103)),
     *(Program(seed, "sync", length=400, restarts=2) for seed in range(200, 203)),
+]
+EVENTS = [
+    "increment waited",
+    "increment beside training",
+    "removed",
+    "removed_waiting",
+    "removal followed",
+    "rows kept by a follower",
+    "expired cursor",
 ]
 
 
@@ -94,6 +114,7 @@ def test_a_configuration_gives_the_results_of_the_model(configuration, programs,
             check_program(runner, program, first_values)
         runner.wait_for_evidence()
         assert runner.restarts == sum(program.restarts for program in programs) > 0
+        assert [event for event in EVENTS if not runner.seen[event]] == []
 
 
 @pytest.mark.parametrize("programs", [QUICK, SLOW], ids=["quick", "slow"])
@@ -123,3 +144,15 @@ def test_the_programs_leave_nothing_out(programs):
 
     loads = [operation for operation in operations if isinstance(operation, Load)]
     assert len({(load.tables is None, load.optimizer_state) for load in loads}) == 4
+    assert any(isinstance(load.tables, dict) for load in loads)
+
+    between = list(between_prefetches_and_their_pulls(operations))
+    assert {type(operation) for operation in between} >= {Push, Assign, Delete, Drop, Load, Restart}
+    assert any(isinstance(operation, Push) and not operation.is_finite for operation in between)
+
+
+def between_prefetches_and_their_pulls(operations):
+    starts = {}
+    for index, operation in enumerate(operations):
+        for ids in operation.ids.values() if isinstance(operation, Prefetch | Pull) else ():
+            yield from operations[starts.setdefault(id(ids), index) : index]

@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,17 +22,18 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.framing import CHUNK_BYTES
 from pserver_proto.wire.payload import EMPTY
-from tests.support import plain_table, raw_rows, run_ranks
+from tests.paths import DIRECT, SERVE, SHARED_MEMORY, RawClient, WatchedShard
+from tests.support import plain_table, raw_rows, run_ranks, wait_until
 
 
 @pytest.fixture(scope="module")
 def tight():
-    with pserver.LocalCluster(2, serve_args=["--max-memory=2M", "--max-pending=8M"]) as cluster:
+    with pserver.LocalCluster(2, serve_args=[*SERVE, "--max-memory=2M", "--max-pending=8M"]) as cluster:
         yield cluster.addresses
 
 
-def test_past_the_memory_limit_new_rows_are_refused_on_every_shard_and_old_ones_train(tight):
-    with pserver.connect(tight) as client:
+def test_past_the_memory_limit_new_rows_are_refused_on_every_shard_and_old_ones_train(tight, path):
+    with path.connect(tight) as client:
         table, ones = plain_table(client, height=None, dim=64), np.ones((1000, 64))
         with pytest.raises(pserver.OutOfSpace, match=r"table 't' has no memory.*--max-memory"):
             for start in range(0, 100_000, 1000):
@@ -42,14 +44,14 @@ def test_past_the_memory_limit_new_rows_are_refused_on_every_shard_and_old_ones_
         assert (table.pull(np.arange(1000)) == -2).all()
 
     def rank(client):
-        table = client.table("t")
+        table = path.reach(client).table("t")
         with pytest.raises(pserver.OutOfSpace):
             table.push(np.arange(1000) + (10**6 if client.rank else 0), ones)
         assert client.step == 0
         table.push([0], ones[:1])
         return table.pull([0, 1])[:, 0].tolist(), table.count()
 
-    assert run_ranks(tight, 2, rank) == [([-3, -2], start)] * 2
+    assert run_ranks(tight, 2, rank, **path.options) == [([-3, -2], start)] * 2
     with pserver.connect(tight) as client:
         client.drop_table("t")
 
@@ -65,28 +67,73 @@ def test_expiry_makes_room_for_ever(tight):
 
 def test_a_table_that_fits_only_some_shards_is_made_on_none(tight):
     with pserver.connect(tight) as client:
-        with pytest.raises(pserver.OutOfSpace, match=r"shard 1 .*'big' needs 4.9\d* MiB"):
+        with pytest.raises(pserver.OutOfSpace, match=r"shard 1 .*'big' needs 8.9\d* MiB"):
             plain_table(client, "big", height=10**6 + 1, sections=[1, 10**6])
         assert plain_table(client, "big", height=4).count() == 4
 
 
-def test_a_pull_past_the_limit_is_refused(tight):
-    with pserver.connect(tight) as client:
+def test_a_pull_past_the_limit_is_refused(tight, path):
+    with path.connect(tight) as client:
         table = plain_table(client, "wide", height=None, dim=4096)
         with pytest.raises(pserver.OutOfSpace, match="over the limit, 8 MiB"):
             table.pull(np.arange(5000))
-        assert table.pull([1]).shape == (1, 4096)
+        assert table.pull([1]).shape == (1, 4096) and path.is_used_by(client)
 
 
-@pytest.mark.parametrize("shared_memory", [True, False])
-def test_a_push_past_one_shards_limit_reaches_no_shard_and_a_pull_just_within_it_works(tight, shared_memory):
-    with pserver.connect(tight, shared_memory=shared_memory, timeout=10) as client:
+def test_a_push_past_one_shards_limit_reaches_no_shard_and_a_pull_just_within_it_works(tight, path):
+    with path.connect(tight, timeout=10) as client:
         table = plain_table(client, "lopsided", height=10**7, dim=2, expire_after=1)
         with pytest.raises(pserver.StepRefused, match=r"shard 0 .* over its limit of 8 MiB"):
             table.push([*range(600_000), 10**7 - 1], np.ones((600_001, 2)))
         assert table.count() == 0 and not table.pull(np.arange(10**6)).any()
         table.push([0], [[1, 1]])
         client.drop_table("lopsided")
+        assert path.is_used_by(client)
+
+
+@pytest.fixture(scope="module")
+def narrow():
+    with WatchedShard("--max-pending=40M") as shard:
+        yield shard
+
+
+def test_a_request_that_announces_more_than_the_limit_is_refused_and_counted(narrow, path):
+    before = narrow.metric("refusals_total", reason="out_of_space")
+    with RawClient(narrow.address).take(path) as raw:
+        raw.send(pb.Request(), np.zeros(41 << 20, np.uint8), only=1)
+        assert "over the limit, 40 MiB" in raw.receive().failure.message
+    assert narrow.metric("refusals_total", reason="out_of_space") == before + 1
+
+
+@pytest.mark.parametrize("end", ["leaves", pytest.param("is dropped", marks=pytest.mark.slow)])
+def test_a_stalled_client_holds_up_only_large_pushes_and_only_until_it_goes(narrow, path, end):
+    ids, overloads = np.arange(1024), narrow.metric("refusals_total", reason="overloaded")
+    with path.connect(narrow.address, timeout=200) as client, ThreadPoolExecutor(1) as pool:
+        table = plain_table(client, f"{path.name} {end}", height=1024, dim=1024)
+        with RawClient(narrow.address).take(path) as stalled:
+            stalled.send(pb.Request(), np.zeros(39 << 20, np.uint8), only=38 << 20)
+            wait_until(lambda: narrow.metric("pending_bytes") == 38 << 20)
+            table.push([0], np.ones((1, 1024)))
+            assert path.is_used_by(client)
+            pushing = pool.submit(table.push, ids, np.ones((1024, 1024), "f4"))
+            wait_until(lambda: narrow.metric("refusals_total", reason="overloaded") > overloads)
+            if end == "is dropped":
+                pushing.result()
+        pushing.result()
+        assert table.pull(ids)[:, 0].tolist() == [-2] + [-1] * 1023
+        path.reach(client)
+    wait_until(lambda: not narrow.metric("pending_bytes"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", [SHARED_MEMORY, DIRECT], ids=lambda path: path.name)
+def test_a_client_that_stops_reading_its_socket_is_dropped(narrow, path):
+    with pserver.connect(narrow.address) as client, RawClient(narrow.address).take(path) as deaf:
+        plain_table(client, "unread", dim=1024)
+        pull = pb.Request(pull=pb.Pull(rows=[pb.Rows(table="unread", count=8192)]))
+        deaf.send(pull, np.zeros(8 * 8192, np.uint8))
+        wait_until(lambda: narrow.metric("pending_bytes") == 32 << 20)
+        wait_until(lambda: not narrow.metric("pending_bytes"))
 
 
 def test_the_limit_on_rows_is_checked_before_anything_is_logged(monkeypatch):

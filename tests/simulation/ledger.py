@@ -15,9 +15,12 @@ from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import values_of
+from pserver_trainer.batches.pulls import early_rows, fetch, pull
+from pserver_trainer.batches.routing import Router
 from pserver_trainer.protocol.session import ShardedWrite
-from pserver_trainer.protocol.shards import Message
+from pserver_trainer.protocol.shards import Message, unshared
 from pserver_trainer.protocol.tables import open_table
+from pserver_trainer.tally import Tally
 
 from .invariants import Invariant, require
 
@@ -40,18 +43,44 @@ def sharded(world, values, fingerprint=0):
     return ShardedWrite(rows, payloads, 4096, fingerprint)
 
 
+def _spec(world, name):
+    dim = STEPS * RANKS if name == "ledger" else 1
+    return TableSpec(name, world.count, dim, FLOAT, pserver.SGD(lr=1), pserver.Zeros(), reduce="sum")
+
+
 def create_tables(world, session, names=("ledger", "counter")):
     for name in names:
-        dim = STEPS * RANKS if name == "ledger" else 1
-        spec = TableSpec(name, world.count, dim, FLOAT, pserver.SGD(lr=1), pserver.Zeros(), reduce="sum")
-        yield from open_table(session.shards, name, spec, may_create=True)
+        yield from open_table(session.shards, name, _spec(world, name), may_create=True)
+
+
+class Ahead:
+    """Some ids of a table, whose rows a script fetches ahead of its pulls."""
+
+    def __init__(self, world, spec, ids):
+        self.world, self.ids, self.router = world, ids, Router(spec, world.count, pb.FLOAT64)
+        self.early = early_rows(self.router, ids)
+
+    def fetch(self, session):
+        """A fetch that fails leaves the rows as they were."""
+        with contextlib.suppress(*WAITS):
+            yield from fetch(session.shards, [self.early], unshared, Tally())
+
+    def pull(self, session, *, plain=False):
+        early, tally = None if plain else self.early, Tally()
+        before = {shard: version.history for shard, version in self.early.versions.items()}
+        wanted = [(self.router, self.ids)]
+        (rows,) = yield from again(lambda: pull(session.shards, wanted, unshared, tally, lambda *_: early))
+        if early and before:
+            self.world.seen["early rows patched"] += 0 < tally.rows < len(early.plan.grouped)
+            self.world.seen["history lost"] += any(early.versions[s].history != before[s] for s in before)
+        return rows.copy()
 
 
 def pull_rows(session, table="ledger"):
-    pull = pb.Pull(rows=[pb.Rows(table=table, count=1)])
+    wanted = pb.Pull(rows=[pb.Rows(table=table, count=1)])
     ids = [np.array([shard]).view(np.uint8) for shard in range(session.shards.count)]
     answers = yield from session.shards.read(
-        {s: Message(pb.Request(pull=pull), i) for s, i in enumerate(ids)}
+        {s: Message(pb.Request(pull=wanted), i) for s, i in enumerate(ids)}
     )
     rows = [values_of(reply.rows[0], data, FLOAT)[0] for _, (reply, data) in sorted(answers.items())]
     return np.array(rows).reshape(len(rows), STEPS, RANKS) if table == "ledger" else np.array(rows)[:, 0]
@@ -92,6 +121,7 @@ class Ledger:
     def __init__(self, world):
         self.world, self._tokens = world, itertools.count(10_000)
         self.sent, self.acknowledged, self.readings = defaultdict(set), {}, []
+        self._ahead = defaultdict(lambda: Ahead(world, _spec(world, "ledger"), np.arange(world.count)))
 
     def push(self, session, step, rank, *, bad=False):
         row = np.zeros((STEPS, RANKS))
@@ -117,8 +147,13 @@ class Ledger:
         return outcome
 
     def read(self, session):
+        """Most reads patch the rows of the session's earlier ones, whatever has happened since."""
+        ahead = self._ahead[session]
+        if self.world.random.random() < 0.3:
+            yield from ahead.fetch(session)
         acknowledged = dict(self.acknowledged)
-        row = one_row((yield from again(lambda: pull_rows(session))))
+        rows = yield from ahead.pull(session, plain=self.world.random.random() < 0.3)
+        row = one_row(rows.reshape(-1, STEPS, RANKS))
         for place, token in acknowledged.items():
             require(row[place] == token, Invariant.FRESH, f"a read misses push {place}: {row}")
         self.readings.append(row)

@@ -7,16 +7,30 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import pserver
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import ViewLost
+from pserver_proto.tables.spec import TableSpec
+from pserver_trainer.batches.bare_ids import contains, cut_delete, state
+from pserver_trainer.batches.pushes import cut_gradients
+from pserver_trainer.checkpoint.chain import Link
+from pserver_trainer.checkpoint.folders import folder_at
 from pserver_trainer.checkpoint.loading import load
 from pserver_trainer.checkpoint.manifest import read_manifest
-from pserver_trainer.checkpoint.saving import save
+from pserver_trainer.checkpoint.saving import saving
+from pserver_trainer.checkpoint.source import Source
+from pserver_trainer.copies import FROZEN_TRIES, HELD_TRIES, freeze, read_held
 from pserver_trainer.protocol.session import Seat
+from pserver_trainer.protocol.shards import unshared
+from pserver_trainer.protocol.tables import open_table
+from pserver_trainer.protocol.views import Reader
 
 from .invariants import Invariant, require
 from .ledger import (
+    FLOAT,
     RANKS,
     STEPS,
     WAITS,
+    Ahead,
     Ledger,
     again,
     create_tables,
@@ -34,7 +48,22 @@ _SAVED = np.zeros((STEPS, RANKS))
 _SAVED[:SAVED_STEP] = 5
 
 
-def _start(world, script, options, **settings):
+def save(session, destination, extra):
+    """As `Copies.make`, which needs a transport."""
+    with saving(destination, extra, None, 1.0) as copy:
+        for _ in range(FROZEN_TRIES):
+            reader = Reader(session.shards)
+            view = yield from freeze(session, reader, copy.wanted)
+            with contextlib.suppress(ViewLost):
+                manifest = yield from copy.read(view, unshared)
+                yield from reader.close()
+                break
+        else:
+            manifest = yield from read_held(session, copy, unshared)
+        copy.finish(manifest)
+
+
+def start(world, script, options, **settings):
     world.spawn(script, options, after=world.delay(slow=0.2), **settings)
 
 
@@ -61,8 +90,16 @@ def _final(world, *, job_has_ended=True):
     return found[0]
 
 
-def _seat(rank, size, job="job", **options):
+def seat(rank, size, job="job", **options):
     return {"mode": "sync", "seat": Seat(job, rank, size), **options}
+
+
+def insist(session, cut):
+    """Make an assign or a delete, and again if it has been refused."""
+    while True:
+        outcome = yield from outcome_of(session.write(cut(), assign=True), session)
+        if outcome or (outcome is None and not (session.member and session.shards._commit.refusal)):
+            return
 
 
 def training(world, folders):
@@ -73,11 +110,7 @@ def training(world, folders):
     bad_step = world.random.choice([0, 2, STEPS, STEPS])
 
     def assign(session, table, row, fingerprint):
-        while True:
-            operation = session.write(sharded(world, {table: row}, fingerprint), assign=True)
-            outcome = yield from outcome_of(operation, session)
-            if outcome or (outcome is None and not session.shards._commit.refusal):
-                return
+        yield from insist(session, lambda: sharded(world, {table: row}, fingerprint))
 
     def rank(session):
         me = session.seat.rank
@@ -97,9 +130,9 @@ def training(world, folders):
     def saver(session):
         yield from session.open()
         try:
-            yield from save(session, folders.scratch, None)
+            yield from save(session, folder_at(folders.scratch), None)
         except pserver.CheckpointError:
-            assert world.seen["shard kill"] >= 5, "only a restart in each of its tries may stop a save"
+            assert world.seen["shard kill"] >= HELD_TRIES, "only restarts may stop a save"
             return
         manifest = read_manifest(folders.scratch)
         for table in manifest.tables:
@@ -109,7 +142,7 @@ def training(world, folders):
 
     saved = []
     for me in range(size):
-        _start(world, rank, _seat(me, size))
+        start(world, rank, seat(me, size))
     world.spawn(ledger.reader, {"mode": "read"}, restart=None, after=world.random.uniform(0, 150 * HOP))
     if world.random.random() < 0.2:
         world.spawn(saver, {"mode": "read"}, restart=None, after=world.random.uniform(40 * HOP, 150 * HOP))
@@ -136,7 +169,7 @@ def contention(world, folders):
     _set_up(world)
     world.hunt_pushes()
     for me in range(2):
-        _start(world, rank, _seat(me, 2))
+        start(world, rank, seat(me, 2))
     world.run()
     ledger.check(one_row(_final(world, job_has_ended=False)[0]), np.tile([True, True, False], (STEPS, 1)))
 
@@ -157,7 +190,7 @@ def write_checkpoint(folder, shards):
         yield from create_tables(world, session)
         for _ in range(SAVED_STEP):
             yield from session.write(sharded(world, {"ledger": -_SAVED / SAVED_STEP}))
-        yield from save(session, folder, b"dense")
+        yield from save(session, folder_at(folder), b"dense")
 
     world.alone(script, mode="async")
 
@@ -190,13 +223,43 @@ def resuming(world, folders):
 
     world.alone(litter, mode="async")
     for me in range(size):
-        _start(world, rank, _seat(me, size))
+        start(world, rank, seat(me, size))
     world.spawn(reader, {"mode": "read"}, restart=None, after=world.random.uniform(20 * HOP, 120 * HOP))
     world.run()
     expected = np.ones((STEPS, RANKS), bool)
     expected[SAVED_STEP:, size:] = False
     ledger.sent.update({place: {5} for place in np.ndindex(SAVED_STEP, RANKS)})
     ledger.check(one_row(_final(world)[0]), expected)
+
+
+def deserting(world, folders):
+    """Rank 0 leaves between the two rounds of a load, so rank 1 must load again, alone."""
+    folder = folders.saved(world)
+
+    def deserter(session):
+        def begin():
+            yield from session.settle()
+            mark = Source(
+                [Link(folder_at(folder), read_manifest(folder))], None, optimizer_state=True
+            ).fingerprint
+            return (yield from session.member.run_bare_round(kind=pb.Part.LOAD, mark=mark))
+
+        yield from _connect(session)
+        yield from again(begin)
+        yield from again(session.leave)
+
+    def survivor(session):
+        yield from _connect(session)
+        while session.step != SAVED_STEP:
+            with contextlib.suppress(pserver.CheckpointError):
+                yield from again(lambda: load(session, folder, None, optimizer_state=True))
+
+    _set_up(world)
+    start(world, deserter, seat(0, 2), restart=None)
+    start(world, survivor, seat(1, 2))
+    world.run()
+    final = one_row(_final(world, job_has_ended=False)[0])
+    require((final == _SAVED).all(), Invariant.FRESH, f"the load has returned, but a read shows {final}")
 
 
 def replacing(world, folders):
@@ -231,11 +294,11 @@ def replacing(world, folders):
         if by_load:
             world.spawn(loader, {"mode": "async", "takeover": True})
         else:
-            world.spawn(taker, _seat(0, 1, "other"))
+            world.spawn(taker, seat(0, 1, "other"))
 
     _set_up(world)
     for me in range(2):
-        _start(world, rank, _seat(me, 2))
+        start(world, rank, seat(me, 2))
     world.later(world.random.uniform(0, 60 * HOP), strike)
     world.run()
     final = one_row(_final(world)[0])
@@ -269,7 +332,7 @@ def asynchronous(world, folders):
 
     _set_up(world)
     for _ in range(RANKS):
-        _start(world, writer, {"mode": "async"}, restart=False)
+        start(world, writer, {"mode": "async"}, restart=False)
     world.run()
     for row in _final(world)[0]:
         for place in np.ndindex(STEPS, RANKS):
@@ -312,13 +375,101 @@ def by_the_table(world, folders):
     _set_up(world)
     world.hunt_callers()
     for me in range(size):
-        _start(world, caller, _seat(me, size) if mode == "sync" else {"mode": mode}, restart=False)
+        start(world, caller, seat(me, size) if mode == "sync" else {"mode": mode}, restart=False)
     world.run()
     final = one_row(_final(world, job_has_ended=False)[0])
     require((final == (np.arange(RANKS) < size)).all(), Invariant.ONCE, final)
 
 
-SCENARIOS = [training, resuming, contention, replacing, training, asynchronous, by_the_table]
+def looking_ahead(world, folders):
+    """Ranks fetch rows before a step and pull them after it, while ids are admitted and expire."""
+    size, pick = world.random.randint(1, 2), world.random.choice
+    lifetime = {"admit_after": pick([1, 2]), "expire_after": pick([None, 1, 2])}
+    spec = TableSpec("fleeting", pick([None, 6]), 2, FLOAT, pserver.SGD(lr=1), pserver.Zeros(), **lifetime)
+
+    def some_ids(count):
+        return np.array(world.random.choices(range(6), k=count), np.int64)
+
+    def rank(session):
+        yield from _connect(session)
+        yield from again(lambda: open_table(session.shards, spec.name, spec, may_create=True))
+        while session.step < STEPS:
+            ahead, ids = Ahead(world, spec, some_ids(8)), some_ids(pick([0, 2, 4]))
+            yield from ahead.fetch(session)
+            gradient = ids, np.full((len(ids), 2), world.random.random())
+            write = cut_gradients([(ahead.router, gradient, 1.0)], None, world.count, unshared)
+            yield from outcome_of(session.write(write), session)
+            if world.random.random() < 0.5:
+                yield from ahead.fetch(session)
+            found = yield from ahead.pull(session)
+            # No step can come between the two pulls, since it would need this rank.
+            plain = yield from ahead.pull(session, plain=True)
+            require((found == plain).all(), Invariant.FRESH, f"early rows give {found}, not {plain}")
+        yield from session.leave()
+
+    for me in range(size):
+        start(world, rank, seat(me, size))
+    world.run()
+
+
+def deleting(world, folders):
+    """Every step adds 1 to every id. Each rank deletes its own ids at every start, and others half-way."""
+    mode, height = world.random.choice(["async", "sync", "sync"]), world.random.choice([None, None, 8])
+    size, ids = world.random.randint(1, 2) if mode == "sync" else 1, np.arange(8)
+    # With a momentum of 1, `u` counts an id's steps since it was last new.
+    spec = TableSpec("pruned", height, 1, FLOAT, pserver.SGD(lr=1, momentum=1), pserver.Zeros())
+    doomed = [[0, 7], [7, 3]][:size]
+
+    def trainer(session):
+        me, ahead = session.seat.rank if session.seat else 0, Ahead(world, spec, ids)
+        router, has_deleted = ahead.router, False
+        yield from _connect(session)
+        yield from again(lambda: open_table(session.shards, spec.name, spec, may_create=True))
+        yield from insist(session, lambda: cut_delete(router, [me + 4], unshared))
+        while (step := session.step) < STEPS:
+            if step == 2 and not has_deleted:
+                yield from ahead.fetch(session)
+                yield from insist(session, lambda: cut_delete(router, doomed[me], unshared))
+                has_deleted, gone = True, np.isin(ids, doomed)
+                found = yield from ahead.pull(session)
+                stored = yield from again(lambda: contains(session.shards, router, ids, unshared))
+                # No step can come before these reads, since it would need this rank.
+                require((found[:, 0] == 3 * ~gone).all(), Invariant.FRESH, f"a delete leaves {found}")
+                require((stored == ~gone | bool(height)).all(), Invariant.FRESH, stored)
+                world.seen["delete"] += 1
+            write = cut_gradients([(router, (ids, -np.ones((8, 1))), 1.0)], None, world.count, unshared)
+            yield from outcome_of(session.write(write), session)
+        yield from session.leave()
+
+    def look(session):
+        yield from session.open()
+        steps = -(yield from state(session.shards, Ahead(world, spec, ids).router, ids, unshared))["u"][:, 0]
+        require((steps == STEPS - 2 * np.isin(ids, doomed)).all(), Invariant.ONCE, f"the ids count {steps}")
+
+    for me in range(size):
+        start(
+            world,
+            trainer,
+            seat(me, size) if mode == "sync" else {"mode": mode},
+            restart=mode == "sync" or None,
+        )
+    world.run()
+    for shard in world.shards:
+        shard.start()
+    world.alone(look, mode="read")
+
+
+SCENARIOS = [
+    training,
+    resuming,
+    contention,
+    replacing,
+    training,
+    asynchronous,
+    by_the_table,
+    looking_ahead,
+    deleting,
+]
 
 
 class Folders:

@@ -93,14 +93,14 @@ class SimulatedShard:
             if self.world.random.random() < 0.1:
                 self.taking = self.core.freeze(), len(self.log), []
             return
-        view, covered, row_files = self.taking
+        (state, parts, view), covered, row_files = self.taking
         if piece := view.take():
-            row_files.append(piece)
+            row_files.append((piece.table, piece.batches))
             return
         if not view.abandoned:
-            self.snapshot = view.state.SerializeToString(), row_files, view.parts
+            self.snapshot = state.SerializeToString(), row_files, parts
             self.log = self.log[covered:]
-            self.world.seen["snapshot mid-round" if view.parts else "snapshot"] += 1
+            self.world.seen["snapshot mid-round" if parts else "snapshot"] += 1
         self.taking = None
 
 
@@ -208,6 +208,8 @@ class World:
         """The sessions whose scripts are ready for interrupts and for any error."""
         self.slow = 0.04
         """How many of the messages are late."""
+        self.after_request = lambda shard: None
+        """Sees a shard after each request that has reached it. One request ends at most one round."""
         self.seen, self.processes = Counter(), []
         self.shards = [SimulatedShard(self, index) for index in range(self.count)]
 
@@ -222,6 +224,11 @@ class World:
             self._rates[name] = rate
             self._faults_left[name] = 10
         self._faults_left["rank kill"] = self._faults_left["kill at exit"] = 0
+
+    def hunt_readers(self):
+        """Disturb the requests of views most. Some schedules kill few shards, so that cursors last."""
+        self._faults_left["shard kill"] = self.random.choice([0, 0, 1, 2, 6])
+        self._weights |= {"freeze": 3, "read_view": 2, "push": 0.3}
 
     def fault(self, name, request=None):
         label = request and _label(request)
@@ -263,6 +270,7 @@ class World:
             except Killed:
                 shard.start()
                 answer = answer if self.random.random() < 0.5 else None
+            self.after_request(shard)
             # A real shard holds these replies for a while.
             if answer and answer.reply.failure.code == pb.Failure.BUSY:
                 wait += 0.5 if shard.core.leases.loader_is_alive(self.now) else 10 * HOP

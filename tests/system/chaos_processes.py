@@ -11,6 +11,7 @@ import numpy as np
 import pserver
 from pserver.cli import main
 from pserver_kernels.devices import get_backend
+from tests.paths import PATHS, SHARED_MEMORY
 
 get_backend("cpu").warm_up()
 for module in (
@@ -34,9 +35,10 @@ def open_tables(client):
     )
 
 
-def train(addresses, rank, last_step):
+def train(addresses, rank, last_step, path=SHARED_MEMORY, proof=None):
+    """The file `proof` is made once a step has gone by `path`."""
     with pserver.connect(
-        addresses, mode="sync", job="chaos", rank=rank, world_size=RANKS, timeout=600
+        addresses, mode="sync", job="chaos", rank=rank, world_size=RANKS, timeout=600, **path.options
     ) as client:
         dense, sparse = open_tables(client)
         dense.assign([rank], np.zeros((1, 8)))
@@ -47,15 +49,21 @@ def train(addresses, rank, last_step):
             # Noise keeps the weights from settling, where an early slip could be forgotten.
             gradient = 0.01 * (rows[dense] + rows[sparse]) + rng.standard_normal((32, 8))
             client.push({table: (ids[table], gradient) for table in ids})
+            if proof and path.is_used_by(client):
+                proof.touch()
+                proof = None
 
 
-def run_trainer(addresses, rank, last_step):
-    train(addresses, rank, lambda: int(last_step.read_text()))
+def run_trainer(addresses, rank, folder, life):
+    """A rank takes the next path each time that it is started."""
+    path = PATHS[(rank + life) % len(PATHS)]
+    train(addresses, rank, lambda: int((folder / "last-step").read_text()), path, folder / path.name)
 
 
 def run_shard(addresses, shard, folder):
     flags = {"shard": shard, "shards": len(addresses), "listen": addresses[shard], "log-limit": "16K"}
     flags |= {"data-dir": folder / f"shard-{shard}", "parent-fd": multiprocessing.parent_process().sentinel}
+    flags |= {"direct-port": 0}
     with contextlib.redirect_stdout(None):
         logging.disable(logging.INFO)
         sys.exit(main(["serve", *(f"--{flag}={value}" for flag, value in flags.items())]))

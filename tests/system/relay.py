@@ -1,17 +1,21 @@
-"""A TCP relay on loopback that can cut a connection just as a reply comes."""
+"""Relays on this host that can cut a connection just as a reply comes."""
 
 import contextlib
 import socket
 import threading
 
+from pserver_trainer.transport import offers
+
 _FRAME_HEAD, _DATA = 9, 0
 
 
 class Relay:
-    def __init__(self, address):
+    """For gRPC."""
+
+    def __init__(self, address, listen=("127.0.0.1", 0)):
         host, port = address.rsplit(":", 1)
-        self._target, self._listener = (host, int(port)), socket.create_server(("127.0.0.1", 0))
-        self.address, self.dropped = f"127.0.0.1:{self._listener.getsockname()[1]}", 0
+        self._target, self._listener = (host, int(port)), socket.create_server(listen)
+        self.address, self.dropped = f"{listen[0]}:{self._listener.getsockname()[1]}", 0
         self._on_drop = None
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -48,10 +52,61 @@ class Relay:
                 client.sendall(head + body)
 
 
-def _copy(source, target):
+class PlainRelay(Relay):
+    """For any protocol. It drops nothing."""
+
+    def _pass_frames(self, shard, client):
+        _copy(shard, client)
+
+
+class SocketRelay:
+    """Stands in the middle of each socket that this process dials with a ticket. gRPC goes straight to the shard."""
+
+    def __init__(self, address, monkeypatch):
+        self.address, self.dropped = address, 0
+        self._on_drop = self._allowance = None
+        self._dial, self._ends = offers._dial, []
+        monkeypatch.setattr(offers, "_dial", self._dial_through)
+
+    def drop_next_reply(self, then=lambda: None):
+        """`then` runs before the client learns that its connection is gone."""
+        self._on_drop = then
+
+    def cut_requests_after(self, count):
+        self._allowance = count
+
+    def close(self):
+        for end in self._ends:
+            with end, contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def _dial_through(self, place, ticket):
+        shard, (client, dialled) = self._dial(place, ticket), socket.socketpair()
+        shard.settimeout(None)
+        self._ends += client, shard
+        for arguments in ((client, shard, self._cuts_request), (shard, client, self._cuts_reply)):
+            threading.Thread(target=_copy, args=arguments, daemon=True).start()
+        return dialled
+
+    def _cuts_request(self, data):
+        if self._allowance is None:
+            return False
+        self._allowance -= len(data)
+        if cut := self._allowance < 0:
+            self._allowance, self.dropped = None, self.dropped + 1
+        return cut
+
+    def _cuts_reply(self, _):
+        if then := self._on_drop:
+            self._on_drop, self.dropped = None, self.dropped + 1
+            then()
+        return bool(then)
+
+
+def _copy(source, target, cuts=lambda data: False):
     with contextlib.suppress(OSError):
         try:
-            while data := source.recv(1 << 16):
+            while (data := source.recv(1 << 16)) and not cuts(data):
                 target.sendall(data)
         finally:
             target.shutdown(socket.SHUT_RDWR)

@@ -1,6 +1,7 @@
 """Kills and pauses real shards and trainers at random moments. `make chaos` is the long run."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import random
@@ -14,6 +15,7 @@ import pytest
 
 import pserver
 from pserver_trainer.connection import connection_of
+from tests.paths import PATHS
 
 from . import chaos_processes
 from .chaos_processes import KEYS, RANKS, run_shard, run_trainer
@@ -39,6 +41,8 @@ class Job:
         self._context = multiprocessing.get_context("forkserver")
         self._context.set_forkserver_preload(["pytest", chaos_processes.__name__])
         self.addresses, self.processes = [free_address() for _ in range(SHARDS)], {}
+        self.series = pserver.Checkpoints(folder / "series", keep=20)
+        self._lives = Counter()
         self.end_at(10**9)
         for name in PROCESSES:
             self.start(name)
@@ -46,9 +50,10 @@ class Job:
 
     def start(self, name):
         kind, i = name
-        target, place = (run_shard, self._folder) if kind == "shard" else (run_trainer, self._last_step)
+        target, more = (run_shard, ()) if kind == "shard" else (run_trainer, (self._lives[name],))
+        self._lives[name] += 1
         self.processes[name] = self._context.Process(
-            target=target, args=(self.addresses, i, place), daemon=True
+            target=target, args=(self.addresses, i, self._folder, *more), daemon=True
         )
         self.processes[name].start()
 
@@ -79,6 +84,14 @@ class Job:
             assert time.monotonic() < deadline, f"training is stuck below step {goal}"
             time.sleep(0.02)
 
+    def save(self):
+        """The trainers go on meanwhile. The second checkpoint is an increment."""
+        for _ in range(2):
+            self.series.save(self._watcher)
+
+    def has_used_every_path(self):
+        return all((self._folder / path.name).exists() for path in PATHS)
+
     def finish(self):
         with self.paused(("trainer", 0)):
             self.end_at(last := self.step() + 20)
@@ -98,8 +111,11 @@ class Job:
 def disturb(job, rng):
     """Returns the kills, each with the step that the job had reached."""
     kills = []
-    while len(kills) < KILLS or {name for name, _ in kills} != set(PROCESSES):
+    while (
+        len(kills) < KILLS or {name for name, _ in kills} != set(PROCESSES) or not job.has_used_every_path()
+    ):
         job.wait_for_steps(3)
+        job.save()
         with job.paused(rng.choice(PROCESSES)):
             # Now and then for longer than a keepalive takes to give up on a peer.
             time.sleep(11 if len(kills) > 100 and rng.random() < 0.05 else rng.uniform(0, 0.2))
@@ -120,6 +136,12 @@ def result(addresses):
         return dense.to_dense().tobytes(), sparse.pull(KEYS).tobytes(), sparse.count()
 
 
+def saved_result(path):
+    with pserver.open_checkpoint(path) as checkpoint:
+        dense, sparse = checkpoint.table("dense"), checkpoint.table("sparse")
+    return dense.to_dense().tobytes(), sparse.pull(KEYS).tobytes(), sparse.contains(KEYS).sum()
+
+
 @pytest.mark.timeout(300 + 20 * KILLS)
 def test_kills_and_pauses_end_in_the_bits_of_an_undisturbed_run(shared_cluster, tmp_path):
     with contextlib.closing(Job(tmp_path)) as job:
@@ -129,8 +151,21 @@ def test_kills_and_pauses_end_in_the_bits_of_an_undisturbed_run(shared_cluster, 
     snapshots = [int(max(tmp_path.glob(f"shard-{i}/snapshot-*[0-9]")).name[-8:]) for i in range(SHARDS)]
     assert min(snapshots) > 1
     calm = shared_cluster(3)
+    saved, steps = (
+        {step: saved_result(job.series.path(step)) for step in job.series.steps()},
+        itertools.count(),
+    )
+    assert len(saved) > 2
+
+    def compare_between_steps():
+        if (step := next(steps)) in saved:
+            same[step] = saved[step] == result(calm)
+        return last
+
+    same, last_steps = {}, [compare_between_steps, *[lambda: last] * (RANKS - 1)]
     with ThreadPoolExecutor(RANKS) as pool:
-        list(pool.map(lambda rank: chaos_processes.train(calm, rank, lambda: last), range(RANKS)))
+        list(pool.map(lambda rank: chaos_processes.train(calm, rank, last_steps[rank]), range(RANKS)))
+    assert same == dict.fromkeys(saved, True)
     assert disturbed == result(calm)
     print(
         f"\nkills: {dict(Counter(kind for (kind, _), _ in kills))}, steps: {last}, snapshots begun: {snapshots}"

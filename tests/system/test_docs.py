@@ -13,7 +13,7 @@ from pserver.cli import build_parser
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted(ROOT.glob("docs/*.md"))]
 # The suites that install torch and Ray run these.
-ELSEWHERE = {"torch.md", "migrating.md", "deployment.md"}
+ELSEWHERE = {"torch.md", "torch-modules.md", "migrating.md", "deployment.md"}
 
 
 def examples(page, language="python"):

@@ -14,8 +14,9 @@ import pserver
 from pserver.launch.processes import PSERVER
 from pserver_trainer.connection import connection_of
 from tests.direct import make_tables, train
+from tests.paths import GRPC, SERVE
 
-from .relay import Relay
+from .relay import Relay, SocketRelay
 
 ROWS = np.arange(12)
 
@@ -34,28 +35,31 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def durable(folder):
-    with pserver.LocalCluster(1, data_dir=folder, serve_args=["--fsync"]) as cluster:
+    with pserver.LocalCluster(1, data_dir=folder, serve_args=[*SERVE, "--fsync"]) as cluster:
         yield cluster
 
 
 @pytest.mark.parametrize("restart", [False, True], ids=["same shard", "restarted shard"])
 @pytest.mark.parametrize("mode", ["async", "sync"])
-def test_a_push_whose_reply_is_lost_is_applied_once(durable, mode, restart):
+def test_a_push_whose_reply_is_lost_is_applied_once(durable, path, monkeypatch, mode, restart):
+    (address,) = durable.addresses
     with (
-        contextlib.closing(Relay(durable.addresses[0])) as relay,
-        pserver.connect([relay.address], mode=mode, shared_memory=False, timeout=120) as client,
+        contextlib.closing(Relay(address) if path == GRPC else SocketRelay(address, monkeypatch)) as relay,
+        path.connect([relay.address], mode=mode, timeout=120) as client,
     ):
-        table = client.table(f"{mode} {restart}", height=2, dim=1, optimizer=pserver.SGD(lr=1))
+        table = client.table(f"{path.name} {mode} {restart}", height=2, dim=1, optimizer=pserver.SGD(lr=1))
         table.push([1], [[1.0]])
+        table.pull([1])  # This takes any reply that is still due, so the next is the push's.
+        assert path.is_used_by(client)
         relay.drop_next_reply(then=lambda: restart and kill_and_restart(durable, 0))
         table.push([0], [[1.0]])
         assert relay.dropped == 1
         assert table.pull([0, 1]).tolist() == [[-1], [-1]] and client.step == 2
 
 
-def test_a_client_rides_through_a_restart_in_the_middle_of_a_call(durable):
-    with pserver.connect(durable.addresses, timeout=120) as client, ThreadPoolExecutor(1) as pool:
-        table = client.table("ride", height=2, dim=1, optimizer=pserver.SGD(lr=1))
+def test_a_client_rides_through_a_restart_in_the_middle_of_a_call(durable, path):
+    with path.connect(durable.addresses, timeout=120) as client, ThreadPoolExecutor(1) as pool:
+        table = client.table(f"ride {path.name}", height=2, dim=1, optimizer=pserver.SGD(lr=1))
         table.push([0], [[1.0]])
         os.kill(durable.pids[0], signal.SIGKILL)
         push = pool.submit(table.push, [0], [[2.0]])
@@ -64,6 +68,7 @@ def test_a_client_rides_through_a_restart_in_the_middle_of_a_call(durable):
         durable.restart(0)
         push.result()
         assert table.pull([0]) == -3
+        path.reach(client)
 
 
 @pytest.mark.parametrize("mode", ["async", "sync"])

@@ -5,22 +5,21 @@ import runpy
 import signal
 import sys
 
-import pserver.torch
+import pserver
 
 DEATHS = {"0": 13, "1": 17}
 """The step to die in, by the number of restarts so far."""
-push = pserver.torch.Optimizer._push
+push = pserver.Client.push
 
 
-def push_or_die(optimizer):
-    client = optimizer._client
+def push_or_die(client, *args, **kwargs):
     if client.rank == 1 and client.step == DEATHS.get(os.environ["TORCHELASTIC_RESTART_COUNT"]):
         print(f"killed in step {client.step}", flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
-    push(optimizer)
+    push(client, *args, **kwargs)
 
 
 if __name__ == "__main__":
-    pserver.torch.Optimizer._push = push_or_die
+    pserver.Client.push = push_or_die
     del sys.argv[0]
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -245,7 +245,7 @@ def test_nothing_is_recorded_without_grad(client, weight, context):
     module = Embedding(table_of(client, weight))
     with context():
         rows = module(T([1]))
-    assert not rows.requires_grad and not module._pieces and torch.equal(rows, weight[1:2])
+    assert not rows.requires_grad and module.pending_gradient() is None and torch.equal(rows, weight[1:2])
 
 
 def test_a_frozen_feature_gets_no_gradient(client, weight):
@@ -312,3 +312,17 @@ def test_bad_input_names_its_cause(client, weight, call, kind, message):
 
 def pair(table):
     return EmbeddingCollection({"a": Embedding(table), "b": Embedding(table)})
+
+
+@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
+def test_jagged_ids(client, weight, kind):
+    module, (values, offsets) = kind(table_of(client, weight)), (T([1, 2, 1, 8]), T([0, 1, 4]))
+    ids = torch.nested.nested_tensor_from_jagged(values, offsets)
+    if kind is Embedding:
+        rows = module(ids)
+        assert rows.shape[:2] == ids.shape
+        agree(client, module, weight, [rows.values()], [weight[values]])
+    else:
+        agree(
+            client, module, weight, [module(ids)], [nn.functional.embedding_bag(values, weight, offsets[:2])]
+        )

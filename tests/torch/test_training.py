@@ -305,3 +305,60 @@ def test_the_optimizer_refuses_what_it_would_not_train(shared_cluster):
         state = Optimizer(client, Embedding(table_of(client, torch.zeros(1, 1), "u"))).state_dict()
         with pytest.raises(ValueError, match=r"tables \['u'\], expected \['t'\]"):
             Optimizer(client, module).load_state_dict(state)
+
+
+@pytest.mark.parametrize("setting", [{"weight_decay": 0.1}, {"momentum": 0.9}])
+def test_a_setting_that_the_shards_would_ignore_is_refused(client, setting):
+    module = Embedding(table_of(client, torch.zeros(1, 1)))
+    (optimizer := Optimizer(client, module)).param_groups[0].update(setting)
+    module(T([0])).sum().backward()
+    with pytest.raises(ValueError, match=f"sets {next(iter(setting))}, but only lr"):
+        optimizer.step()
+    assert weights(module).item() == 0
+
+
+def test_a_gradient_that_only_the_scale_kept_within_float16_arrives(client):
+    table = client.table("t", height=1, dim=1, optimizer=pserver.Adagrad(lr=0.1), wire_dtype="float16")
+    optimizer, scaler = Optimizer(client, module := Embedding(table)), torch.amp.GradScaler("cpu")
+    scaler.scale(1e-8 * module(T([0])).sum()).backward()
+    scaler.step(optimizer)
+    assert weights(module).item() == pytest.approx(-0.099, abs=1e-4)
+
+
+def test_a_gradient_that_was_lent_to_another_device_comes_back_changed(client, monkeypatch):
+    monkeypatch.setattr("pserver_trainer.torch.pushing._moved", lambda values, device: values.clone())
+    optimizer = Optimizer(client, module := Embedding(table_of(client, torch.zeros(2, 1))))
+    (parameter,) = optimizer.param_groups[0]["params"]
+    for ids in ([0, 0], [1]):
+        module(T(ids)).sum().backward()
+        assert parameter.grad.mul_(3) is parameter.grad
+    optimizer.step()
+    assert weights(module).tolist() == [[-18], [-3]]
+
+
+def test_get_state_dict_refuses_the_optimizer_by_name(client):
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    model, optimizers = Pair(client).runs[1]
+    with pytest.raises(TypeError, match=r"do not take a pserver\.torch\.Optimizer"):
+        get_state_dict(model, optimizers)
+
+
+@pytest.mark.parametrize("early", [False, True])
+def test_merging_a_gradient_early_changes_no_bit(client, early):
+    ids, values = torch.randint(5, (4, 200)), torch.randn(4, 200, 3)
+    table, twin = (table_of(client, torch.zeros(5, 3), name) for name in "tu")
+    modules = nn.ModuleList([Embedding(table), Embedding(table)])
+    optimizer = Optimizer(client, modules) if early else None
+    for turn in (2, 0, 3, 1):
+        modules[turn // 2](ids[turn]).backward(values[turn])
+    (optimizer or Optimizer(client, modules)).step()
+    twin.push(ids, values)
+    assert (table.to_dense() == twin.to_dense()).all()
+
+
+def test_push_and_assign_take_bfloat16_tensors(client):
+    table = table_of(client, torch.zeros(2, 1))
+    table.assign(T([0]), T([[1.5]], dtype=torch.bfloat16))
+    table.push(T([0, 1]), torch.ones(2, 1, dtype=torch.bfloat16))
+    assert table.to_dense().tolist() == [[0.5], [-1]]

@@ -6,13 +6,16 @@ TORCH_VENV := .venv-torch
 $(TORCH_VENV)/bin/python:
 	if command -v micromamba >/dev/null; then \
 		micromamba create --yes --quiet --prefix $(CURDIR)/$(TORCH_VENV) --override-channels --channel conda-forge \
-			python=3.12 pip pytorch-cpu; \
+			python=3.12 pip pytorch-cpu=2.13; \
 	else \
 		$(PYTHON) -m venv $(TORCH_VENV); \
 	fi
 
-$(TORCH_VENV)/installed: pyproject.toml | $(TORCH_VENV)/bin/python
-	$(TORCH_VENV)/bin/python -m pip install --quiet --no-compile --editable '.[torch,test,lint]'
+# TorchRec asks for the CUDA build of FBGEMM, so its dependencies are listed by hand.
+$(TORCH_VENV)/installed: pyproject.toml tests/torch/libraries/requirements.txt | $(TORCH_VENV)/bin/python
+	$(TORCH_VENV)/bin/python -m pip install --quiet --no-compile --editable '.[torch,test,lint]' \
+		--requirement tests/torch/libraries/requirements.txt
+	$(TORCH_VENV)/bin/python -m pip install --quiet --no-compile --no-deps torchrec==1.8.0
 	touch $@
 
 .PHONY: test-torch lint-torch
@@ -23,4 +26,4 @@ test-torch: $(TORCH_VENV)/installed release-sources
 
 lint-torch: $(TORCH_VENV)/installed
 	$(TORCH_VENV)/bin/mypy --config-file tests/torch/mypy.ini --cache-dir $(TORCH_VENV)/mypy-cache \
-		-m pserver.torch -p pserver_trainer.torch
+		-m pserver.torch -m pserver.lightning -m pserver.transformers -p pserver_trainer.torch

@@ -11,6 +11,7 @@ import pytest
 import pserver
 import pserver.aio
 from pserver_trainer.connection import connection_of
+from tests.background_saves import steered
 
 SPEC = {"height": 10, "dim": 1, "optimizer": pserver.SGD(lr=1)}
 
@@ -51,13 +52,16 @@ async def cancel(task):
         await task
 
 
-@pytest.mark.parametrize("name", ["Client", "Table"])
+@pytest.mark.parametrize("name", ["Client", "Table", "Checkpoints"])
 def test_every_member_of_the_blocking_client_is_here(name):
     blocking, mine = getattr(pserver, name), getattr(pserver.aio, name)
     for member in (each for each in vars(blocking) if not each.startswith("_")):
         theirs, ours = getattr(blocking, member), getattr(mine, member)
         if callable(theirs) and member != "table":
-            assert list(inspect.signature(theirs).parameters) == list(inspect.signature(ours).parameters)
+            wanted = list(inspect.signature(theirs).parameters)
+            if member == "push":
+                wanted.remove("wait")  # A task does that.
+            assert wanted == list(inspect.signature(ours).parameters)
 
 
 async def test_every_operation_works(aio, tmp_path):
@@ -140,7 +144,7 @@ async def test_the_failure_of_a_cancelled_write_is_logged(aio, caplog):
 
 
 async def test_calls_that_time_out_on_a_stopped_shard_leave_the_client_usable(shared_cluster, _clusters):
-    addresses, pid = shared_cluster(2), _clusters[2].pids[1]
+    addresses, pid = shared_cluster(2), _clusters[2, ()].pids[1]
     async with await pserver.aio.connect(addresses) as aio:
         table = await aio.table("t", **SPEC)
         await table.push([0, 9], [[1.0], [1.0]])
@@ -210,3 +214,94 @@ async def test_a_cancelled_connect_leaves_no_connection(shared_cluster, monkeypa
         await until(lambda: began)
         await cancel(task)
     await until(lambda: made and not connection_of(made[0]).transport.usable)
+
+
+def saved_row(path):
+    with pserver.open_checkpoint(path) as checkpoint:
+        return checkpoint.table("t").pull(0).item()
+
+
+@pytest.mark.parametrize("kind", ["save", "export", "series"])
+async def test_a_copy_has_the_earlier_writes_and_holds_up_no_later_one(kind, aio, tmp_path):
+    table, series = await aio.table("t", **SPEC), pserver.aio.Checkpoints(tmp_path)
+    copy = {
+        "save": lambda: aio.save(tmp_path),
+        "export": lambda: aio.export(table, tmp_path / "t.npy"),
+        "series": lambda: series.save(aio),
+    }[kind]
+    with steered(paused=True):
+        calls = [asyncio.create_task(x) for x in (table.push([0], [[1]]), copy(), table.push([0], [[10]]))]
+        await asyncio.wait_for(calls[2], 20)
+        assert not calls[1].done()
+    if kind == "export":
+        assert await calls[1] == 10 and np.load(tmp_path / "t.npy")[0] == -1
+    else:
+        assert await calls[1] is None
+        assert saved_row(await series.path(1) if kind == "series" else tmp_path) == -1
+
+
+async def test_a_save_starts_again_unless_it_is_not_waited_for_and_an_error_comes_once(aio, tmp_path):
+    table = await aio.table("t", **SPEC)
+    with steered(faults={1: "view", 2: "view", 3: "disk"}):
+        await aio.save(tmp_path)
+        lost = await aio.save(tmp_path, wait=False)
+        outcomes = await asyncio.gather(aio.save(tmp_path), aio.save(tmp_path), return_exceptions=True)
+    assert "No space left" in str(outcomes[0]) and outcomes[1] is None
+    with pytest.raises(pserver.CheckpointError, match="while it was being read"):
+        await lost
+    with steered(paused=True):
+        saving = await aio.save(tmp_path, wait=False)
+        await table.push([0], [[1]])
+    await aio.close()
+    assert await saving is None and saved_row(tmp_path) == 0
+
+
+async def test_the_failure_of_a_cancelled_save_is_logged_and_not_raised(aio, tmp_path, caplog):
+    await aio.table("t", **SPEC)
+    with steered(paused=True, faults={1: "disk"}) as saves:
+        task = asyncio.create_task(aio.save(tmp_path))
+        await until(lambda: saves.began)
+        await cancel(task)
+        saves.go.set()
+        await until(lambda: "No space left" in caplog.text)
+    await aio.close()
+
+
+async def test_a_series_is_saved_and_loaded_and_refuses_the_other_kind_of_client(aio, tmp_path):
+    table, series = await aio.table("t", **SPEC), pserver.aio.Checkpoints(tmp_path, keep=2)
+    for step in (1, 2, 3):
+        await table.push([0], [[1]])
+        await series.save(aio, extra=b"%d" % step, tables=[table])
+    assert await series.steps() == [2, 3]
+    assert await series.load(aio, 2) == b"2" and (await table.pull(0)).item() == -2
+    for call in (pserver.Checkpoints(tmp_path).save, pserver.Checkpoints(tmp_path).load):
+        with pytest.raises(TypeError, match=r"takes pserver\.aio\.Checkpoints"):
+            call(aio)
+    with pytest.raises(TypeError, match=r"takes pserver\.Checkpoints"):
+        await series.save(aio._blocking)
+
+
+async def test_changes_give_a_cursor_only_if_none_was_lost_and_free_their_views(aio):
+    table = await aio.table("t", **SPEC)
+    changes = table.changes()
+    assert sum([len(ids) async for ids, _, _ in changes]) == 10
+    assert changes.step == aio._connection.describe()[0].job.step
+    await table.push([3], [[1]])
+    found = [(ids.tolist(), values.tolist()) async for ids, values, _ in table.changes(changes.cursor)]
+    assert found == [([3], [[-1]])]
+
+    def views():
+        return sum(info.views for info in aio._connection.describe())
+
+    await anext(dropped := table.changes())
+    assert views()
+    del dropped
+    await until(lambda: not views())
+    with held(pserver.Changes, "__next__") as began:
+        task = asyncio.ensure_future(anext(changes := table.changes()))
+        await until(lambda: began)
+        await cancel(task)
+    assert [chunk async for chunk in changes] == []
+    with pytest.raises(ValueError, match="iterate over all"):
+        _ = changes.cursor
+    await until(lambda: not views())

@@ -1,6 +1,7 @@
 """One asynchronous client on real shards."""
 
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -273,6 +274,38 @@ def test_a_write_from_inside_a_write_is_refused_rather_than_stuck(client, tmp_pa
         table.push([0], SavesWhenRead())
     table.push([0], [[1]])
     assert column(table)[0] == -1
+
+
+@pytest.mark.parametrize(
+    ("other", "handler"),
+    [("save", "save"), ("save", "close"), ("push", "push"), ("push", "pull"), ("push", "step")],
+)
+def test_a_call_from_inside_a_write_never_waits_for_one_that_waits_for_that_write(
+    client, tmp_path, other, handler
+):
+    table, connection = plain_table(client), connection_of(client)
+    calls = {
+        "save": lambda: client.save(tmp_path),
+        "close": client.close,
+        "push": lambda: table.push([1], [[1]], wait=False),
+        "pull": lambda: table.pull([0]),
+        "step": lambda: client.step,
+    }
+
+    class Interrupted:
+        def __array__(self, *_, **__):
+            others.append(pool.submit(calls[other]))
+            while not (connection.copies._in_turn or connection.has_background_pushes):
+                time.sleep(0.001)
+            with pytest.raises(pserver.PServerError, match="set a flag"):
+                calls[handler]()
+            return np.ones((1, 1))
+
+    with ThreadPoolExecutor(1) as pool:
+        others = []
+        table.push([0], Interrupted())
+        others[0].result()
+    assert column(table)[:2] == [-1, -1 if other == "push" else 0]
 
 
 def test_a_closed_client_says_so(client):

@@ -199,6 +199,15 @@ def test_a_narrow_wire_rounds_what_travels_but_not_what_is_stored(client, wire_d
     assert column(table)[0] == value * 1j
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_row_too_faint_for_float16_travels_wide_whatever_the_sharding(shared_cluster, shards):
+    with pserver.connect(shared_cluster(shards)) as client:
+        table = plain_table(client, wire_dtype="float16")
+        table.push([0, 5, 11], [[1e-8], [0], [1 + 2**-13]])
+        table.push([5, 10], [[0], [1 + 2**-13]])
+        assert table.to_dense()[[0, 10, 11], 0].tolist() == [-np.float32(1e-8), -1, -1 - 2**-13]
+
+
 def test_overflow_on_a_narrow_wire_is_refused(client):
     table = plain_table(client, wire_dtype="float16")
     with pytest.raises(ValueError, match="80000 overflows float16"):

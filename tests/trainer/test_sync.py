@@ -166,6 +166,20 @@ def test_a_resumed_job_sets_up_again_a_table_that_was_dropped(shared_cluster, dr
             assert (table.pull([0, 11])[:, 0].tolist(), client.step) == ([99, 100], run + 1)
 
 
+def test_a_client_outside_a_running_job_drops_its_table_only_by_takeover(shared_cluster):
+    addresses = shared_cluster(2)
+    with pserver.connect(addresses, mode="sync", job="j") as rank, pserver.connect(addresses) as outsider:
+        table = plain_table(rank)
+        with pytest.raises(
+            pserver.JobConflict, match=r"serving job 'j'.*drop table 't' from one of its ranks"
+        ):
+            outsider.drop_table("t")
+        table.push([0], [[1]])
+        with pserver.connect(addresses, takeover=True) as owner:
+            owner.drop_table("t")
+        assert rank.tables() == []
+
+
 def test_a_second_process_with_the_same_rank_fences_out_the_first(shared_cluster):
     addresses = shared_cluster(2)
     with pserver.connect(addresses, mode="sync") as first, pserver.connect(addresses, mode="sync") as second:
@@ -207,10 +221,10 @@ def test_a_reader_sees_whole_steps_and_the_last_decided_one(shared_cluster):
 def test_a_step_held_past_many_keepalives_is_applied_once(shared_cluster):
     def rank(client):
         table = plain_table(client, reduce="sum")
-        streams = [link._stream for link in connection_of(client).transport._links]
+        streams = [link._carrier for link in connection_of(client).transport._links]
         time.sleep(25 * client.rank)
         table.push([0, 11], [[1], [1]])
-        assert streams == [link._stream for link in connection_of(client).transport._links]
+        assert streams == [link._carrier for link in connection_of(client).transport._links]
         return table.pull([0, 11])[:, 0].tolist()
 
     assert run_ranks(shared_cluster(2), 2, rank, timeout=5) == [[-2, -2]] * 2

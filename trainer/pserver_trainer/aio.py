@@ -4,12 +4,15 @@ import asyncio
 import copy
 import logging
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 from pserver_kernels.arrays import Array, HostArray, Indices, is_cupy
+from pserver_proto.checks import check_name
 from pserver_proto.errors import PServerError
 
 from .attributes import TableAttributes
@@ -18,11 +21,15 @@ from .connect import connect as connect_blocking
 from .protocol.session import Mode
 
 if TYPE_CHECKING:
+    from .changes import Changes as BlockingChanges
+    from .changes import Chunk
     from .client import Client as BlockingClient
     from .connection import Connection
+    from .copies import Copy
     from .table import Table as BlockingTable
 
 T = TypeVar("T")
+_Opening: TypeAlias = "AbstractContextManager[Copy[Any, T]]"
 logger = logging.getLogger("pserver")
 
 _READERS = 8
@@ -86,10 +93,18 @@ def _report(write: Future[Any]) -> None:
         logger.warning("a write failed after it had been cancelled: %s", error)
 
 
+def _report_copy(start: Future[Future[Any]]) -> None:
+    if start.cancelled() or start.exception():
+        _report(start)
+    else:
+        start.result().add_done_callback(_report)
+
+
 class Client:
     """The client of one event loop. Made by `connect`.
 
-    Reads run side by side, and writes in the order of their calls.
+    Reads run side by side, and writes in the order of their calls. A save or an export takes its turn among the
+    writes only to freeze its step.
     A call that is cancelled before its turn never happens. One that has begun runs to its end unobserved.
     """
 
@@ -143,6 +158,36 @@ class Client:
             running.add_done_callback(_report)
             raise
 
+    async def _copy(self, opener: Callable[[], "_Opening[T]"], *, wait: bool) -> "asyncio.Future[T]":
+        """Freeze a save or an export after the earlier writes, and give the future of the rest of it.
+
+        A caller who will `wait` for that wants it to start again if its view is lost.
+        """
+
+        def start() -> Future[T]:
+            rest = self._connection.copies.start(opener(), any_step=wait)
+            # Its error is this call's alone. One that has not been asked for is raised by the next save too.
+            rest.add_done_callback(lambda ended: ended.exception())
+            return rest
+
+        started = self._submit(self._writer, start)
+        try:
+            outcome = asyncio.wrap_future(await self._wait(started))
+        except asyncio.CancelledError:
+            started.add_done_callback(_report_copy)
+            raise
+        outcome.add_done_callback(lambda ended: _report_copy(started) if ended.cancelled() else None)
+        return outcome
+
+    async def _save(
+        self, opener: Callable[[], "_Opening[None]"], wait: bool
+    ) -> "asyncio.Future[None] | None":
+        outcome = await self._copy(opener, wait=wait)
+        if not wait:
+            return outcome
+        await outcome
+        return None
+
     async def table(self, name: str, **spec: Any) -> "Table":
         """As the blocking `client.table`, with the same keywords."""
         return Table(self, await self._read(lambda: self._blocking.table(name, **spec)))
@@ -160,6 +205,14 @@ class Client:
         rows = await self._read(lambda: handover.run(self._blocking.pull, wanted))
         return dict(zip(tables, rows.values(), strict=True))
 
+    async def prefetch(self, ids: Mapping["Table", Any]) -> None:
+        handover = _Handover()
+        wanted = handover.keep_by_table(ids)
+        await self._read(lambda: handover.run(self._blocking.prefetch, wanted))
+
+    def stats(self) -> dict[str, Any]:
+        return self._blocking.stats()
+
     async def push(
         self,
         gradients: Mapping["Table", Any],
@@ -175,23 +228,57 @@ class Client:
     async def skip_step(self, reason: str) -> None:
         await self._write(lambda: self._blocking.skip_step(reason))
 
-    async def save(self, path: str | os.PathLike[str], *, extra: bytes | None = None) -> None:
+    async def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        extra: bytes | None = None,
+        tables: "Iterable[str | Table] | None" = None,
+        wait: bool = True,
+    ) -> "asyncio.Future[None] | None":
+        """With `wait=False` it returns a future once the step is frozen, and only that future raises a later error."""
         kept = _Handover().keep(extra)
-        await self._write(lambda: self._blocking.save(path, extra=kept))
+        chosen = None if tables is None else _unwrap_all(tables)
+
+        def opener() -> "_Opening[None]":
+            from .checkpoint.folders import folder_to_save
+            from .checkpoint.saving import saving
+            from .client import names_of
+
+            names = None if chosen is None else names_of(chosen)
+            return saving(
+                folder_to_save(path, in_background=True), kept, names, self._connection.shards.step_timeout
+            )
+
+        return await self._save(opener, wait)
 
     async def export(self, table: "str | Table", path: str | os.PathLike[str]) -> int:
-        return await self._write(lambda: self._blocking.export(_unwrap(table), path))
+        def opener() -> "_Opening[int]":
+            from .checkpoint.exporting import exporting
+
+            name = table.name if isinstance(table, TableAttributes) else table
+            return exporting(check_name(name, "the table's name"), path)
+
+        return await (await self._copy(opener, wait=True))
+
+    async def import_rows(
+        self, table: "str | Table", path: str | os.PathLike[str], *, key: str | None = None
+    ) -> int:
+        return await self._write(lambda: self._blocking.import_rows(_unwrap(table), path, key=key))
 
     async def load(
         self,
         path: str | os.PathLike[str],
         *,
-        tables: Iterable["str | Table"] | None = None,
+        tables: Iterable["str | Table"] | Mapping[Any, "str | Table"] | None = None,
         optimizer_state: bool = True,
         allow_non_finite: bool = False,
     ) -> bytes | None:
-        listed = [tables] if isinstance(tables, str | Table) else tables
-        chosen = None if listed is None else [_unwrap(table) for table in listed]
+        chosen: Any = None
+        if isinstance(tables, Mapping):
+            chosen = {_unwrap(saved): _unwrap(target) for saved, target in tables.items()}
+        elif tables is not None:
+            chosen = _unwrap_all(tables)
         return await self._write(
             lambda: self._blocking.load(
                 path, tables=chosen, optimizer_state=optimizer_state, allow_non_finite=allow_non_finite
@@ -220,7 +307,7 @@ class Client:
         self._abort()
 
     def _abort(self) -> None:
-        self._connection.transport.close()
+        self._connection.disconnect()
         self._readers.shutdown(wait=False)
         self._writer.shutdown(wait=False)
 
@@ -252,6 +339,9 @@ class Table(TableAttributes):
     async def pull(self, ids: Any) -> Array:
         return (await self._client.pull({self: ids}))[self]
 
+    async def prefetch(self, ids: Any) -> None:
+        await self._client.prefetch({self: ids})
+
     async def push(self, ids: Any, values: Any, *, lr: float | None = None) -> None:
         handover = _Handover()
         kept = handover.keep((ids, values))
@@ -262,10 +352,29 @@ class Table(TableAttributes):
         kept = handover.keep((ids, values))
         await self._client._write(lambda: handover.run(self._blocking.assign, *kept))
 
+    async def delete(self, ids: Any) -> None:
+        handover = _Handover()
+        kept = handover.keep(ids)
+        await self._client._write(lambda: handover.run(self._blocking.delete, kept))
+
+    async def contains(self, ids: Any) -> HostArray:
+        handover = _Handover()
+        kept = handover.keep(ids)
+        return await self._client._read(lambda: handover.run(self._blocking.contains, kept))
+
+    async def state(self, ids: Any) -> dict[str, HostArray]:
+        handover = _Handover()
+        kept = handover.keep(ids)
+        return await self._client._read(lambda: handover.run(self._blocking.state, kept))
+
     async def scan(self) -> AsyncIterator[tuple[Indices, HostArray]]:
         chunks = self._blocking.scan()
         while (chunk := await self._client._read(lambda: next(chunks, None))) is not None:
             yield chunk
+
+    def changes(self, since: str | None = None) -> "Changes":
+        """As the blocking `table.changes`, for `async for`. The step is frozen when the iteration begins."""
+        return Changes(self._client, lambda: self._blocking.changes(since))
 
     async def to_dense(self) -> HostArray:
         return await self._client._read(self._blocking.to_dense)
@@ -275,6 +384,107 @@ class Table(TableAttributes):
 
     async def steps(self) -> int:
         return await self._client._read(self._blocking.steps)
+
+
+class Changes:
+    """An asynchronous iterator of `(ids, values, removed_ids)`, all at one `step`. Made by `Table.changes`."""
+
+    def __init__(self, client: Client, start: Callable[[], "BlockingChanges"]) -> None:
+        # The generator must not refer to this object, or dropping that would not free the views at once.
+        self._begun: list[BlockingChanges] = []
+        self._chunks = _chunks(client, start, self._begun.append)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> "Chunk":
+        return await anext(self._chunks)
+
+    @property
+    def step(self) -> int:
+        """The synchronous job's step. It exists once the iteration has begun."""
+        if not self._begun:
+            raise ValueError("begin to iterate over the changes before taking their step")
+        return self._begun[0].step
+
+    @property
+    def cursor(self) -> str:
+        """The `since` of the next call. It exists only once all the changes have been taken."""
+        if not self._begun:
+            raise ValueError("iterate over all the changes before taking their cursor")
+        return self._begun[0].cursor
+
+    async def aclose(self) -> None:
+        """Stop early, and let the shards free their views. Dropping the last reference does the same."""
+        await self._chunks.aclose()
+
+
+async def _chunks(
+    client: Client, start: Callable[[], "BlockingChanges"], tell: Callable[["BlockingChanges"], None]
+) -> AsyncGenerator["Chunk", None]:
+    """A cancellation ends it, since the chunk that was on its way is lost."""
+    changes, lock = await client._read(start), threading.Lock()
+    tell(changes)
+
+    def locked(call: Callable[[], T]) -> T:
+        with lock:  # A read that was cancelled may still be running.
+            return call()
+
+    try:
+        while (chunk := await client._read(lambda: locked(lambda: next(changes, None)))) is not None:
+            yield chunk
+    except BaseException:
+        in_background(lambda: locked(changes.close), "pserver-close-view")
+        raise
+
+
+class Checkpoints:
+    """A series of checkpoints, as `pserver.Checkpoints`, with its methods as coroutines."""
+
+    def __init__(self, root: str | os.PathLike[str], *, keep: int = 3) -> None:
+        from .series import Checkpoints as BlockingCheckpoints
+
+        self._blocking = BlockingCheckpoints(root, keep=keep)
+
+    def __repr__(self) -> str:
+        return f"aio.{self._blocking!r}"
+
+    async def save(
+        self,
+        client: Client,
+        *,
+        extra: bytes | None = None,
+        tables: Iterable[str | Table] | None = None,
+        wait: bool = True,
+    ) -> "asyncio.Future[None] | None":
+        from .series import next_save
+
+        blocking, kept = _blocking_of(client), _Handover().keep(extra)
+        chosen = None if tables is None else _unwrap_all(tables)
+        return await client._save(lambda: next_save(self._blocking, blocking, kept, chosen), wait)
+
+    async def steps(self) -> list[int]:
+        return await asyncio.to_thread(self._blocking.steps)
+
+    async def path(self, step: int) -> str:
+        return await asyncio.to_thread(self._blocking.path, step)
+
+    async def load(self, client: Client, step: int | None = None) -> bytes | None:
+        blocking = _blocking_of(client)
+        return await client._write(lambda: self._blocking.load(blocking, step))
+
+
+def _blocking_of(client: Client) -> "BlockingClient":
+    if not isinstance(client, Client):
+        raise TypeError(
+            f"client is {client!r}, expected what pserver.aio.connect returns; "
+            "a blocking client takes pserver.Checkpoints"
+        )
+    return client._blocking
+
+
+def _unwrap_all(tables: Any) -> list[Any]:
+    return [_unwrap(table) for table in ([tables] if isinstance(tables, str | Table) else tables)]
 
 
 def _unwrap(table: Any) -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, NoReturn, Self
 
@@ -16,9 +17,9 @@ from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import HALVES, number_of
 
 from .batches.routing import Router
-from .connection import Handle
+from .connection import Handle, router_of
 from .protocol.session import Mode
-from .protocol.tables import drop_table, open_table, table_names
+from .protocol.tables import open_table, table_names
 from .table import Table
 
 _UNSET: Any = type("Unset", (), {"__repr__": lambda _: "..."})()
@@ -49,7 +50,7 @@ class Client(Handle):
     @property
     def step(self) -> int:
         """The job's decided steps, which is where a restarted trainer resumes. In async mode, this client's pushes."""
-        return self._connection.session.step
+        return self._connection.step
 
     def table(
         self,
@@ -108,11 +109,12 @@ class Client(Handle):
         return table_names(self._connection.describe())
 
     def drop_table(self, name: str) -> None:
-        """Remove a table, if there is one of this name."""
+        """Remove a table, if there is one of this name. While a job runs, only its ranks may."""
         check_name(name, "the table's name")
         connection = self._connection
         connection.session.check_writable()
-        connection.write(lambda _: drop_table(connection.shards, name))
+        with connection.copies.turn():
+            connection.write(lambda _: connection.session.drop_table(name))
         connection.attached.discard(name)
 
     def pull(self, ids: Mapping[Table, Any]) -> dict[Table, Array]:
@@ -120,66 +122,98 @@ class Client(Handle):
         rows = self._connection.pull(ids)
         return dict(zip(ids, rows, strict=True))
 
+    def prefetch(self, ids: Mapping[Table, Any]) -> None:
+        """Start to fetch the rows of a coming pull, and return at once. That pull gives what it would have given."""
+        self._connection.prefetch(ids)
+
     def push(
         self,
         gradients: Mapping[Table, Any],
         *,
         lr: float | Mapping[Table, float] | None = None,
         clip_norm: float | None = None,
-    ) -> None:
+        wait: bool = True,
+    ) -> Future[None] | None:
         """One step. A gradient is SelectedRows, an `(ids, values)` or `(Bags, values)` tuple, or a dense array.
 
         With `clip_norm`, the merged gradients are scaled down together until their norm is at most that.
+
+        With `wait=False` it returns a future at once; leave the arrays alone until that is done. Later calls come
+        after it, and the next one raises its error, unless the future has been asked for that.
         """
+        if not wait:
+            return self._connection.start_push(gradients, lr, clip_norm)
         self._connection.push(gradients, lr, clip_norm)
+        return None
+
+    def stats(self) -> dict[str, Any]:
+        """The path to each shard, and the totals of this client's pulls, pushes, prefetches and waits for ranks."""
+        return self._connection.stats()
 
     def skip_step(self, reason: str) -> None:
         """Use up a step and change no table. In sync mode, the ranks that push in it raise StepSkipped."""
         self._connection.write(lambda _: self._connection.session.skip_step(reason))
 
-    def save(self, path: str | os.PathLike[str], *, extra: bytes | None = None) -> None:
-        """Write a checkpoint of every table at one step. Call it on one rank; writes wait until it ends."""
-        from .checkpoint.saving import save
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        extra: bytes | None = None,
+        tables: Iterable[str | Table] | None = None,
+        wait: bool = True,
+    ) -> Future[None] | None:
+        """Write a checkpoint of these tables, or of all, at one step, while others go on writing. Call it on one rank.
 
-        self._connection.write(lambda lend: save(self._connection.session, path, extra, lend))
+        The path is a local folder, or a URL such as "s3://bucket/run". With `wait=False` it returns a future once the
+        step is frozen. The next save or `close` waits for that, and raises its error unless the future has been asked.
+        """
+        from .checkpoint.folders import folder_to_save
+        from .checkpoint.saving import saving
+
+        connection, names = self._connection, None if tables is None else names_of(tables)
+        opening = saving(
+            folder_to_save(path, in_background=not wait), extra, names, connection.shards.step_timeout
+        )
+        return connection.copies.make(opening) if wait else connection.copies.start(opening)
 
     def export(self, table: str | Table, path: str | os.PathLike[str]) -> int:
         """Write a table's weights at one step to a .npy or .safetensors file, and return the number of rows."""
-        from .checkpoint.exporting import export_live
-        from .checkpoint.folders import as_path
+        from .checkpoint.exporting import exporting
 
-        name = check_name(_name_of(table), "the table's name")
-        return self._connection.write(
-            lambda lend: export_live(self._connection.session, name, as_path(path), lend)
-        )
+        return self._connection.copies.make(exporting(check_name(_name_of(table), "the table's name"), path))
+
+    def import_rows(self, table: str | Table, path: str | os.PathLike[str], *, key: str | None = None) -> int:
+        """Assign the rows of a .npy, .safetensors or Parquet file, and return their number. Collective in sync mode.
+
+        `key` names the weights in a file that holds several arrays.
+        """
+        from .checkpoint.importing import import_rows
+
+        return import_rows(self._connection, router_of(self.table(_name_of(table))), path, key)
 
     def load(
         self,
         path: str | os.PathLike[str],
         *,
-        tables: Iterable[str | Table] | None = None,
+        tables: Iterable[str | Table] | Mapping[Any, str | Table] | None = None,
         optimizer_state: bool = True,
         allow_non_finite: bool = False,
     ) -> bytes | None:
         """Restore a checkpoint's tables, and return its `extra`. Collective in sync mode.
 
-        Without `tables` it restores them all and rewinds `step`.
+        Without `tables` it restores them all and rewinds `step`. A dict gives each saved table a new name.
         """
         from .checkpoint.loading import load
 
-        chosen = [tables] if isinstance(tables, str | Table) else tables
-        names = None if chosen is None else [_name_of(table) for table in chosen]
+        names: list[str] | dict[str, str] | None = None
+        if isinstance(tables, Mapping):
+            names = {_name_of(saved): _name_of(target) for saved, target in tables.items()}
+        elif tables is not None:
+            names = names_of(tables)
         session = self._connection.session
-        return self._connection.write(
-            lambda lend: load(
-                session,
-                path,
-                names,
-                optimizer_state=optimizer_state,
-                allow_non_finite=allow_non_finite,
-                lend=lend,
-            )
-        )
+        options = {"optimizer_state": optimizer_state, "allow_non_finite": allow_non_finite}
+        with self._connection.copies.turn():
+            return self._connection.write(lambda lend: load(session, path, names, lend=lend, **options))
 
     def close(self) -> None:
         """Leave the job and disconnect, without waiting for other ranks. Closing twice does nothing.
@@ -198,10 +232,14 @@ class Client(Handle):
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self._connection.transport.close()
+            self._connection.break_off(error)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a client cannot be pickled; pass its addresses and connect in the other process")
+
+
+def names_of(tables: Iterable[str | Table] | Table) -> list[str]:
+    return [_name_of(table) for table in ([tables] if isinstance(tables, str | Table) else tables)]
 
 
 def _name_of(table: str | Table) -> str:

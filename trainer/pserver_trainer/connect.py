@@ -1,6 +1,7 @@
 """`connect`: its arguments, and their defaults from the environment."""
 
 import os
+import sys
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -32,13 +33,16 @@ def connect(
     token: str | None = None,
     tls: TLS | bool | None = None,
     takeover: bool = False,
+    direct: bool = True,
 ) -> "Client":
     """Connect to the shards at `addresses`, given in shard order.
 
     `mode` is "async" (the default), "sync" or "read". Defaults come from PSERVER_ADDRESSES, PSERVER_MODE and
-    PSERVER_JOB, and in sync mode from RANK and WORLD_SIZE. `timeout` bounds the wait for a shard, and
-    `step_timeout` the wait for other ranks. With `shared_memory`, arrays for shards on this host bypass the
-    network. `token` and `tls` also have defaults in the environment. `takeover` replaces a job that did not finish.
+    PSERVER_JOB, and in sync mode from RANK and WORLD_SIZE, or else from `torch.distributed`. `timeout` bounds
+    the wait for a shard, and `step_timeout` the wait for other ranks. With `shared_memory`, arrays for shards on
+    this host bypass the network. With `direct`, other shards are reached at their `--direct-port`, if they have one.
+    `token` and `tls` also have defaults in the environment. `takeover` replaces a
+    job that did not finish.
     """
     listed = parse_addresses(addresses)
     chosen: Any = mode if mode is not None else os.environ.get("PSERVER_MODE") or "async"
@@ -56,12 +60,12 @@ def connect(
     from .client import Client
     from .connection import Connection
     from .transport.driver import Transport
+    from .transport.offers import Wishes
 
     shards = Shards(listed, time.monotonic, timeout, step_timeout)
     session = Session(shards, chosen, seat, takeover=takeover)
-    transport = Transport(
-        [shards.name(shard) for shard in range(shards.count)], listed, timeout, credentials, shared_memory
-    )
+    names = [shards.name(shard) for shard in range(shards.count)]
+    transport = Transport(names, listed, timeout, credentials, Wishes(shared_memory, direct))
     try:
         transport.run(lambda _: session.open())
     except BaseException:
@@ -87,6 +91,13 @@ def parse_addresses(addresses: str | Iterable[str] | None) -> list[str]:
 def _seat(job: str | None, rank: int | None, world_size: int | None) -> Seat:
     name = job if job is not None else os.environ.get("PSERVER_JOB") or None
     size = _from_environment("WORLD_SIZE", 1) if world_size is None else world_size
+    distributed = sys.modules.get("torch.distributed")
+    has_group = distributed and distributed.is_available() and distributed.is_initialized()
+    if distributed and has_group and rank is None and not os.environ.get("RANK"):
+        if world_size is None and not os.environ.get("WORLD_SIZE"):
+            size = distributed.get_world_size()
+        if size == distributed.get_world_size():
+            rank = distributed.get_rank()
     size = as_integer(size, "world_size", 1, MAX_WORLD_SIZE)
     if rank is None and size > 1 and not os.environ.get("RANK"):
         raise ValueError(f"the world size is {size}, but there is no rank; pass rank= or set RANK")

@@ -1,22 +1,39 @@
 """One process's connection to a cluster, which the client, its tables, `aio` and the torch adapter share."""
 
 import contextlib
+import dataclasses
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar
 
-from pserver_kernels.arrays import Array
+from pserver_kernels.arrays import Array, HostArray, Indices
+from pserver_kernels.cpu.plans import Plan
 from pserver_kernels.errors import BadInput, BadType, BadValue
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.checks import as_number
-from pserver_proto.errors import AccessDenied, OutOfSpace, PServerError, ShardUnavailable, StepTimeout
+from pserver_proto.checks import as_number, unboxed
+from pserver_proto.errors import (
+    AccessDenied,
+    JobConflict,
+    OutOfSpace,
+    PServerError,
+    ShardUnavailable,
+    StepTimeout,
+)
 from pserver_proto.tables.optimizers import check_rate
 
-from .batches.pulls import pull
-from .batches.pushes import cut_assign, cut_gradients
+from .backlog import LAST_WAIT_SECONDS, Backlog
+from .batches import bare_ids
+from .batches.early_rows import EarlyRows
+from .batches.pulls import early_rows, fetch, pull
+from .batches.pushes import cut_assign, cut_gradients, hand_over
 from .batches.routing import Router
+from .copies import Copies
+from .look_ahead import LookAhead
 from .protocol.session import Session
-from .protocol.shards import Lend, Op
+from .protocol.shards import Lend, Op, random_id
+from .tally import Tally
 from .transport.driver import Transport
 
 T = TypeVar("T")
@@ -38,47 +55,156 @@ class Connection:
         self.transport = transport
         self.attached: set[str] = set()
         """The names of the tables that this process has opened."""
+        self._writes = 0
         self._write_lock = threading.RLock()
-        self._in_write = False
+        self._writing_threads: set[int] = set()
+        """The one that has the write lock, and those that are waiting for it."""
+        self._backlog = Backlog()
+        self.copies = Copies(session, transport, self.write, self._backlog, self._check_may_wait)
+        self._look_ahead = LookAhead(self._backlog, self._fetch)
+        self._pulls, self._pushes, self._prefetches = Tally(), Tally(), Tally()
+
+    @property
+    def writes(self) -> int:
+        """How many writes have ended, well or not. Rows that were read before the last may be out of date."""
+        self.wait_for_pushes()
+        return self._writes
+
+    @property
+    def step(self) -> int:
+        self.wait_for_pushes()
+        return self.session.step
+
+    def wait_for_pushes(self) -> None:
+        """Those that were made with `wait=False`. Their errors stay for the next call."""
+        if self._backlog.writes and not self._backlog.is_this_thread and self.transport.usable:
+            self._check_may_wait()
+            self._backlog.wait()
+
+    def _check_may_wait(self) -> None:
+        """Raise if a wait for this client's pushes or saves might never end."""
+        self.transport.check_usable()  # A forked child has none of the threads, and may have their locks held.
+        if threading.get_ident() in self._writing_threads:
+            raise PServerError(
+                "this thread is in the middle of a write; in a signal handler, set a flag, "
+                "and save or close between steps"
+            )
+
+    def _collect_pushes(self, *, before_write: bool = False) -> None:
+        if self._backlog.writes and not self._backlog.is_this_thread:
+            self._check_may_wait()
+            self._backlog.collect(before_write=before_write)
 
     def read(self, operation: Op[T]) -> T:
         """Run an operation that may go on beside others."""
+        self._collect_pushes()
         return self.transport.run(lambda _: operation)
 
     def write(self, start: Callable[[Lend], Op[T]]) -> T:
         """Run an operation once this process's earlier writes have ended. `start` gets buffers for payloads."""
-        self.transport.check_usable()  # A forked child may have inherited the lock while it was held.
-        with self._write_lock:
-            if self._in_write:
-                raise PServerError(
-                    "this thread is in the middle of a write; in a signal handler, set a flag, "
-                    "and save or close between steps"
-                )
-            try:
-                self._in_write = True
-                return self.transport.run(start)
-            except (KeyboardInterrupt, SystemExit):
-                # The lease of a save that was cut off would hold up every writer until it ran out.
-                with contextlib.suppress(PServerError):
-                    self.transport.run(lambda _: self.shards.release_leases(), _FAREWELL_SECONDS)
-                raise
-            finally:
-                self._in_write = False
+        self._check_may_wait()
+        self._collect_pushes(before_write=True)
+        thread = threading.get_ident()
+        try:
+            self._writing_threads.add(thread)
+            with self._write_lock:
+                return self._write_in_turn(start)
+        finally:
+            self._writing_threads.discard(thread)
+
+    def _write_in_turn(self, start: Callable[[Lend], Op[T]]) -> T:
+        try:
+            return self.transport.run(start)
+        except (KeyboardInterrupt, SystemExit):
+            # The lease of a save that was cut off would hold up every writer until it ran out.
+            with contextlib.suppress(PServerError):
+                self.transport.run(lambda _: self.shards.release_leases(), _FAREWELL_SECONDS)
+            raise
+        finally:
+            self._writes += 1
+            if self._look_ahead.entries and not self._backlog.is_this_thread:
+                self._look_ahead.note_write()
+
+    @property
+    def has_background_pushes(self) -> bool:
+        """Whether the next call may have to raise the error of one."""
+        return bool(self._backlog.writes)
+
+    def push_later(self, push: Callable[[], None]) -> Future[None]:
+        """Make a push in the background, after any earlier one, whose error stays. Later calls wait for it."""
+        self._check_may_wait()
+        self._backlog.wait()
+        outcome = self._backlog.add_write(push)
+        self._look_ahead.note_write()
+        return outcome
 
     def describe(self) -> list[pb.ShardInfo]:
         return self.read(self.shards.describe())
 
     def pull(self, ids: Mapping[Any, Any]) -> list[Array]:
         """The rows of each table, in the order of `ids`."""
+        started, tally = time.perf_counter(), self._pulls
+        self._collect_pushes()
         wanted = list(zip(self._routers(ids), ids.values(), strict=True))
-        return self.transport.run(lambda lend: pull(self.shards, wanted, lend))
+        find_early = self._look_ahead.find if self._look_ahead.entries else None
+        rows = self.transport.run(lambda lend: pull(self.shards, wanted, lend, tally, find_early))
+        tally.calls += 1
+        tally.seconds += time.perf_counter() - started
+        return rows
+
+    def contains(self, router: Router, ids: Any) -> HostArray:
+        self._collect_pushes()
+        return self.transport.run(lambda lend: bare_ids.contains(self.shards, router, ids, lend))
+
+    def state(self, router: Router, ids: Any) -> dict[str, HostArray]:
+        self._collect_pushes()
+        return self.transport.run(lambda lend: bare_ids.state(self.shards, router, ids, lend))
+
+    def prefetch(self, ids: Mapping[Any, Any]) -> None:
+        self.transport.check_usable()
+        if wanted := list(
+            map(early_rows, self._routers(ids), ids.values() if isinstance(ids, Mapping) else ())
+        ):
+            self._look_ahead.start(wanted)
+            self._prefetches.calls += 1
+
+    def _fetch(self, wanted: Sequence[EarlyRows]) -> None:
+        started = time.perf_counter()
+        self.transport.run(lambda lend: fetch(self.shards, wanted, lend, self._prefetches))
+        self._prefetches.seconds += time.perf_counter() - started
+
+    def plan(self, router: Router, ids: Indices, *, is_pooled: bool) -> Plan:
+        """The plan for a pull of these ids, which a prefetch may have made already."""
+        may_be_early = self._look_ahead.entries and self.transport.usable
+        early = may_be_early and self._look_ahead.find(router, ids.ravel(), is_pooled, take=False)
+        return router.keep(early.plan) if early else router.plan(ids)
 
     def refuse_push(self, error: BadInput) -> None:
         """Raise `error` in place of a push, and have the other ranks raise too."""
         self.write(lambda _: self.session.refuse(error))
 
     def push(self, gradients: Mapping[Any, Any], lr: Rates, clip_norm: float | None) -> None:
+        started = time.perf_counter()
         self.write(lambda lend: self._push(gradients, lr, clip_norm, lend))
+        self._pushes.calls += 1
+        self._pushes.seconds += time.perf_counter() - started
+
+    def start_push(self, gradients: Mapping[Any, Any], lr: Rates, clip_norm: float | None) -> Future[None]:
+        """The caller may reuse its dicts and its rates at once, but not the arrays of its gradients."""
+        gradients = dict(gradients) if isinstance(gradients, Mapping) else gradients
+        rates = (
+            {table: unboxed(rate) for table, rate in lr.items()} if isinstance(lr, Mapping) else unboxed(lr)
+        )
+        limit = unboxed(clip_norm)
+        take_overs = hand_over(gradients.values() if isinstance(gradients, Mapping) else ())
+
+        def push() -> None:
+            for take_over in take_overs:
+                take_over()
+            self.push(gradients, rates, limit)
+
+        self._collect_pushes(before_write=True)
+        return self.push_later(push)
 
     def _push(self, gradients: Mapping[Any, Any], lr: Rates, clip_norm: float | None, lend: Lend) -> Op[None]:
         try:
@@ -89,13 +215,34 @@ class Connection:
             yield from self.session.refuse(error)
         else:
             yield from self.session.write(write)
+            self._pushes.rows += write.row_count
+            self._pushes.bytes += sum(map(len, write.payloads))
 
-    def assign(self, router: Router, ids: Any, values: Any) -> None:
-        self.write(lambda lend: self._assign(router, ids, values, lend))
+    def assign(self, router: Router, ids: Any, values: Any, *, once: bool = True) -> None:
+        """With `once`, a restarted rank skips the assign if its job has made one of the same ids."""
+        self.write(lambda lend: self._assign(router, ids, values, once, lend))
 
-    def _assign(self, router: Router, ids: Any, values: Any, lend: Lend) -> Op[None]:
+    def _assign(self, router: Router, ids: Any, values: Any, once: bool, lend: Lend) -> Op[None]:
         try:
             write = cut_assign(router, ids, values, self.shards.count, lend)
+        except BadInput as error:
+            yield from self.session.refuse(error, assign=True)
+        else:
+            write = write if once else write._replace(fingerprint=random_id())
+            yield from self.session.write(write, assign=True)
+
+    def delete(self, router: Router, ids: Any) -> None:
+        self.write(lambda lend: self._delete(router, ids, lend))
+
+    def _delete(self, router: Router, ids: Any, lend: Lend) -> Op[None]:
+        self.session.check_writable()
+        try:
+            # Otherwise the newer shards would apply an asynchronous delete that the older ones refuse.
+            if old := (yield from self.shards.too_old_to_delete(router.spec.name)):
+                raise BadValue(
+                    f"{router.spec}: {self.shards.name(old[0])} is too old for delete(); upgrade it"
+                )
+            write = bare_ids.cut_delete(router, ids, lend)
         except BadInput as error:
             yield from self.session.refuse(error, assign=True)
         else:
@@ -111,7 +258,7 @@ class Connection:
 
     def _with_rates(self, gradients: Mapping[Any, Any], lr: Rates) -> list[tuple[Router, Any, float]]:
         routers = self._routers(gradients)
-        if len({router.spec.name for router in routers}) < len(routers):
+        if len(routers) > 1 and len({router.spec.name for router in routers}) < len(routers):
             raise BadValue("two handles on one table are in one push; add their gradients with add_n")
         if isinstance(lr, Mapping):
             self._routers(lr)
@@ -123,10 +270,29 @@ class Connection:
             listed.append((router, gradient, rate))
         return listed
 
+    def stats(self) -> dict[str, Any]:
+        self.wait_for_pushes()
+        return {
+            "transports": self.transport.paths(),
+            "pulls": dataclasses.asdict(self._pulls),
+            "pushes": dataclasses.asdict(self._pushes),
+            "prefetches": dataclasses.asdict(self._prefetches),
+            "waiting": {"calls": self.shards.waits, "seconds": self.shards.waited_seconds},
+        }
+
     def close(self) -> None:
-        """Leave the job and disconnect. To disconnect and stay in the job, close the transport alone."""
+        """Leave the job and disconnect, even if an earlier push or save has an error to raise."""
         if not self.transport.usable:
             return
+        with self.copies.turn():
+            pass  # A save that is under way needs the connection.
+        try:
+            self._backlog.collect(closing=True)
+            self.copies.backlog.collect(closing=True)
+        except Exception:
+            self.close()
+            raise
+        self._look_ahead.entries = []
         may_retry = False
         try:
             self.write(lambda _: self.session.leave())
@@ -134,12 +300,31 @@ class Connection:
                 # Shards forget an idle writer by themselves, so this is not worth a long wait.
                 with contextlib.suppress(PServerError):
                     self.transport.run(lambda _: self.session.writer.leave(), _FAREWELL_SECONDS)
-        except (ShardUnavailable, OutOfSpace, StepTimeout, AccessDenied):
+        except (ShardUnavailable, OutOfSpace, StepTimeout, AccessDenied, JobConflict):
             may_retry = bool(self.session.writer.pending)
             raise
         finally:
             if not may_retry:
-                self.transport.close()
+                self.disconnect()
+
+    def break_off(self, cause: BaseException) -> None:
+        """Disconnect because of an error in the caller's code. What it began with wait=False still counts."""
+        try:
+            if self.transport.usable:
+                is_hurried = isinstance(cause, KeyboardInterrupt)
+                self._backlog.finish(_FAREWELL_SECONDS if is_hurried else LAST_WAIT_SECONDS)
+                self.copies.backlog.finish(_FAREWELL_SECONDS if is_hurried else None)
+        finally:
+            self.disconnect()
+
+    def disconnect(self) -> None:
+        """End whatever is under way, and stay in the job."""
+        if not self.transport.usable:
+            return  # A forked child may have inherited the backlog's lock while it was held.
+        self.transport.close()
+        self._backlog.close()
+        self.copies.backlog.close()
+        self._look_ahead.entries = []
 
 
 class Handle:

@@ -74,6 +74,7 @@ def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[
         "bytes": None,
         "room": None,
         "leases": None,
+        "views": None,
     }
     if isinstance(answer, str) or answer.HasField("failure"):
         return entry | {"problem": answer if isinstance(answer, str) else answer.failure.message}
@@ -92,6 +93,7 @@ def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[
         "bytes": size,
         "room": answer.room if answer.room < _UNBOUNDED_ROOM else None,
         "leases": info.leases,
+        "views": info.views,
         "problem": problem,
     }
 

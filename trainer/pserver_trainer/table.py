@@ -1,19 +1,20 @@
 """A handle on a table."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import Any, NoReturn
 
 import numpy as np
 
 from pserver_kernels.arrays import Array, HostArray, Indices
 from pserver_kernels.errors import BadValue
-from pserver_proto import shard_pb2 as pb
-from pserver_proto.wire.payload import decode_records, number_of
+from pserver_proto.wire.payload import number_of
 
 from .attributes import TableAttributes
 from .batches.routing import Router
+from .changes import Changes
 from .connection import Connection, TableHandle
-from .protocol.tables import read_sections
+from .protocol.tables import read_sections, scan
 
 _DENSE_CHUNK_BYTES = 64 << 20
 
@@ -21,7 +22,7 @@ _DENSE_CHUNK_BYTES = 64 << 20
 class Table(TableHandle, TableAttributes):
     """A table on the shards. Made by `Client.table`.
 
-    Every method has finished when it returns, and may be called from any thread.
+    Its methods may be called from any thread.
     """
 
     def __init__(self, connection: Connection, router: Router) -> None:
@@ -40,8 +41,14 @@ class Table(TableHandle, TableAttributes):
         """The rows of `ids`, shaped `ids.shape + (dim,)`; or for Bags, one pooled row per bag."""
         return self._connection.pull({self: ids})[0]
 
-    def push(self, ids: Any, values: Any, *, lr: float | None = None) -> None:
-        """A step of this table alone. Repeated ids are summed."""
+    def prefetch(self, ids: Any) -> None:
+        """As `Client.prefetch`, for this table alone."""
+        self._connection.prefetch({self: ids})
+
+    def push(
+        self, ids: Any, values: Any, *, lr: float | None = None, wait: bool = True
+    ) -> Future[None] | None:
+        """A step of this table alone. Repeated ids are summed. `wait` is as for `Client.push`."""
         connection = self._connection
         if connection.session.mode == "sync" and len(connection.attached) > 1:
             problem = BadValue(
@@ -49,26 +56,41 @@ class Table(TableHandle, TableAttributes):
                 "use client.push({table: gradient, ...})"
             )
             connection.refuse_push(problem)
+        if not wait:
+            return connection.start_push({self: (ids, values)}, lr, None)
         connection.push({self: (ids, values)}, lr, None)
+        return None
 
     def assign(self, ids: Any, values: Any) -> None:
         """Set rows, keeping their optimizer state. Of a repeated id the last wins. Collective in sync mode."""
         self._connection.assign(self._router, ids, values)
 
+    def delete(self, ids: Any) -> None:
+        """The id reads as new again: values, optimizer state and counts. Collective in sync mode."""
+        self._connection.delete(self._router, ids)
+
+    def contains(self, ids: Any) -> HostArray:
+        """Whether each id has a stored row, as bools in the shape of `ids`."""
+        return self._connection.contains(self._router, ids)
+
+    def state(self, ids: Any) -> dict[str, HostArray]:
+        """The optimizer's state by name, each part shaped like a pull. RowwiseAdagrad's is shaped like `ids`."""
+        return self._connection.state(self._router, ids)
+
     def scan(self) -> Iterator[tuple[Indices, HostArray]]:
         """The stored rows, as `(ids, values)` chunks in no set order. Chunks may come from different steps."""
         connection, shards = self._connection, self._connection.shards
         connection.read(shards.settle())
-        for shard in range(shards.count):
-            piece = pb.Scan(table=self.name, layout=self._router.spec_hash)
-            while True:
-                reply, payload = connection.read(shards.ask(shards.each([shard], scan=piece)))[shard]
-                records = decode_records(reply.records, payload)
-                if len(records["ids"]):
-                    yield records["ids"], records["values"].view(self.dtype)
-                if not reply.cursor:
-                    break
-                piece.cursor = reply.cursor
+        for records in scan(shards, connection.read, self.name, self._router.spec_hash):
+            if len(records["ids"]):
+                yield records["ids"], records["values"].view(self.dtype)
+
+    def changes(self, since: str | None = None) -> Changes:
+        """Iterates `(ids, values, removed_ids)` at one step: what has changed since a cursor, or else every stored row.
+
+        Afterwards its `cursor` is the `since` of the next call. One that cannot be served in full raises CursorExpired.
+        """
+        return Changes(self._connection, self._router, since)
 
     def to_dense(self) -> HostArray:
         """The whole of a table that has a height."""

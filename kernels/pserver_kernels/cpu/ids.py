@@ -128,20 +128,33 @@ def shuffle(ids: Indices, height: int | None, *, undo: bool = False) -> Indices:
     return out
 
 
-@kernel(NONE(reads(I64), types.uint64, I64, types.uint64, types.uint64, writes(I64)))
-def shuffle_into(ids: Indices, last: Any, bits: int, one: Any, two: Any, out: Indices) -> None:
+@helper
+def _shuffled(x: Any, last: Any, bits: int, one: Any, two: Any) -> Any:
     # Each step is a bijection on `bits` bits, and a shift of half of them or more undoes itself. Repeating
     # until the value is in range again keeps it a bijection on the range.
     mask, half = ~_U(0) >> _U(64 - max(bits, 1)), _U(bits // 2 + 1)
+    while True:
+        x = ((x ^ (x >> half)) * one) & mask
+        x = ((x ^ (x >> half)) * two) & mask
+        x ^= x >> half
+        if x <= last:
+            return x
+
+
+@kernel(NONE(reads(I64), types.uint64, I64, types.uint64, types.uint64, writes(I64)))
+def shuffle_into(ids: Indices, last: Any, bits: int, one: Any, two: Any, out: Indices) -> None:
+    for i in range(len(ids)):
+        out[i] = _shuffled(_U(ids[i]), last, bits, one, two)
+
+
+@kernel(types.boolean(reads(I64), types.uint64, I64, types.uint64, types.uint64))
+def all_shuffle_between(ids: Indices, last: Any, bits: int, low: Any, high: Any) -> bool:
+    """Whether every id, read as unsigned, is at most `last`, and has its shuffle in `[low, high]`."""
     for i in range(len(ids)):
         x = _U(ids[i])
-        while True:
-            x = ((x ^ (x >> half)) * one) & mask
-            x = ((x ^ (x >> half)) * two) & mask
-            x ^= x >> half
-            if x <= last:
-                break
-        out[i] = x
+        if x > last or not low <= _shuffled(x, last, bits, MULTIPLIERS[0], MULTIPLIERS[1]) <= high:
+            return False
+    return True
 
 
 class Routes(NamedTuple):

@@ -28,14 +28,17 @@ _ADDRESS, _SIZE, _USED = range(3)
 
 
 class IdIndex:
-    """A map from ids to slots, with a record of int64 fields for each slot. Field 0 is the id."""
+    """A map from ids to slots, with a record of int64 fields for each slot. Field 0 is the id.
+
+    In a free slot, field 0 is the next free slot, so removing ids takes no memory.
+    """
 
     def __init__(self, fields: int = 1) -> None:
         self._fields = fields
         self._records = Blocks(8 * fields)
         self._entries = [np.zeros(int(64 * 2 ** (k / _SEGMENTS)), np.uint64) for k in range(_SEGMENTS)]
         self._segments = np.array([(address_of(entries), len(entries), 0) for entries in self._entries])
-        self._free = np.empty(0, np.int64)
+        self._first_free = 0
         self._free_count = 0
         self.end = 0
         """Every slot in use is below this."""
@@ -45,7 +48,7 @@ class IdIndex:
 
     def end_after(self, added: int) -> int:
         """What `end` will be once `added` more ids are in."""
-        return max(self.end, len(self) + added)
+        return self.end + max(added - self._free_count, 0)
 
     def find(self, ids: Indices) -> Indices:
         """Each id's slot, or -1."""
@@ -58,19 +61,18 @@ class IdIndex:
         self._records.reserve(self.end_after(sum(map(len, batches))))
         self._grow_segments(batches)
 
-    def reserve_removals(self, end: int) -> None:
-        """Allocate all that `remove` can take while there are at most `end` slots."""
-        if end > len(self._free):
-            free = np.empty(2 * end, np.int64)
-            free[: self._free_count] = self._free[: self._free_count]
-            self._free = free
+    def has_room(self, batches: Sequence[Indices], end: int) -> bool:
+        """Whether `reserve` has nothing to do for these ids, which would take the slots up to `end`."""
+        return end <= self._records.capacity and self._crowded_loads(batches) is None
 
     def add(self, ids: Indices) -> Indices:
         """Give slots to distinct ids that are not in the index, freed slots first. Other fields start at 0."""
         reused, end = min(len(ids), self._free_count), self.end_after(len(ids))
         self.reserve([ids])
-        self._free_count -= reused
-        slots = np.concatenate([self._free[self._free_count :][:reused], np.arange(self.end, end)])
+        slots = np.arange(self.end - reused, end)
+        if reused:
+            self._first_free = _follow(self._records.block_table, self._first_free, slots[:reused])
+            self._free_count -= reused
         self.end = end
         records = np.zeros((len(ids), self._fields), np.int64)
         records[:, 0] = ids
@@ -79,12 +81,16 @@ class IdIndex:
         return slots
 
     def remove(self, slots: Indices) -> None:
-        """Free distinct slots that are in use. Their records stay until the slots are reused."""
-        self.reserve_removals(self.end)
-        _remove(self._segments, self.get(slots, 0), slots)
-        count = self._free_count + len(slots)
-        self._free[self._free_count : count] = slots
-        self._free_count = count
+        """Free distinct slots that are in use. Their fields other than the id stay until the slots are reused."""
+        if len(slots):
+            _remove(self._segments, self.get(slots, 0), slots)
+            self.set(slots, 0, np.append(slots[1:], self._first_free))
+            self._first_free = int(slots[0])
+            self._free_count += len(slots)
+
+    def in_use(self, slots: Indices) -> Indices:
+        """Those of `slots`, which are below `end`, that are not free. No id leads to a free one."""
+        return slots[self.find(self.get(slots, 0)) == slots] if self._free_count else slots
 
     def get(self, slots: Indices, field: int) -> Indices:
         """One field of each slot's record; 0 for a negative slot."""
@@ -97,10 +103,15 @@ class IdIndex:
         column[:, 0] = values
         self._records.write(slots, column, 8 * field)
 
+    def _crowded_loads(self, batches: Sequence[Indices]) -> Indices | None:
+        """How many entries each segment would have with these ids, or None if that is too many for none."""
+        loads = np.empty(_SEGMENTS, np.int64)
+        ids = batches[0] if len(batches) == 1 else np.concatenate(batches)
+        return loads if _count_loads(self._segments, ids, loads) else None
+
     def _grow_segments(self, batches: Sequence[Indices]) -> None:
-        needed = self._segments[:, _USED].copy()
-        for ids in batches:
-            _count_by_segment(ids, needed)
+        if (needed := self._crowded_loads(batches)) is None:
+            return
         for k in np.flatnonzero(needed > _MAX_LOAD * self._segments[:, _SIZE]):
             size = 2 * len(self._entries[k])
             while needed[k] > _MAX_LOAD * size:
@@ -171,10 +182,17 @@ def _find(segments: HostArray, records: Indices, ids: Indices, slots: Indices) -
                 place = _after(place, size)
 
 
-@kernel(NONE(reads(I64), writes(I64)))
-def _count_by_segment(ids: Indices, counts: Indices) -> None:
+@kernel(I64(reads(I64, 2), reads(I64), writes(I64)))
+def _count_loads(segments: HostArray, ids: Indices, loads: Indices) -> int:
+    """Returns how many segments would be too full."""
+    for k in range(_SEGMENTS):
+        loads[k] = segments[k, _USED]
     for i in range(len(ids)):
-        counts[_hash(ids[i])[0]] += 1
+        loads[_hash(ids[i])[0]] += 1
+    crowded = 0
+    for k in range(_SEGMENTS):
+        crowded += loads[k] > _MAX_LOAD * segments[k, _SIZE]
+    return crowded
 
 
 @kernel(NONE(writes(I64, 2), reads(I64), reads(I64)))
@@ -184,6 +202,15 @@ def _insert(segments: HostArray, ids: Indices, slots: Indices) -> None:
         k, tag = _hash(ids[i])
         _put(pointer(segments[k, _ADDRESS], np.uint64), segments[k, _SIZE], tag << _HALF | _U(slots[i] + 1))
         segments[k, _USED] += 1
+
+
+@kernel(I64(reads(I64), I64, writes(I64)))
+def _follow(records: Indices, slot: int, slots: Indices) -> int:
+    """Fill `slots` from the chain of free slots that starts at `slot`. Returns where the rest of it starts."""
+    for i in range(len(slots)):
+        slots[i] = slot
+        slot = pointer(locate(records, slot), np.int64)[0]
+    return slot
 
 
 @kernel(NONE(reads(types.uint64), writes(types.uint64)))

@@ -25,6 +25,8 @@ class Plan(NamedTuple):
     """The slots in order of first appearance, which does not depend on the sharding."""
     ids: list[Indices]
     """Each shard's distinct ids."""
+    grouped: Indices
+    """Those, one shard's after another's."""
 
 
 def make_plan(ids: Indices, last: Any, hashed: bool, starts: HostArray) -> Plan | None:
@@ -43,7 +45,7 @@ def make_plan(ids: Indices, last: Any, hashed: bool, starts: HostArray) -> Plan 
     for size in counts.tolist():
         grouped.append(kept[3, start : start + size])
         start += size
-    return Plan(kept[0], kept[1], first, kept[2, :found], grouped)
+    return Plan(kept[0], kept[1], first, kept[2, :found], grouped, kept[3, :found])
 
 
 @kernel(

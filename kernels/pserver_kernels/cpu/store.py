@@ -9,10 +9,11 @@ from ..arrays import DType, HostArray, Indices, as_real
 from ..backend import Contribution, Staged
 from ..rules import Coefficients, RowFormat
 from . import optimizers
-from .blocks import ONE_BLOCK, Blocks, block_table_of
+from .blocks import Blocks
 from .first_values import fill_first_values
-from .sums import accumulate, peak
-from .threads import FairLock, spread
+from .sums import peak
+from .threads import FairLock, in_shares, share_count, spread
+from .unions import summed
 
 _BATCH_BYTES = 1 << 20
 
@@ -20,6 +21,13 @@ _BATCH_BYTES = 1 << 20
 @functools.lru_cache(64)
 def _rounded(coefficients: Coefficients, dtype: DType) -> HostArray:
     return np.array(coefficients, dtype)
+
+
+def _peak(values: HostArray) -> float:
+    if (shares := share_count(values.nbytes)) == 1:
+        return peak(values)
+    pieces = np.array_split(values, shares)
+    return float(np.max(in_shares(lambda share: peak(pieces[share]), shares)))
 
 
 class CpuStore:
@@ -75,7 +83,7 @@ class CpuStore:
             self._blocks.write(slots, state, self._state_offset)
 
     def stage(self, gradient: HostArray) -> Staged:
-        largest = peak(as_real(gradient))
+        largest = _peak(as_real(gradient))
         if gradient.dtype.kind == "c":
             gradient = np.ascontiguousarray(gradient.real)
             largest = peak(gradient) if np.isfinite(largest) else largest
@@ -96,11 +104,5 @@ class CpuStore:
     def _sum(self, count: int, contributions: Sequence[Contribution]) -> HostArray:
         if len(contributions) == 1 and contributions[0].positions is None:
             return np.asarray(contributions[0].gradient.values)
-        total = np.empty((count, self._format.width), self._format.dtype)
-        block_table = block_table_of([total], ONE_BLOCK, self._state_offset)
-        unseen = np.ones(count, np.bool_)
-        for gradient, positions in contributions:
-            places = np.arange(count) if positions is None else positions
-            accumulate(block_table, places, unseen[places], gradient.values)
-            unseen[places] = False
-        return total
+        positions = [np.arange(count) if places is None else places for _, places in contributions]
+        return summed(count, positions, [gradient.values for gradient, _ in contributions])

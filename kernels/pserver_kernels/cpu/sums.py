@@ -12,6 +12,7 @@ from .simd import Simd, itemsize_of, pointer, prefetch, row_loop
 
 _STREAM_AHEAD = 4096
 """The processor's own prefetching stops at the end of each page."""
+_SUMS, _TERMS = 128, 64
 
 
 def _add(numbers: list[Simd], total: Simd, row: Simd) -> list[Simd]:
@@ -21,7 +22,7 @@ def _add(numbers: list[Simd], total: Simd, row: Simd) -> list[Simd]:
     return [first.if_at_most(first.constant(0.0), total + term, term)]
 
 
-_add_row = row_loop(_add)
+add_row = row_loop(_add)
 
 
 @for_short_rows
@@ -32,7 +33,7 @@ def _accumulate(size: int, block_table: Indices, slots: Indices, first: HostArra
     for i in range(len(slots)):
         look_ahead(block_table, slots, i, size)
         prefetch(source + i * size + _STREAM_AHEAD)
-        _add_row((real(1), real(first[i])), width, (locate(block_table, slots[i]), source + i * size))
+        add_row((real(1), real(first[i])), width, (locate(block_table, slots[i]), source + i * size))
 
 
 @kernel(*(NONE(reads(I64), reads(I64), reads(types.boolean), reads(T, 2)) for T in FLOATS))
@@ -55,7 +56,7 @@ def pool(block_table: Indices, slots: Indices, bounds: Indices, factors: HostArr
         for i in range(bounds[bag], bounds[bag + 1]):
             look_ahead(block_table, slots, i, size)
             factor = factors[i] if len(factors) else real(1)
-            _add_row(
+            add_row(
                 (factor, real(i == bounds[bag])), width, (target + bag * size, locate(block_table, slots[i]))
             )
 
@@ -80,7 +81,7 @@ def unpool(
         for i in range(bounds[bag], bounds[bag + 1]):
             look_ahead(block_table, slots, i, size)
             factor = factors[i] if len(factors) else real(1)
-            _add_row((factor, real(first[i])), width, (locate(block_table, slots[i]), source + bag * size))
+            add_row((factor, real(first[i])), width, (locate(block_table, slots[i]), source + bag * size))
 
 
 @kernel(types.float64(I64, I64, I64))
@@ -113,3 +114,35 @@ def sum_squares(block_table: Indices, slots: Indices, width: int, step: int, lik
             squares += float(np.float64(row[column]) * np.float64(row[column]))
         total += squares
     return total
+
+
+def squared_norm(values: HostArray) -> float:
+    """The sum of the squares of a contiguous real array, to about the precision of its dtype."""
+    return _squared_norm(values.reshape(-1), np.empty(_SUMS, values.dtype))
+
+
+_add_squares = row_loop(lambda _, total, row: [total + row * row])
+
+
+@kernel(*(types.float64(reads(T), writes(T)) for T in FLOATS))
+def _squared_norm(numbers: HostArray, sums: HostArray) -> float:
+    # Many short sums side by side vectorise, and lose little to rounding.
+    total = 0.0
+    for start in range(0, len(numbers), _SUMS * _TERMS):
+        sums[:] = 0
+        for at in range(start, min(start + _SUMS * _TERMS, len(numbers)), _SUMS):
+            addresses = start_of(sums), start_of(numbers) + at * numbers.itemsize
+            _add_squares((sums[0],), min(_SUMS, len(numbers) - at), addresses)
+        for i in range(_SUMS):
+            total += float(sums[i])
+    return total
+
+
+@kernel(*(types.boolean(reads(T, 2), types.float64) for T in FLOATS))
+def has_row_below(values: HostArray, bound: float) -> bool:
+    """Whether some row is not all zeros, and has no magnitude as large as `bound`."""
+    width, start = values.shape[1], start_of(values)
+    for i in range(len(values)):
+        if 0 < peak_at(start + i * width * values.itemsize, width, values.itemsize) < bound:
+            return True
+    return False

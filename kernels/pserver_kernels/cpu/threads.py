@@ -4,8 +4,11 @@ import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import TypeVar
 
 from ..arrays import HostArray
+
+T = TypeVar("T")
 
 _MIN_SHARE_BYTES = 1 << 20
 """Less than this is done sooner than handed over."""
@@ -22,6 +25,22 @@ def set_threads(count: int) -> None:
         _pool.shutdown()
     _threads = count
     _pool = ThreadPoolExecutor(count - 1, "pserver-kernel") if count > 1 else None
+
+
+def share_count(size: int) -> int:
+    """How many threads are worth using on so many bytes."""
+    return max(1, min(_threads, size // _MIN_SHARE_BYTES))
+
+
+def in_shares(work: Callable[[int], T], shares: int) -> list[T]:
+    """Call `work` with each share's number, side by side. There are at most as many shares as threads."""
+    running = [_pool.submit(work, share) for share in range(1, shares)] if _pool else []
+    try:
+        mine = work(0)
+    finally:
+        if running:
+            wait(running)
+    return [mine, *(future.result() for future in running)]
 
 
 class FairLock:
@@ -61,12 +80,7 @@ def spread(
     )
     for start in range(0, count, share * _threads):
         begins = range(start, min(start + share * _threads, count), share)
-        mine, *others = [(slots[begin : begin + share], rows[begin : begin + share]) for begin in begins]
+        pieces = [(slots[begin : begin + share], rows[begin : begin + share]) for begin in begins]
         with guard:
-            running = [_pool.submit(work, *piece) for piece in others] if _pool else []
-            try:
-                found |= bool(work(*mine))
-            finally:
-                wait(running)
-            found |= any([future.result() for future in running])  # noqa: C419
+            found |= any(in_shares(lambda k: work(*pieces[k]), len(pieces)))  # noqa: B023
     return found

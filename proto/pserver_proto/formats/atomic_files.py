@@ -41,6 +41,15 @@ def sync_parent(path: Path) -> None:
         sync_folder(path.resolve().parent)
 
 
+def sync_parents(path: Path) -> None:
+    """Make the whole way to a folder durable, since the folders above it may be new too."""
+    resolved = path.resolve()
+    for folder in (resolved, *resolved.parents):
+        if os.path.ismount(folder):
+            return
+        sync_parent(folder)
+
+
 def publish(temporary: Path, path: Path) -> None:
     """Give a synced file or folder its name, in one step that survives a power cut."""
     os.replace(temporary, path)
@@ -66,8 +75,8 @@ def remove(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
+def opened(path: Path | str, flags: int, folder: int | None = None) -> Iterator[int]:
+    descriptor = os.open(path, flags, 0o666, dir_fd=folder)
     try:
         yield descriptor
     finally:

@@ -1,20 +1,23 @@
 """Row files, which checkpoints and snapshots share: safetensors files of records, each with a checksum."""
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from io import BufferedReader
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-from pserver_kernels.arrays import DType, HostArray, Indices
+from pserver_kernels.arrays import DType, HostArray, Indices, aligned_bytes
 from pserver_kernels.errors import BadValue
 from pserver_kernels.rules import Rule
 
 from ..tables.spec import TableSpec
-from ..wire.payload import IDS, Records
-from . import atomic_files
+from ..wire.payload import IDS, Payload, Records
+from . import atomic_files, tensor_files
+from .atomic_files import Buffer
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,35 +27,66 @@ ROW_FILE_BYTES = 8 << 20
 """About how large a row file, or a piece of a scan, is."""
 
 
+class Readable(Protocol):
+    """A file on this machine or in a store."""
+
+    def read_bytes(self) -> Buffer: ...
+
+
+def checksum_of(pieces: Iterable[Buffer]) -> str:
+    import xxhash
+
+    digest = xxhash.xxh3_64()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+def encode_row_file(records: Records) -> tuple[list[Buffer], str]:
+    """A row file's bytes, in pieces that share the records' memory, and their checksum."""
+    pieces = tensor_files.to_buffers(records)
+    return pieces, checksum_of(pieces)
+
+
 def write_row_file(path: Path, records: Records) -> str:
     """Write and sync a row file. Returns its checksum."""
-    import safetensors.numpy
-    import xxhash
-
-    data = safetensors.numpy.save(records)
-    atomic_files.write_synced(path, [data])
-    return xxhash.xxh3_64_hexdigest(data)
+    pieces, checksum = encode_row_file(records)
+    atomic_files.write_synced(path, pieces)
+    return checksum
 
 
-def read_checked(path: Path, checksum: str) -> bytes:
+def read_open_file(file: BufferedReader, size: int) -> Payload:
+    data = aligned_bytes(size)
+    return data[: file.readinto(data.data)]
+
+
+def _read(path: Readable) -> Payload:
+    """The bytes are writable, since the kernels are compiled only for such arrays."""
+    if isinstance(path, Path) and path.is_file():
+        with path.open("rb") as file:
+            return read_open_file(file, os.fstat(file.fileno()).st_size)
+    return np.require(np.frombuffer(path.read_bytes(), np.uint8), requirements="W")
+
+
+def read_checked(path: Readable, checksum: str) -> Payload:
     """A file's bytes. Raises ValueError, naming the file, unless they are whole."""
-    import xxhash
-
     try:
-        data = path.read_bytes()
+        data = _read(path)
     except OSError as error:
         raise BadValue(f"{str(path)!r} cannot be read: {error.strerror}") from None
-    if xxhash.xxh3_64_hexdigest(data) != checksum:
+    if checksum_of([data.data]) != checksum:
         raise BadValue(f"{str(path)!r} is damaged or cut short: its checksum does not match")
     return data
 
 
-def read_row_file(path: Path, checksum: str) -> Records:
-    import safetensors.numpy
+def read_row_file(path: Readable, checksum: str) -> Records:
+    return parse_row_file(path, read_checked(path, checksum))
 
+
+def parse_row_file(path: Readable, data: Payload) -> Records:
     try:
-        return dict(safetensors.numpy.load(read_checked(path, checksum)))
-    except (safetensors.SafetensorError, KeyError) as error:
+        return tensor_files.from_bytes(data)
+    except BadValue as error:
         raise BadValue(f"{str(path)!r} is not a safetensors file: {error}") from None
 
 
@@ -100,13 +134,12 @@ def check_contents(spec: TableSpec, records: Records, *, finite: bool = True) ->
         _refuse_any(~np.isfinite(records["values"]), ids, spec, "a value that is not finite")
     if "state" in records:
         state, form = records["state"], spec.row_format
-        bad = ~np.isfinite(state)
-        columns = {Rule.MOMENTUM: slice(0), Rule.ADAM: slice(form.width, None)}.get(
-            form.rule, slice(form.width)
-        )
+        first, second = state[:, : form.width], state[:, form.width :]
+        squares, others = (second, first) if form.rule in (Rule.MOMENTUM, Rule.ADAM) else (first, second)
         # A sum of squares may have overflowed, which only stops that number from changing.
-        bad[:, columns] = ~(state[:, columns] >= 0)
-        _refuse_any(bad, ids, spec, "optimizer state that is not finite, or a negative sum of squares")
+        if not (squares.min(initial=0) >= 0 and np.isfinite(others).all()):
+            bad = np.hstack([~(squares >= 0), ~np.isfinite(others)])
+            _refuse_any(bad, ids, spec, "optimizer state that is not finite, or a negative sum of squares")
 
 
 def _refuse_any(bad: HostArray, ids: Indices, spec: TableSpec, problem: str) -> None:

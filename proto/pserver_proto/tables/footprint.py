@@ -14,7 +14,9 @@ _EMPTY_INDEX_BYTES = 64 << 10
 _INDEX_BYTES = 23
 """Per id: an entry of 8 bytes, in a segment that is at least 35% full."""
 _SNAPSHOT_BYTES = 1
-"""Per id: whether a snapshot in progress has copied it yet."""
+"""Per id: whether a frozen view has copied it yet."""
+_STAMP_BYTES = 4
+"""Per id: when it was last written, once a client has asked what changes in the table."""
 _SCRATCH_BYTES = 128
 """Per id of a write: the arrays of slots and positions that applying it makes."""
 
@@ -23,21 +25,34 @@ def footprint(spec: TableSpec, rows: int, waiting: int = 0, *, rows_on_host: boo
     """The bytes of a section with slots for so many rows, and for so many ids that wait for admission."""
     row_bytes = rows * spec.row_format.row_bytes if rows_on_host else 0
     if spec.is_dense:
-        return _TABLE_BYTES + fixed_footprint(row_bytes) + rows * _SNAPSHOT_BYTES
+        return (
+            _TABLE_BYTES
+            + fixed_footprint(row_bytes)
+            + fixed_footprint(rows * _STAMP_BYTES)
+            + rows * _SNAPSHOT_BYTES
+        )
+    indexes = 2 if spec.admit_after > 1 else 1
+    return _TABLE_BYTES + indexes * _EMPTY_INDEX_BYTES + _contents(spec, rows, row_bytes, waiting)
+
+
+def _contents(spec: TableSpec, rows: int, row_bytes: int, waiting: int) -> int:
+    """What a growing table takes beyond an empty one."""
     expires = spec.expire_after is not None
-    total = _TABLE_BYTES + growing_footprint(row_bytes) + _slot_map(rows, 1 + expires, frees_slots=expires)
-    return total + (_slot_map(waiting, 3, frees_slots=True) if spec.admit_after > 1 else 0)
+    total = growing_footprint(row_bytes) + growing_footprint(rows * _STAMP_BYTES)
+    total += _slot_map(rows, 1 + expires)
+    if spec.admit_after > 1:
+        total += _slot_map(waiting, 3) + growing_footprint(waiting * _STAMP_BYTES)
+    return total
 
 
-def _slot_map(ids: int, fields: int, *, frees_slots: bool) -> int:
-    """An index, a record of int64 fields for each id, and perhaps a list of free slots."""
-    per_id = _INDEX_BYTES + _SNAPSHOT_BYTES + 8 * frees_slots
-    return _EMPTY_INDEX_BYTES + growing_footprint(8 * fields * ids) + per_id * ids
+def _slot_map(ids: int, fields: int) -> int:
+    """An index, and a record of int64 fields for each id."""
+    return growing_footprint(8 * fields * ids) + (_INDEX_BYTES + _SNAPSHOT_BYTES) * ids
 
 
 def most_growth(spec: TableSpec, count: int) -> int:
     """The most that a write of `count` distinct ids can add to a section's footprint."""
-    return 0 if spec.is_dense else footprint(spec, count, count) - footprint(spec, 0)
+    return 0 if spec.is_dense else _contents(spec, count, count * spec.row_format.row_bytes, count)
 
 
 def working_space(spec: TableSpec, count: int) -> int:

@@ -183,7 +183,7 @@ def _coefficients(optimizer: Optimizer, lr: float, step: int, scale: float) -> C
 
 
 _MAX_RATE = 1e15
-_MIN_DIVISOR = 1e-18
+MIN_FTRL_RATE = 1e-18
 
 
 def check_rate(optimizer: Optimizer, lr: object, subject: str) -> float:
@@ -191,7 +191,7 @@ def check_rate(optimizer: Optimizer, lr: object, subject: str) -> float:
     if not isinstance(optimizer, FTRL):
         return as_number(lr, f"{subject}: lr", below=_MAX_RATE)
     try:
-        return as_number(lr, f"{subject}: lr", _MIN_DIVISOR, _MAX_RATE)
+        return as_number(lr, f"{subject}: lr", MIN_FTRL_RATE, _MAX_RATE)
     except BadValue as error:
         raise BadValue(f"{error}; the range starts above 0 because FTRL divides by it") from None
 

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from pserver_kernels.arrays import Indices
-from pserver_kernels.cpu.ids import Routes, count_outside, route, shuffle
+from pserver_kernels.cpu.ids import Routes, all_shuffle_between, count_outside, route, shuffle
 from pserver_kernels.cpu.plans import Plan, make_plan
 
 from .spec import TableSpec
@@ -23,6 +23,7 @@ class Placement:
         self.heights = spec.section_heights(shards)
         self.starts = np.array([0, *itertools.accumulate(self.heights[:-1])], np.uint64)
         self._last = np.uint64(2**64 - 1 if self.height is None else max(self.height - 1, 0))
+        self._bits = int(self._last).bit_length()
         # An empty section's first position is above its last.
         self._spans = [
             (start, np.uint64(int(start) + height - 1)) if height else (np.uint64(1), np.uint64(0))
@@ -34,9 +35,9 @@ class Placement:
         return None if self.height == 0 and len(ids) else make_plan(ids, self._last, self.hashed, self.starts)
 
     def all_on(self, shard: int, ids: Indices) -> bool:
-        if self.hashed and self.height is not None and count_outside(ids, np.uint64(0), self._last):
-            return False
-        return not count_outside(self.positions(ids), *self._spans[shard])
+        if not self.hashed:
+            return not count_outside(ids, *self._spans[shard])
+        return all_shuffle_between(ids, self._last, self._bits, *self._spans[shard])
 
     def positions(self, ids: Indices) -> Indices:
         """The caller has checked `ids` against the height."""

@@ -102,7 +102,7 @@ class TableSpec:
         """A gradient must be smaller than this for its square to be finite."""
         return math.ldexp(1.0, np.finfo(self.precision).maxexp // 2)
 
-    @property
+    @functools.cached_property
     def is_dense(self) -> bool:
         """Whether every row is stored from the start, rather than at its first push."""
         return self.height is not None and self.admit_after == 1 and self.expire_after is None

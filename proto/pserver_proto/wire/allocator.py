@@ -1,4 +1,7 @@
-"""Tunes the C library's allocator for a process that keeps taking and freeing large messages."""
+"""Tunes the C library's allocator for a process that keeps taking and freeing large messages.
+
+This takes ctypes, and saves about a quarter of a large step over gRPC.
+"""
 
 import ctypes
 import functools

@@ -65,13 +65,15 @@ def parse(kind: type[M], data: bytes) -> tuple[M, memoryview]:
                 if (end := at + place + 2 + size) <= len(data):
                     chunk, rest = memoryview(data)[end - size : end], data[end:]
                 break
+    stand_in = _UNSEEN if chunk else b""
     try:
-        message = kind.FromString(_UNSEEN_FIELD + rest)
+        message = kind.FromString(_UNSEEN_FIELD + rest if chunk else rest)
     except DecodeError as error:
         raise BadValue(f"the message is not a valid {kind.__name__}: {error}") from None
-    if message.payload != _UNSEEN:
-        chunk = memoryview(message.payload)
-    message.ClearField("payload")
+    if payload := message.payload:
+        message.ClearField("payload")
+    if payload != stand_in:
+        chunk = memoryview(payload)
     message.ClearField("padding")
     return message, chunk
 

@@ -3,14 +3,15 @@
 from ..limits import MAX_MESSAGE_BYTES
 
 SERVICE = "pserver.v1.Shard"
+PING_SECONDS, PING_TIMEOUT_SECONDS = 5, 4
+"""A frozen peer is noticed after the sum of these, however quiet the stream is."""
 
 _COMMON = (
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    # A frozen peer is noticed in about 9 s, however quiet the stream is.
-    ("grpc.keepalive_time_ms", 5000),
-    ("grpc.keepalive_timeout_ms", 4000),
-    ("grpc.http2.ping_timeout_ms", 4000),
+    ("grpc.keepalive_time_ms", 1000 * PING_SECONDS),
+    ("grpc.keepalive_timeout_ms", 1000 * PING_TIMEOUT_SECONDS),
+    ("grpc.http2.ping_timeout_ms", 1000 * PING_TIMEOUT_SECONDS),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.keepalive_permit_without_calls", 1),
 )

@@ -5,7 +5,8 @@ else has seen it:
 
     padding | payload | the other fields | padding
 
-The first padding aligns the payload, and the last takes up the room that the other fields leave.
+The first padding aligns the payload, and the last takes up the room that the other fields leave. This takes ctypes,
+and saves a copy at each end, which is a tenth of the benchmarks' `wide` step over gRPC.
 """
 
 import ctypes

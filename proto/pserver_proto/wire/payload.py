@@ -6,7 +6,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from pserver_kernels.arrays import CACHE_LINE, DType, HostArray, Indices, aligned_bytes, complex_dtype
+from pserver_kernels.arrays import (
+    CACHE_LINE,
+    DType,
+    HostArray,
+    Indices,
+    address_of,
+    aligned_bytes,
+    complex_dtype,
+)
 from pserver_kernels.errors import BadValue
 
 from .. import shard_pb2 as pb
@@ -82,7 +90,9 @@ def view(payload: Payload, at: int, shape: tuple[int, ...], dtype: DType) -> Hos
 
 def put_ids(payload: Payload, ids: Sequence[Indices]) -> None:
     """Write arrays of ids that have been placed one after another at the start."""
-    if size := sum([each.nbytes for each in ids]):
+    if len(ids) == 1:
+        payload[: ids[0].nbytes].view(IDS)[:] = ids[0]
+    elif size := sum([each.nbytes for each in ids]):
         np.concatenate(ids, out=payload[:size].view(IDS))
 
 
@@ -96,8 +106,11 @@ def components_of(rows: pb.Rows, payload: Payload) -> HostArray:
 
 
 def values_of(rows: pb.Rows, payload: Payload, precision: DType) -> HostArray:
-    """The values in `precision`, real or complex as they were sent. Those too large become infinite."""
-    values = components_of(rows, payload)
+    return in_precision(rows, components_of(rows, payload), precision)
+
+
+def in_precision(rows: pb.Rows, values: HostArray, precision: DType) -> HostArray:
+    """Components as values, real or complex as they were sent. Those too large become infinite."""
     if is_half(rows.number):
         from pserver_kernels.cpu.halves import widen
 
@@ -118,16 +131,43 @@ def put_halves(values: HostArray, number: int, out: HostArray, subject: object) 
         )
 
 
-def encode_records(records: Mapping[str, HostArray]) -> tuple[pb.Records, Payload]:
+def encode_records(
+    records: Mapping[str, HostArray], allocate: Allocate = aligned_bytes
+) -> tuple[pb.Records, Payload]:
     plan, message = PayloadPlan(), pb.Records()
     for name, array in records.items():
         message.columns.add(
             name=name, number=number_of(array.dtype), shape=array.shape, at=plan.place(array.nbytes)
         )
-    payload = plan.allocate()
+    payload = plan.allocate(allocate)
     for name, target in decode_records(message, payload).items():
         target[...] = records[name]
     return message, payload
+
+
+def encode_chosen(
+    records: Records, chosen: Indices, allocate: Allocate = aligned_bytes
+) -> tuple[pb.Records, Payload]:
+    """As `encode_records`, for the rows at these places."""
+    plan, message = PayloadPlan(), pb.Records()
+    for name, array in records.items():
+        at, shape = plan.place(len(chosen) * array[:1].nbytes), (len(chosen), *array.shape[1:])
+        message.columns.add(name=name, number=number_of(array.dtype), shape=shape, at=at)
+    payload = plan.allocate(allocate)
+    for name, target in decode_records(message, payload).items():
+        records[name].take(chosen, 0, target, "clip")  # Any other mode would go through a buffer.
+    return message, payload
+
+
+def locate_records(records: Records, payload: Payload) -> pb.Records | None:
+    """The message that finds these records in `payload`, if they already lie there as the wire needs them to."""
+    message = pb.Records()
+    for name, array in records.items():
+        at = address_of(array) - address_of(payload)
+        if at % 8 or not 0 <= at <= len(payload) - array.nbytes:
+            return None
+        message.columns.add(name=name, number=number_of(array.dtype), shape=array.shape, at=at)
+    return message
 
 
 def decode_records(message: pb.Records, payload: Payload) -> Records:

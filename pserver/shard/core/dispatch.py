@@ -30,8 +30,17 @@ def handle(
         result = _run(shard, request, payload, reply, allocate)
     except REFUSALS as refusal:
         reply, result = pb.Reply(failure=to_failure(refusal)), EMPTY
-    shard.report(reply)
+    shard.report(request, reply)
     return reply, result
+
+
+def answer_held_part(shard: ShardCore, request: pb.Request) -> pb.Reply | None:
+    """The reply to a part that has been accepted and has waited, or None if `handle` must look at it again."""
+    if not (request.HasField("part") and shard.rounds.holds(request.part)):
+        return None
+    reply = pb.Reply()
+    shard.report(request, reply)
+    return reply
 
 
 def _run(
@@ -66,6 +75,8 @@ def _change(shard: ShardCore, operation: Operation, message: Any, payload: Paylo
     except Busy:
         raise  # The same request will come again.
     except REFUSALS as refusal:
+        if isinstance(refusal, OutOfSpace | MemoryError) and shard.views.give_way():
+            raise Busy("a reader's view is giving back its memory") from None
         substitute = operation.on_refusal and operation.on_refusal(shard, message, refusal)
         if not substitute:
             raise
@@ -112,17 +123,20 @@ def peek(
     brings_commit = request.HasField("commit") and (commit.run, commit.round) >= (job.run, job.round)
     if not request.HasField("pull") or brings_commit or request.lease:
         return None
-    if request.lineage not in (0, shard.lineage):
+    if request.lineage not in (0, shard.lineage) or any(
+        rows.HasField("version") for rows in request.pull.rows
+    ):
         return None
     reply = pb.Reply()
     try:
         result = reads.pull(shard, request, payload, reply, allocate)
     except REFUSALS:
         return None
-    shard.report(reply)
+    shard.report(request, reply)
     return reply, result
 
 
-def forget_idle_writers(shard: ShardCore, now: float) -> None:
+def forget_idle_clients(shard: ShardCore, now: float) -> None:
+    shard.views.end_silent(now)
     if idle := shard.writers.idle(now):
         handle(shard, pb.Request(forget=pb.Forget(writers=idle[:_FORGOTTEN_AT_ONCE])), EMPTY, now)

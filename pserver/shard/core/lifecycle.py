@@ -23,7 +23,7 @@ def check_bind(shard: ShardCore, bind: pb.Bind, _: Payload) -> Change | None:
 def apply_bind(shard: ShardCore, bind: pb.Bind, _: None) -> None:
     shard.cluster = list(bind.cluster)
     if bind.reset:
-        shard.abandon_frozen_view()
+        shard.end_views_of(table.spec.name for table in shard.catalog)
         for table in shard.catalog:
             shard.catalog.drop(table.spec.name)
         shard.rounds.replace(pb.Job(run=next_count(shard.rounds.job.run)))
@@ -70,6 +70,6 @@ def apply_drop(shard: ShardCore, drop: pb.DropTable, table: Table | None) -> Non
     if table is None:
         shard.catalog.generation += 1  # A CreateTable may still be on its way.
         return
-    shard.abandon_frozen_view()
+    shard.end_views_of([drop.name])
     shard.catalog.drop(drop.name)
     shard.rounds.forget_assigns(drop.name)

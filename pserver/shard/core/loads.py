@@ -54,7 +54,7 @@ def describe_fit(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Re
 
 
 def apply_begin_load(shard: ShardCore, begin: pb.BeginLoad, tables: list[Table]) -> None:
-    shard.abandon_frozen_view()
+    shard.end_views_of(info.spec.name for info in begin.tables)
     if not begin.HasField("member"):
         shard.rounds.replace(begin.job)
     shard.load = begin.load
@@ -64,12 +64,17 @@ def apply_begin_load(shard: ShardCore, begin: pb.BeginLoad, tables: list[Table])
     shard.leases.loader_seen(shard.now)
 
 
-def is_of_this_load(shard: ShardCore, message: pb.Restore | pb.EndLoad) -> bool:
-    """A repeat of either message does no harm, so it is taken as new."""
+def is_of_this_load(shard: ShardCore, message: pb.Restore | pb.RestoreFiles | pb.EndLoad) -> bool:
+    """A repeat of any of these messages does no harm, so it is taken as new."""
     if not message.load or message.load != shard.load:
         raise JobConflict(_OVERTAKEN)
     shard.leases.loader_seen(shard.now)
     return True
+
+
+def admit_files(shard: ShardCore, request: pb.Request, *_: object) -> Payload:
+    is_of_this_load(shard, request.restore_files)
+    return EMPTY
 
 
 def check_restore(shard: ShardCore, restore: pb.Restore, payload: Payload) -> Change:
@@ -79,6 +84,8 @@ def check_restore(shard: ShardCore, restore: pb.Restore, payload: Payload) -> Ch
         raise JobConflict(f"{table.spec} is not being loaded")
     shard.check_backlog()
     table.check_restorable(records)
+    if not restore.from_file:
+        table.traffic["restore"].received(len(records["ids"]), len(payload))
     shard.catalog.make_room({table: [records["ids"]]}, Use.COUNTS if "counts" in records else Use.ROWS)
     return Change(restore, records, payload)
 

@@ -7,7 +7,7 @@ from typing import Any
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import Allocate, Payload
 
-from . import lifecycle, loads, reads, screens, steps, writes
+from . import freezing, lifecycle, loads, reads, screens, steps, writes
 from .shard import Apply, Change, ShardCore
 
 
@@ -37,7 +37,7 @@ class Operation:
     for_readers: bool = False
     """A read-only token may ask for it."""
     held_by_lease: bool = False
-    """It is answered with BUSY while a save has pinned the shard, or a snapshot has fallen behind."""
+    """It is answered with BUSY while a reader has pinned the shard, or a snapshot has fallen behind."""
     logged: bool = True
     """If not, a restart forgets the change."""
     answered_early: bool = False
@@ -50,6 +50,8 @@ class Operation:
     """It can outlast a client's timeout, so it runs on its own while clients are told BUSY."""
     beside_pulls: bool = False
     """Small pulls may be answered while a thread works on it."""
+    uses_root: bool = False
+    """The core only admits it. Its work is on files below the checkpoint root, and is done outside the core."""
 
 
 _TABLE = (
@@ -57,6 +59,7 @@ _TABLE = (
     Operation("round", for_readers=True),
     Operation("pull", answer=reads.pull, for_readers=True),
     Operation("scan", answer=reads.scan, for_readers=True, slow=True, beside_pulls=True),
+    Operation("inspect", answer=reads.inspect, for_readers=True, slow=True, beside_pulls=True),
     Operation("describe", answer=reads.describe, for_readers=True, slow=True, beside_pulls=True),
     Operation("poll", answer=reads.poll, for_readers=True, waits_for_round=True),
     # Asynchronous writes
@@ -111,7 +114,11 @@ _TABLE = (
         held_by_lease=True,
         slow=True,
     ),
-    # Checkpoints
+    # Frozen views
+    Operation("freeze", answer=freezing.freeze, for_readers=True, slow=True, beside_pulls=True),
+    Operation("read_view", answer=freezing.read_view, for_readers=True, slow=True, beside_pulls=True),
+    Operation("close_view", answer=freezing.close_view, for_readers=True),
+    # Leases and loads
     Operation("pin", loads.check_pin, loads.apply_pin, for_readers=True, logged=False),
     Operation(
         "begin_load",
@@ -134,6 +141,11 @@ _TABLE = (
         slow=True,
     ),
     Operation("end_load", loads.check_end_load, loads.apply_end_load, is_new=loads.is_of_this_load),
+    # Files below the checkpoint root
+    Operation("find_file", uses_root=True),
+    Operation("save_view", answer=freezing.admit_save, uses_root=True),
+    Operation("check_files", uses_root=True),
+    Operation("restore_files", answer=loads.admit_files, uses_root=True),
 )
 OPERATIONS = {operation.name: operation for operation in _TABLE}
 

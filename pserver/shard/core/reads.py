@@ -1,7 +1,10 @@
 """The operations that only read: each fills in a reply, and returns its payload."""
 
+import contextlib
+
 import numpy as np
 
+from pserver_kernels.arrays import Indices, aligned_bytes
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import InvalidValue, OutOfSpace
 from pserver_proto.limits import MAX_PULLED_TABLES, size_text
@@ -10,13 +13,16 @@ from pserver_proto.wire.payload import (
     Allocate,
     Payload,
     PayloadPlan,
+    Records,
     encode_records,
+    ids_of,
     is_half,
     number_of,
     put_halves,
     storage_of,
 )
 
+from ..tables.table import Table
 from .shard import ShardCore
 from .updates import checked_ids
 
@@ -25,7 +31,7 @@ def pull(
     shard: ShardCore, request: pb.Request, payload: Payload, reply: pb.Reply, allocate: Allocate
 ) -> Payload:
     plan = PayloadPlan()
-    wanted = []
+    wanted, all_places = [], []
     listed = reply.rows
     if len(request.pull.rows) > MAX_PULLED_TABLES:
         raise InvalidValue(
@@ -35,23 +41,29 @@ def pull(
         table = shard.usable(rows.table)
         ids = checked_ids(table, rows, payload)
         spec, width = table.spec, table.form.width
+        table.traffic["pull"].received(len(ids), ids.nbytes)
         number = rows.number if is_half(rows.number) else number_of(spec.precision)
         storage = storage_of(number)
-        at = plan.place(len(ids) * width * storage.itemsize)
-        listed.add(
-            table=spec.name,
-            count=len(ids),
-            values_at=at,
-            number=number,
-            complex=width > spec.dim,
-            dim=spec.dim,
-        )
+        given = listed.add(table=spec.name, number=number, complex=width > spec.dim, dim=spec.dim)
+        if (
+            rows.HasField("version")
+            and (places := _changed(shard, table, ids, rows.version, given)) is not None
+        ):
+            given.changed_only = True
+            given.ids_at = plan.place(places.nbytes)
+            all_places.append((given, places))
+            ids = ids[places]
+        given.count = len(ids)
+        given.values_at = at = plan.place(len(ids) * width * storage.itemsize)
         wanted.append((table, ids, at, number, storage))
     if plan.size > shard.pull_limit:
         raise OutOfSpace(f"a pull of {size_text(plan.size)} is over the limit, {size_text(shard.pull_limit)}")
     result = plan.allocate(allocate)
+    for given, places in all_places:
+        ids_of(given, result)[:] = places
     for table, ids, at, number, storage in wanted:
         out = np.ndarray((len(ids), table.form.width), storage, result, at)
+        table.traffic["pull"].sent(len(ids), out.nbytes)
         if is_half(number):
             exact = np.empty(out.shape, table.form.dtype)
             table.pull(ids, exact)
@@ -61,23 +73,58 @@ def pull(
     return result
 
 
+def _changed(
+    shard: ShardCore, table: Table, ids: Indices, known: pb.Version, given: pb.Rows
+) -> Indices | None:
+    """Note the table's version in `given`, and return the places of the ids to send, or None for all."""
+    if table.rows.history is None:
+        with contextlib.suppress(MemoryError), shard.catalog.budget.keeping_spare():
+            table.rows.start_history()
+    if table.rows.history:
+        given.version.CopyFrom(table.rows.history.version(table.steps))
+    return table.changed_since(known, ids)
+
+
 def scan(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, allocate: Allocate) -> Payload:
     table = shard.usable(request.scan.table)
     table.check_spec_hash(request.scan.layout)
     records, cursor = table.scan(request.scan.content, request.scan.cursor)
-    message, piece = encode_records(records)
-    reply.records.CopyFrom(message)
     reply.cursor = cursor
-    if not request.in_lane:
-        return piece
-    shared = allocate(len(piece))
-    shared[:] = piece
-    return shared
+    piece = answer_with(records, request, reply, allocate)
+    table.traffic["scan"].sent(len(records.get("ids", ())), len(piece))
+    return piece
+
+
+def inspect(
+    shard: ShardCore, request: pb.Request, payload: Payload, reply: pb.Reply, allocate: Allocate
+) -> Payload:
+    wanted = request.inspect
+    table = shard.usable(wanted.rows.table)
+    ids = checked_ids(table, wanted.rows, payload)
+    table.traffic["inspect"].received(len(ids), ids.nbytes)
+    size = ids.nbytes + (len(ids) * table.form.state_width * table.form.dtype.itemsize if wanted.state else 0)
+    if size > shard.pull_limit:
+        raise OutOfSpace(
+            f"{table.spec}: a read of {size_text(size)} is over the limit, {size_text(shard.pull_limit)}; "
+            "ask for fewer ids at a time"
+        )
+    records = {"stored": table.contains(ids).astype(np.int64)} | (table.state(ids) if wanted.state else {})
+    table.traffic["inspect"].sent(len(ids), size)
+    return answer_with(records, request, reply, allocate)
+
+
+def answer_with(records: Records, request: pb.Request, reply: pb.Reply, allocate: Allocate) -> Payload:
+    message, piece = encode_records(records, allocate if request.in_lane else aligned_bytes)
+    reply.records.CopyFrom(message)
+    return piece
 
 
 def describe(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, __: Allocate) -> Payload:
     shard.describe(reply.info, request.describe.count, request.describe.only)
+    reply.info.takes_digests = True
+    reply.info.takes_deletes = True
     reply.info.leases = shard.leases.in_force(shard.now)
+    reply.info.views = len(shard.views)
     reply.info.disk = shard.journal.disk() if shard.journal else 0
     return EMPTY
 

@@ -4,19 +4,22 @@ Each `check_` method says whether a message changes anything, or raises a refusa
 makes the change once the message has been logged, and cannot fail. docs/protocol.md defines the terms.
 """
 
+from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from pserver_kernels.errors import BadInput
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.checks import check_name
 from pserver_proto.errors import ClusterMismatch, InvalidValue, JobConflict
-from pserver_proto.jobs import describe_job, incarnation, is_running, remaining_ranks
+from pserver_proto.jobs import describe_job, digest_of, incarnation, is_running, remaining_ranks
 from pserver_proto.limits import MAX_MESSAGE_LENGTH, MAX_WORLD_SIZE
 from pserver_proto.wire.payload import EMPTY, Payload
 
 from .updates import Update, check_together
 
+_KINDS = frozenset(pb.Part.Kind.values())
 _VERBS = {pb.Part.PUSH: "pushes", pb.Part.ASSIGN: "assigns", pb.Part.LOAD: "loads", pb.Part.LOADED: "loads"}
 
 
@@ -36,12 +39,20 @@ class Rounds:
 
     def _start(self, job: pb.Job) -> None:
         self.job = job
-        self.parts: dict[int, AcceptedPart] = {}
-        """The open round's parts, by rank."""
-        self.ready: pb.Commit | None = None
-        """The commit that this shard offers, while it has a part from every member."""
         self._ranks = remaining_ranks(job)
         self.fingerprint_bytes = fingerprint_bytes(job)
+        self._open_round()
+
+    def _open_round(self) -> None:
+        self.parts: dict[int, AcceptedPart] = {}
+        """The open round's parts, by rank."""
+        self.payload_bytes = 0
+        self._missing = OrderedDict.fromkeys(self._ranks)
+        """The members that have no part in it."""
+        self.ready: pb.Commit | None = None
+        """The commit that this shard offers, while it has a part from every member."""
+        self._brief_ready = pb.Commit()
+        self._brief_last = _brief(self.job.last)
 
     @property
     def running(self) -> bool:
@@ -51,23 +62,38 @@ class Rounds:
         """The parts of a round that is ready, in rank order, less those of ranks that are leaving."""
         return [self.parts[rank] for rank in self._ranks if self.parts[rank].part.kind != pb.Part.LEAVE]
 
+    def deserts_load(self, part: pb.Part) -> bool:
+        """Whether the part is the leaving part of the rank that is to send the rows of a load."""
+        return bool(self.job.loading) and part.kind == pb.Part.LEAVE and part.rank == self._ranks[0]
+
     def updates(self) -> list[Update]:
         """The updates of the parts that have arrived, in rank order."""
         return [update for rank in sorted(self.parts) for update in self.parts[rank].updates]
 
-    def report(self, state: pb.Round) -> None:
+    def is_last_missing(self, rank: int) -> bool:
+        return len(self._missing) == 1 and rank in self._missing
+
+    def holds(self, part: pb.Part) -> bool:
+        """Whether this very part is in the open round, and its sender has not been fenced out."""
+        held = self.parts.get(part.rank)
+        return (
+            held is not None
+            and (held.part.run, held.part.round, held.part.attempt) == (part.run, part.round, part.attempt)
+            and not self.job.retired
+            and self.job.members[part.rank].fence <= part.attempt
+        )
+
+    def report(self, state: pb.Round, *, brief: bool = False, all_missing: bool = True) -> None:
         job = self.job
-        if not job.run:
-            return
         state.run = job.run
         state.number = job.round
         state.step = job.step
         if self.ready:
-            state.ready.CopyFrom(self.ready)
+            state.ready.CopyFrom(self._brief_ready if brief else self.ready)
         elif self.parts:
-            state.waiting_for[:] = [rank for rank in self._ranks if rank not in self.parts]
+            state.waiting_for[:] = sorted(self._missing) if all_missing else list(islice(self._missing, 1))
         if job.round:
-            state.last.CopyFrom(job.last)
+            state.last.CopyFrom(self._brief_last if brief else job.last)
 
     def describe(self, job: pb.Job) -> None:
         job.CopyFrom(self.job)
@@ -137,9 +163,9 @@ class Rounds:
             raise ClusterMismatch(f"the shard is at round {self.job.round}, but the job at {part.round}")
         if part.round < self.job.round:
             return False
-        if part.kind not in pb.Part.Kind.values():
+        if part.kind not in _KINDS:
             raise InvalidValue(f"part kind {part.kind} is unknown")
-        if part.rank not in self._ranks:
+        if part.rank not in self._missing and part.rank not in self.parts:
             raise JobConflict(f"rank {part.rank} has left {describe_job(self.job)}")
         if part.rank in self.parts and self.parts[part.rank].part.attempt != part.attempt:
             raise InvalidValue(f"rank {part.rank} must withdraw its part before it sends another")
@@ -147,14 +173,25 @@ class Rounds:
 
     def accept(self, accepted: AcceptedPart) -> None:
         self.parts[accepted.part.rank] = accepted
-        if len(self.parts) == len(self._ranks):
-            self.ready = self._offer()
+        self.payload_bytes += len(accepted.payload)
+        # A pull may `report` from another thread meanwhile, and must find a missing rank or a whole offer.
+        if len(self._missing) == 1:
+            offer = self._offer()
+            self._brief_ready = _brief(offer)
+            self.ready = offer
+        del self._missing[accepted.part.rank]
 
     def _offer(self) -> pb.Commit:
         parts = [accepted.part for accepted in self.staying()]
         attempts = [self.parts[rank].part.attempt for rank in self._ranks]
         offer = pb.Commit(run=self.job.run, round=self.job.round, attempts=attempts, step=self.job.step)
-        if vetoes := [part for part in parts if part.veto]:
+        # A leaving part's veto counts if it ends a load, or if the shard found the round too large when it came.
+        heard = [
+            part
+            for part in (self.parts[rank].part for rank in self._ranks)
+            if part.kind != pb.Part.LEAVE or part.out_of_space or self.deserts_load(part)
+        ]
+        if vetoes := [part for part in heard if part.veto]:
             offer.refusal = f"rank {vetoes[0].rank}: {vetoes[0].veto}"
             offer.out_of_space = all(part.out_of_space for part in vetoes)
         else:
@@ -171,8 +208,8 @@ class Rounds:
         """Why the parts do not make one round. It depends on them alone, so it is the same after a restart."""
         for other in parts[1:]:
             one = parts[0]
-            if one.kind != other.kind:
-                return f"rank {one.rank} {_VERBS[one.kind]} while rank {other.rank} {_VERBS[other.kind]}"
+            if one.kind != other.kind or (one.kind == pb.Part.ASSIGN and _verb(one) != _verb(other)):
+                return f"rank {one.rank} {_verb(one)} while rank {other.rank} {_verb(other)}"
             if one.kind == pb.Part.LOAD and one.mark != other.mark:
                 return f"ranks {one.rank} and {other.rank} load different checkpoints or tables"
         try:
@@ -189,14 +226,19 @@ class Rounds:
         return withdraw.force or self.ready is None
 
     def withdraw(self, rank: int) -> None:
-        del self.parts[rank]
+        self.payload_bytes -= len(self.parts.pop(rank).payload)
+        self._missing[rank] = None
         self.ready = None
 
     def check_commit(self, commit: pb.Commit) -> bool:
+        """A commit that names the parts by their digest gets the attempts in its place."""
         this_round = self.job.run, self.job.round
         if (commit.run, commit.round) < this_round:
             return False
         ready = self.ready
+        if ready and commit.digest and commit.digest == self._brief_ready.digest:
+            commit.attempts[:] = ready.attempts
+        commit.ClearField("digest")
         if not ready or (commit.run, commit.round) != this_round or commit.attempts != ready.attempts:
             raise ClusterMismatch(
                 f"it lacks round {commit.round}, which other shards have, as after a power cut without --fsync or "
@@ -218,8 +260,7 @@ class Rounds:
         job.step = commit.step
         job.last.CopyFrom(commit)
         job.last.refusal = commit.refusal[:MAX_MESSAGE_LENGTH]  # A log of release 1 may hold any length.
-        self.parts = {}
-        self.ready = None
+        self._open_round()
 
     def forget_assigns(self, table: str) -> None:
         for noted in (self.job.setup, self.job.recent):
@@ -245,9 +286,34 @@ class Rounds:
         if kinds == {pb.Part.LOAD}:
             job.loading = fingerprints[0]
             return
+        if kinds == {pb.Part.ASSIGN} and all(part.HasField("step") for part in parts):
+            self._note_newest(fingerprints, {rows.table for part in parts for rows in part.rows})
+            return
         table = next((rows.table for part in parts for rows in part.rows), "")
         noted = job.setup if kinds == {pb.Part.ASSIGN} and not job.trained else job.recent
         self.fingerprint_bytes += _stored_size(noted.add(marks=fingerprints, table=table))
+
+    def _note_newest(self, fingerprints: list[int], tables: set[str]) -> None:
+        """Assigns that set the step may go on for ever with no push, so only each table's last one is kept."""
+        recent = self.job.recent
+        for position in reversed(range(len(recent))):
+            if recent[position].table in tables or not recent[position].table:
+                del recent[position]
+        for table in sorted(tables):
+            recent.add(marks=fingerprints, table=table)
+        self.fingerprint_bytes = fingerprint_bytes(self.job)
+
+
+def _verb(part: pb.Part) -> str:
+    return "deletes" if any(rows.delete for rows in part.rows) else _VERBS[part.kind]
+
+
+def _brief(commit: pb.Commit) -> pb.Commit:
+    brief = pb.Commit()
+    brief.CopyFrom(commit)
+    brief.digest = digest_of(commit.attempts)
+    del brief.attempts[:]
+    return brief
 
 
 def next_count(count: int) -> int:

@@ -45,6 +45,8 @@ def _check_stable(optimizer: Optimizer, lr: float, subject: object) -> None:
 
 
 def write(shard: ShardCore, message: pb.Write | pb.Part, _: Payload) -> None:
+    if not shard.catalog.decaying:
+        return
     is_assign = message.assign if isinstance(message, pb.Write) else message.kind != pb.Part.PUSH
     for rows in () if is_assign else message.rows:
         table = shard.catalog.find(rows.table)
@@ -54,6 +56,9 @@ def write(shard: ShardCore, message: pb.Write | pb.Part, _: Payload) -> None:
 
 def part(shard: ShardCore, message: pb.Part, payload: Payload) -> None:
     _check_count("the step", message.step, shard.rounds.job.step)
+    if shard.rounds.deserts_load(message):
+        # The rank still leaves. Its veto keeps the others from ending the load as if it had been made.
+        raise InvalidValue("the rank has left the job instead of sending the rows; load again")
     adds_fingerprints = message.kind in (pb.Part.ASSIGN, pb.Part.LOAD, pb.Part.LOADED)
     if adds_fingerprints and shard.rounds.fingerprint_bytes > MAX_FINGERPRINT_BYTES:
         raise InvalidValue(

@@ -1,11 +1,12 @@
 """Everything that one shard knows, and the checks that its operations share."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from google.protobuf.message import Message
 
+from pserver_kernels.arrays import Indices
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import Busy, ClusterMismatch, InvalidValue
 from pserver_proto.tables.footprint import most_growth
@@ -18,7 +19,8 @@ from .frozen_view import FrozenView
 from .leases import Leases
 from .reservations import Reservations
 from .rounds import AcceptedPart, Rounds
-from .updates import Update, by_table, prepare_update
+from .updates import Update, prepare_update
+from .views import Views
 from .writers import Writers
 
 _MAX_BACKLOG = 128 << 20
@@ -35,6 +37,14 @@ class Change(NamedTuple):
     """Whether it must be logged even on a full disk, so that rounds can end and space can be freed."""
     growth: int = 0
     """The most memory that applying it can take. Only a change that is answered early needs to say."""
+
+
+class FrozenShard(NamedTuple):
+    """All that a snapshot will hold: the state, the open round's parts, and the tables as they were."""
+
+    state: pb.Snapshot
+    parts: list[AcceptedPart]
+    view: FrozenView
 
 
 Apply: TypeAlias = Callable[["ShardCore", Any, Any], None]
@@ -83,6 +93,8 @@ class ShardCore:
         self.newest_probe = self.newest_full_probe = (0, 0, 0)
         """The run, round and number of the last ProbeDisk, and of the last that found the disk full."""
         self.frozen_view: FrozenView | None = None
+        """That of a snapshot in progress. Unlike a client's, it makes writers wait when it falls behind."""
+        self.views = Views(catalog.budget)
         self.pull_limit = UNLIMITED
         self.now = 0.0
         """The time of the request that is being handled."""
@@ -111,8 +123,9 @@ class ShardCore:
 
     def usable(self, name: str) -> Table:
         """The table of this name, if its rows may be read and written."""
-        self.check_loaded(self.catalog.find(name))
-        return self.catalog.get(name)
+        table = self.catalog.find(name)
+        self.check_loaded(table)
+        return table or self.catalog.get(name)
 
     def check_writable(self) -> None:
         if self.leases.hold_up_a_change(self.now, self._bytes_to_save):
@@ -128,34 +141,62 @@ class ShardCore:
         if self.frozen_view and self.frozen_view.backlog > _MAX_BACKLOG:
             raise Busy("a snapshot is waiting for the disk")
 
-    def prepare_updates(self, rows: Sequence[pb.Rows], payload: Payload, *, assign: bool) -> list[Update]:
-        """Check the rows of a write or a part."""
-        if len({item.table for item in rows}) < len(rows):
+    def prepare_updates(
+        self, rows: Sequence[pb.Rows], payload: Payload, operation: str, *, assign: bool
+    ) -> list[Update]:
+        """Check the rows of a "write" or a "part". An assign may name a table once to delete and once to set rows."""
+        if len(rows) > 1 and len({(item.table, assign and item.delete) for item in rows}) < len(rows):
             raise InvalidValue("a write names a table twice")
-        return [prepare_update(self.usable(item.table), item, payload, assign=assign) for item in rows]
+        return [
+            prepare_update(self.usable(item.table), item, payload, operation, assign=assign) for item in rows
+        ]
 
     def make_room(self, updates: Sequence[Update], spoken_for: int | None = 0) -> int:
         """Reserve the memory for updates that will be applied together. See `Catalog.make_room`."""
-        ids = {table: [update.ids for update in group] for table, group in by_table(updates).items()}
+        ids: dict[Table, list[Indices]] = {}
+        deleted_bytes = 0
+        for update in updates:
+            if update.deletes:
+                deleted_bytes += min(len(update.ids), update.table.rows.stored) * update.table.form.row_bytes
+            else:
+                ids.setdefault(update.table, []).append(update.ids)
+        if deleted_bytes and self.frozen_view:
+            self._check_room_for_copies(deleted_bytes)
         use = Use.STEP if updates and updates[0].gradient else Use.ROWS
         return self.catalog.make_room(ids, use, spoken_for)
 
+    def _check_room_for_copies(self, size: int) -> None:
+        """A delete needs memory only for a snapshot's copies of its rows, so it waits rather than being refused."""
+        try:
+            self.catalog.budget.check_working_space(size)
+        except MemoryError:
+            raise Busy("a snapshot must end before so many rows can be deleted") from None
+
     def prepare_part(self, part: pb.Part, payload: Payload) -> AcceptedPart:
-        updates = self.prepare_updates(part.rows, payload, assign=part.kind == pb.Part.ASSIGN)
-        if updates:
-            self.make_room([*updates, *self.rounds.updates()])
+        updates = self.prepare_updates(part.rows, payload, "part", assign=part.kind == pb.Part.ASSIGN)
+        self.make_room_for_round(part, updates)
         return AcceptedPart(part, payload, updates)
+
+    def make_room_for_round(self, part: pb.Part, updates: Sequence[Update] = ()) -> None:
+        """Only a round with all its parts can be applied, so the last to come reserves the memory for all."""
+        if not self.rounds.is_last_missing(part.rank) or _stops_updates(part):
+            return
+        if together := [*updates, *self.rounds.updates()]:
+            self.make_room(together)
 
     def spoken_for(self) -> int:
         """The memory that writers have been promised, and that the open round may still take."""
-        in_round = sum(most_growth(update.table.spec, len(update.ids)) for update in self.rounds.updates())
+        growing = [update for update in self.rounds.updates() if not update.deletes]
+        in_round = sum(most_growth(update.table.spec, len(update.ids)) for update in growing)
         return in_round + self.reservations.total(self.now)
 
-    def report(self, reply: pb.Reply) -> None:
+    def report(self, request: pb.Request, reply: pb.Reply) -> None:
         """Add what every reply carries: where the shard stands in its job, and how much more it can take."""
         state = reply.round
         state.load = self.load
-        self.rounds.report(state)
+        if self.rounds.job.run:
+            brief = request.brief
+            self.rounds.report(state, brief=brief, all_missing=not brief or request.HasField("poll"))
         room = UNLIMITED
         if self.catalog.growing:
             logged = self.newest_logged
@@ -178,18 +219,28 @@ class ShardCore:
             if table.spec.name == count:
                 info.tables[-1].rows = self.usable(count).rows.count(table.steps)
 
-    def freeze(self) -> FrozenView:
-        """Start a view of the present state, for a snapshot. Its `take` must not run beside a request."""
+    def freeze(self) -> FrozenShard:
+        """The present state, for a snapshot."""
         self.catch_up()
         parts = [AcceptedPart(each.part, each.payload) for each in self.rounds.parts.values()]
         state = pb.Snapshot(writers=self.writers.numbers(), parts=len(parts))
         self.describe(state.info)
         state.info.job.CopyFrom(self.rounds.job)
-        self.frozen_view = FrozenView(state, parts, list(self.catalog))
-        return self.frozen_view
+        self.frozen_view = view = FrozenView()
+        for table in self.catalog:
+            view.add(table, pb.Scan.ROWS)
+            if table.waiting:
+                view.add(table, pb.Scan.WAITING)
+        return FrozenShard(state, parts, view)
+
+    def end_views_of(self, names: Iterable[str]) -> None:
+        """Call this before tables are dropped or loaded, or a view would keep them in memory."""
+        self.abandon_frozen_view()
+        for table in filter(None, map(self.catalog.find, names)):
+            self.views.end_those_of(table)
 
     def abandon_frozen_view(self) -> None:
-        """Call this when a snapshot ends, and before a table is dropped, or the view would keep it in memory."""
+        """Call this when a snapshot ends."""
         if self.frozen_view:
             self.frozen_view.close()
         self.frozen_view = None
@@ -209,3 +260,10 @@ class ShardCore:
         """Take back a part of the open round. Its sender is not checked, as it may have been fenced since."""
         with self.catalog.unlimited():
             self.rounds.accept(self.prepare_part(part, payload))
+
+
+def _stops_updates(part: pb.Part) -> bool:
+    """Whether a round with this part applies nothing, whatever the other parts are."""
+    if part.kind == pb.Part.LEAVE:
+        return bool(part.veto) and part.out_of_space
+    return bool(part.veto) or part.kind not in (pb.Part.PUSH, pb.Part.ASSIGN)

@@ -40,6 +40,7 @@ def is_new_part(shard: ShardCore, part: pb.Part) -> bool:
 
 def check_part(shard: ShardCore, part: pb.Part, payload: Payload) -> Change:
     if part.veto or part.kind not in (pb.Part.PUSH, pb.Part.ASSIGN):
+        shard.make_room_for_round(part)
         return _as_change(AcceptedPart(_without_rows(part, part.veto)))
     if shard.rounds.job.loading:
         raise InvalidValue("the job is in the middle of a load, which every rank must call")
@@ -48,6 +49,11 @@ def check_part(shard: ShardCore, part: pb.Part, payload: Payload) -> Change:
 
 def veto_instead(shard: ShardCore, part: pb.Part, refusal: Exception) -> Change:
     """The refusal is logged in the part's place, so the shard never changes its answer."""
+    if part.kind == pb.Part.LEAVE:  # The round may go on despite this veto, and then needs its memory.
+        try:
+            shard.make_room_for_round(_without_rows(part, ""))
+        except (OutOfSpace, MemoryError) as error:
+            refusal = error
     veto = _without_rows(part, f"shard {shard.catalog.shard}: {refusal}")
     veto.ClearField("step")
     veto.out_of_space = isinstance(refusal, OutOfSpace | MemoryError)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from pserver_kernels import SelectedRows, add_n, check_finite, complex_to_real, merge_rows
 from pserver_kernels.arrays import HostArray, Indices, as_real
 from pserver_kernels.cpu.ids import has_repeats
@@ -11,7 +13,7 @@ from pserver_proto.errors import InvalidValue
 from pserver_proto.limits import MAX_IDS
 from pserver_proto.tables.gradients import check_gradient, last_of_each
 from pserver_proto.tables.optimizers import check_rate
-from pserver_proto.wire.payload import Payload, ids_of, values_of
+from pserver_proto.wire.payload import EMPTY, Payload, components_of, ids_of, in_precision
 
 from ..tables.catalog import Catalog
 from ..tables.table import Gradient, Table
@@ -25,6 +27,8 @@ class Update(NamedTuple):
     values: HostArray
     gradient: Gradient | None = None
     lr: float = 0.0
+    deletes: bool = False
+    """Whether it is the kind of assign that has no values, and deletes its ids."""
 
 
 def checked_ids(table: Table, rows: pb.Rows, payload: Payload) -> Indices:
@@ -36,13 +40,20 @@ def checked_ids(table: Table, rows: pb.Rows, payload: Payload) -> Indices:
     return ids
 
 
-def prepare_update(table: Table, rows: pb.Rows, payload: Payload, *, assign: bool) -> Update:
+def prepare_update(table: Table, rows: pb.Rows, payload: Payload, operation: str, *, assign: bool) -> Update:
     """Check one table's rows. This reads nothing that a step changes."""
     spec = table.spec
     ids = checked_ids(table, rows, payload)
+    if rows.delete:
+        if rows.dim or not assign:
+            raise InvalidValue(f"{spec}: ids to delete must come in an assign, as rows that are 0 wide")
+        table.traffic[operation].received(len(ids), ids.nbytes)
+        return Update(table, np.unique(ids) if has_repeats(ids) else ids, EMPTY, deletes=True)
     if rows.dim != spec.dim:
         raise InvalidValue(f"{spec}: rows are {rows.dim} wide, expected {spec.dim}")
-    values = values_of(rows, payload, spec.precision)
+    components = components_of(rows, payload)
+    table.traffic[operation].received(len(ids), ids.nbytes + components.nbytes)
+    values = in_precision(rows, components, spec.precision)
     if spec.dtype.kind == "c":
         values = as_real(complex_to_real(values, spec.dtype))
     if assign:
@@ -96,6 +107,9 @@ def apply_updates(catalog: Catalog, updates: Iterable[Update], members: int) -> 
             table.step(gradients, group[0].lr, _scale(table, members))
         else:
             for update in group:
-                table.assign(update.ids, update.values)
+                if update.deletes:
+                    table.delete(update.ids)
+                else:
+                    table.assign(update.ids, update.values)
     if catalog.growing:
         catalog.recount(groups)

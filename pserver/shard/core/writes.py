@@ -49,7 +49,7 @@ def is_new_write(shard: ShardCore, write: pb.Write) -> bool:
 
 
 def check_write(shard: ShardCore, write: pb.Write, payload: Payload) -> Change | None:
-    updates = shard.prepare_updates(write.rows, payload, assign=write.assign)
+    updates = shard.prepare_updates(write.rows, payload, "write", assign=write.assign)
     others = shard.reservations.total(shard.now) - shard.reservations.of(write.writer)
     need = shard.make_room(updates, None if write.promised else others)
     log_bytes = (

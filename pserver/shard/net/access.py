@@ -74,6 +74,12 @@ class Access:
         if state.HasField("last"):
             state.last.seal = self._signature(state.last, _DECIDED)
 
+    def fit_for_reader(self, reply: pb.Reply) -> None:
+        """Sign its commits, and leave out the checkpoint root, which is of no use to a reader and may hold a secret."""
+        self.sign(reply.round)
+        if reply.HasField("info"):
+            reply.info.ClearField("checkpoint_root")
+
     def check_read(self, request: pb.Request, *, for_readers: bool) -> None:
         """Refuse anything but a read, and the finishing of a round that is proven to be decided."""
         if not for_readers:
@@ -82,11 +88,13 @@ class Access:
             )
         if request.HasField("pin"):
             request.pin.by_reader = True
+        request.brief = False  # Signatures cover the attempts themselves.
         if request.HasField("commit"):
             if not self._proven(request.commit):
                 raise AccessDenied("a read-only token may finish only a round that every shard has offered")
             request.commit.ClearField("evidence")
             request.commit.ClearField("seal")
+            request.commit.ClearField("digest")
 
     def _proven(self, commit: pb.Commit) -> bool:
         offers = commit.evidence

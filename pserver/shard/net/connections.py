@@ -1,4 +1,4 @@
-"""What open streams hold on a shard: payloads on their way in or out, and shared memory. Both are bounded."""
+"""What streams and sockets hold on a shard: payloads on their way in or out, and shared memory. Both are bounded."""
 
 import asyncio
 import contextlib
@@ -17,6 +17,7 @@ from pserver_proto.wire.in_place import outgoing
 from pserver_proto.wire.payload import Payload
 from pserver_proto.wire.shared_memory import HALF_BYTES, SharedMemory, create_shared_memory
 
+from .access import Role
 from .stats import Stats
 
 STALL_SECONDS = 20.0
@@ -25,7 +26,7 @@ _LEAST_BYTES = 64 << 10
 _SLOW_SHARE = 8
 """In STALL_SECONDS a transfer must move _LEAST_BYTES, and this fraction of what it holds if others wait for that.
 
-Only whole messages count, so the floor for a transfer in chunks is one chunk of CHUNK_BYTES.
+Over gRPC only whole messages count, so the floor for a transfer in chunks is one chunk of CHUNK_BYTES.
 """
 _SHARED_FRACTION = 4
 """No more shared memory is offered once the pages in use come to this fraction of the limit on pending bytes."""
@@ -36,10 +37,14 @@ class Overloaded(Exception):
 
 
 class Connection:
-    """One client's stream, with its shared memory and the bytes that it has under way."""
+    """One client's stream or socket, with its shared memory and the bytes that it has under way."""
 
-    def __init__(self, owner: "Connections") -> None:
+    def __init__(self, owner: "Connections", role: Role, beside: "Connection | None") -> None:
+        """A socket is `beside` the stream that got its ticket, and has that one's role and shared memory."""
         self._owner = owner
+        self._stream = beside or self
+        self.is_socket = beside is not None
+        self.role: Role = beside.role if beside else role
         self.task = asyncio.current_task()
         self._shared: SharedMemory | None = None
         self._descriptor = -1
@@ -63,6 +68,15 @@ class Connection:
         else:
             self._moved += moved
 
+    def receiving(self, size: int, moved: int) -> None:
+        """Record that `size` bytes of a request have arrived, and that more are to come."""
+        self.account(size, moved=moved)
+        if size > _LEAST_BYTES:
+            self._owner.check_pending()
+
+    def admit(self, size: int) -> None:
+        self._owner.admit(size)
+
     def has_stalled(self, now: float, last_overload: float) -> bool:
         """Whether a transfer has all but stopped, or is too slow for its size while others are turned away."""
         if self._waiting_since is None or now - self._waiting_since < STALL_SECONDS:
@@ -73,6 +87,10 @@ class Connection:
         self._waiting_since = now
         self._moved = 0
         return False
+
+    @property
+    def has_shared_memory(self) -> bool:
+        return self._shared is not None
 
     def offer_shared_memory(self, reply: pb.Reply) -> None:
         if (
@@ -86,29 +104,31 @@ class Connection:
 
     def take_from_shared_memory(self, size: int) -> Payload:
         """A private copy: what the shard has checked must not change under it."""
-        if self._shared is None or size > HALF_BYTES:
+        if (shared := self._stream._shared) is None or size > HALF_BYTES:
             raise BadValue(
                 f"a payload of {size} bytes is said to be in shared memory, but this stream has none so large"
             )
         self._owner.admit(size)
-        self._note(0, size)
+        self._stream._note(0, size)
         payload = aligned_bytes(size)
-        payload[:] = self._shared.requests[:size]
+        payload[:] = shared.requests[:size]
         return payload
 
     def allocate(self, size: int) -> Payload:
         """For a reply, which takes the request's place in the count of pending bytes."""
         self._owner.admit(size, self._accounted)
-        return outgoing(size) if self.large_messages or size <= CHUNK_BYTES else aligned_bytes(size)
+        is_one_message = not self.is_socket and (self.large_messages or size <= CHUNK_BYTES)
+        return outgoing(size) if is_one_message else aligned_bytes(size)
 
     def allocate_shared(self, size: int) -> Payload:
-        if self._shared is None or size > HALF_BYTES:
+        if (shared := self._stream._shared) is None or size > HALF_BYTES:
             return self.allocate(size)
-        self._note(1, size)
-        return self._shared.replies[:size]
+        self._stream._note(1, size)
+        return shared.replies[:size]
 
     def is_shared(self, payload: Payload) -> bool:
-        return self._shared is not None and payload.base is self._shared.replies
+        shared = self._stream._shared
+        return shared is not None and payload.base is shared.replies
 
     def _note(self, half: int, size: int) -> None:
         if size > self._used[half]:
@@ -124,7 +144,7 @@ class Connection:
 
 
 class Connections:
-    """All open streams, and the limit on the bytes that they may have under way together."""
+    """All open streams and sockets, and the limit on the bytes that they may have under way together."""
 
     def __init__(self, limit: int, stats: Stats) -> None:
         self.limit, self.stats = limit, stats
@@ -133,14 +153,16 @@ class Connections:
         self._open: set[Connection] = set()
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[Connection]:
-        connection = Connection(self)
+    def open(self, role: Role = Role.NONE, *, beside: Connection | None = None) -> Iterator[Connection]:
+        connection = Connection(self, role, beside)
         self._open.add(connection)
-        self.stats.streams += 1
+        self.stats.streams += not beside
+        self.stats.sockets += bool(beside)
         try:
             yield connection
         finally:
-            self.stats.streams -= 1
+            self.stats.streams -= not beside
+            self.stats.sockets -= bool(beside)
             self._open.discard(connection)
             connection.close()
 
@@ -157,7 +179,7 @@ class Connections:
             raise Overloaded(f"the shard has {size_text(self.stats.pending_bytes)} of transfers under way")
 
     async def drop_stalled(self) -> None:
-        """End streams whose client has stopped or crawls in the middle of a transfer, until cancelled."""
+        """End connections whose client has stopped or crawls in the middle of a transfer, until cancelled."""
         while True:
             await asyncio.sleep(STALL_SECONDS / 8)
             now = time.monotonic()

@@ -45,15 +45,18 @@ class _ShardCollector(Collector):
                 [name], list(zip(bounds, itertools.accumulate(timings.counts), strict=True)), timings.seconds
             )
         yield latency
+        for name, meaning, field in (
+            ("received_bytes", "Bytes of ids and rows taken.", "bytes_received"),
+            ("sent_bytes", "Bytes of rows sent.", "bytes_sent"),
+            ("received_rows", "Rows taken, or ids asked for.", "rows_received"),
+            ("sent_rows", "Rows sent.", "rows_sent"),
+        ):
+            family = counter(f"pserver_{name}", meaning, labels=["operation", "table"])
+            for table_name, table in tables.items():
+                for operation, traffic in dict(table.traffic).items():
+                    family.add_metric([operation, table_name], getattr(traffic, field))
+            yield family
         for kind, name, meaning, label, values in (
-            (
-                counter,
-                "received_bytes",
-                "Payload taken.",
-                "operation",
-                {k: t.received for k, t in operations.items()},
-            ),
-            (counter, "sent_bytes", "Payload sent.", "operation", {k: t.sent for k, t in operations.items()}),
             (counter, "refusals", "Operations refused.", "reason", dict(stats.refusals)),
             (counter, "rank_wait_seconds", "Time that rounds waited for a rank.", "rank", dict(stats.waited)),
             (gauge, "table_rows", "Rows stored.", "table", {k: t.rows.stored for k, t in tables.items()}),
@@ -66,6 +69,7 @@ class _ShardCollector(Collector):
             ("memory_limit_bytes", "What the tables may take.", core.catalog.budget.limit),
             ("log_bytes", "What a recovery would replay.", self._storage.log_bytes if self._storage else 0),
             ("streams", "Open streams.", stats.streams),
+            ("sockets", "Streams that have moved to a Unix socket or the direct port.", stats.sockets),
             ("pending_bytes", "Payloads on their way in or out.", stats.pending_bytes),
         ):
             yield gauge(f"pserver_{name}", meaning, value)

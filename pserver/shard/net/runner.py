@@ -13,9 +13,10 @@ from pserver_kernels.errors import DeviceError
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload
 
-from ..core import dispatch
+from ..core import dispatch, freezing
 from ..core.operations import Operation, operation_of
 from ..core.shard import ShardBroken, ShardCore
+from .pacing import Pacing
 from .slow_creates import SlowCreates
 from .stats import Stats
 
@@ -40,6 +41,8 @@ class Runner:
         self.core = core
         self._storage = storage
         self.stats = stats
+        for table in core.catalog:
+            table.traffic.clear()  # So far it has counted only the replay.
         self._on_cpu = core.catalog.backend.name == "cpu"
         self._lock = asyncio.Lock()
         """Held while the thread has the core."""
@@ -48,25 +51,42 @@ class Runner:
         """Whether the thread is working on an operation that pulls may run beside."""
         self._waiters: set[asyncio.Future[None]] = set()
         self._slow_creates = SlowCreates(self._create)
+        self._pacing = Pacing(core.views)
         self._snapshot_wanted = asyncio.Event()
         self._round = 0, 0
+        """The run and the round that the waiters are in."""
         self.stopping = asyncio.Event()
         self.failure: ShardBroken | None = None
 
     def is_for_readers(self, request: pb.Request) -> bool:
         return operation_of(request).for_readers
 
+    def uses_root(self, request: pb.Request) -> bool:
+        return operation_of(request).uses_root
+
     async def execute(
         self, request: pb.Request, payload: Payload, allocate: Allocate = aligned_bytes
     ) -> tuple[pb.Reply, Payload]:
         """Answer one operation, waiting for up to its `wait_ms` for an answer that lets the client go on."""
         operation = operation_of(request)
-        if request.wait_ms and (self._slow_creates or operation.fills_tables):
+        if (operation.fills_tables or self._slow_creates) and request.wait_ms:
             if answer := self._peek(request, payload, allocate):
                 return answer
-            if failure := await self._slow_creates.wait(request, operation, _patience(request)):
+            if failure := await self._slow_creates.wait(request, operation, patience(request)):
                 return pb.Reply(failure=failure), EMPTY
+        if operation.name == "read_view":
+            async with self._pacing.turn():
+                return await self._execute(request, operation, payload, allocate)
         return await self._execute(request, operation, payload, allocate)
+
+    async def take_piece(self, key: int, number: int) -> freezing.Taken:
+        """A piece of a client's view, for the shard itself to write."""
+        async with self._pacing.turn():
+            return await self._alone(
+                lambda: freezing.take_piece(self.core, key, number, time.monotonic()),
+                slow=lambda: True,
+                admits_pulls=self._on_cpu,
+            )
 
     async def _create(self, request: pb.Request) -> pb.Reply:
         return (await self._execute(request, operation_of(request), EMPTY, aligned_bytes))[0]
@@ -74,34 +94,45 @@ class Runner:
     async def _execute(
         self, request: pb.Request, operation: Operation, payload: Payload, allocate: Allocate
     ) -> tuple[pb.Reply, Payload]:
-        deadline = time.monotonic() + _patience(request)
-
-        def handle() -> tuple[pb.Reply, Payload]:
-            return dispatch.handle(self.core, request, payload, time.monotonic(), allocate)
-
-        def is_slow() -> bool:
-            return operation.slow or self._size(request, payload) > _INLINE_BYTES
-
+        started, waited = time.monotonic(), 0.0
+        if operation.held_by_lease:
+            self._pacing.last_write = started
         while True:
-            if answer := self._peek(request, payload, allocate):
-                return answer
-            if self._lock.locked() or is_slow():
-                admits_pulls = self._on_cpu and operation.beside_pulls and not request.HasField("commit")
-                reply, result = await self._alone(handle, is_slow, admits_pulls=admits_pulls)
+            if self._lock.locked() or self._is_slow(request, operation, payload):
+                reply, result = await self._handle_in_turn(request, operation, payload, allocate)
             else:
-                reply, result = self._inline(handle)
-            self._after(request, reply)
-            left = deadline - time.monotonic()
-            if left <= 0:
-                return reply, result
+                reply, result = self._inline(
+                    dispatch.handle, self.core, request, payload, time.monotonic(), allocate
+                )
+            self._after(request, operation, reply)
             if reply.HasField("failure"):
-                if reply.failure.code != pb.Failure.BUSY:
+                if reply.failure.code != pb.Failure.BUSY or time.monotonic() >= started + patience(request):
                     return reply, result
                 await asyncio.sleep(_BUSY_POLL_SECONDS)
-            elif operation.waits_for_round and _is_open(getattr(request, operation.name), reply.round):
-                await self._round_ends(left)
-            else:
+                continue
+            if not operation.waits_for_round:
                 return reply, result
+            left = started + patience(request) - time.monotonic()
+            if left > 0 and _is_open(getattr(request, operation.name), reply.round):
+                waited += await self._round_ends(_name_of(reply.round), left)
+                is_ready = self.core.rounds.ready and not (self._lock.locked() or self.failure)
+                if not (is_ready and (held := dispatch.answer_held_part(self.core, request))):
+                    continue
+                reply = held
+            reply.waited_seconds = waited
+            return reply, result
+
+    async def _handle_in_turn(
+        self, request: pb.Request, operation: Operation, payload: Payload, allocate: Allocate
+    ) -> tuple[pb.Reply, Payload]:
+        return self._peek(request, payload, allocate) or await self._alone(
+            lambda: dispatch.handle(self.core, request, payload, time.monotonic(), allocate),
+            lambda: self._is_slow(request, operation, payload),
+            admits_pulls=self._on_cpu and operation.beside_pulls and not request.HasField("commit"),
+        )
+
+    def _is_slow(self, request: pb.Request, operation: Operation, payload: Payload) -> bool:
+        return operation.slow or self._size(request, payload) > _INLINE_BYTES
 
     def _peek(
         self, request: pb.Request, payload: Payload, allocate: Allocate
@@ -120,8 +151,8 @@ class Runner:
         """Roughly the bytes that an operation moves."""
         size = len(payload)
         if request.HasField("commit"):
-            size += sum(len(accepted.payload) for accepted in list(self.core.rounds.parts.values()))
-        for rows in request.pull.rows:
+            size += self.core.rounds.payload_bytes
+        for rows in request.pull.rows if request.HasField("pull") else ():
             if table := self.core.catalog.find(rows.table):
                 size += rows.count * table.form.width * table.form.dtype.itemsize
         return size
@@ -146,10 +177,10 @@ class Runner:
         running.add_done_callback(lambda _: self._release())
         return await asyncio.shield(running)
 
-    def _inline(self, work: Callable[[], T]) -> T:
+    def _inline(self, work: Callable[..., T], *arguments: object) -> T:
         """Do `work` on the loop itself, while the thread is idle."""
         try:
-            return self._guarded(work)
+            return self._guarded(work, *arguments)
         finally:
             if self.failure:
                 self.stopping.set()
@@ -159,11 +190,11 @@ class Runner:
         self._guarded(self.core.catch_up)  # A large write would hold up the loop if it were left for later.
         return result
 
-    def _guarded(self, work: Callable[[], T]) -> T:
+    def _guarded(self, work: Callable[..., T], *arguments: object) -> T:
         if self.failure:
             raise self.failure
         try:
-            return work()
+            return work(*arguments)
         except ShardBroken as error:
             self.failure = error
             raise
@@ -181,35 +212,41 @@ class Runner:
             self.stopping.set()
         self._lock.release()
 
-    def _after(self, request: pb.Request, reply: pb.Reply) -> None:
+    def _after(self, request: pb.Request, operation: Operation, reply: pb.Reply) -> None:
         """Note a part's arrival, wake the ranks that wait for this round, and see if a snapshot is due."""
-        state = reply.round
-        if request.HasField("part") and not reply.HasField("failure"):
-            self.stats.arrived(request.part, state, time.monotonic())
-        if self._waiters and (state.HasField("ready") or (state.run, state.number) != self._round):
-            for waiter in self._waiters:
+        if operation.name == "part" and not reply.HasField("failure"):
+            self.stats.arrived(request.part, reply.round, time.monotonic())
+        if self._waiters and (reply.round.HasField("ready") or _name_of(reply.round) != self._round):
+            waiters, self._waiters = self._waiters, set()
+            for waiter in waiters:
                 _wake(waiter)
-        self._round = state.run, state.number
         if self._storage and not self._snapshot_wanted.is_set() and self._storage.wants_snapshot():
             self._snapshot_wanted.set()
 
-    async def _round_ends(self, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
+    async def _round_ends(self, name: tuple[int, int], seconds: float) -> float:
+        """Returns how long that took."""
+        rounds = self.core.rounds
+        # Other operations may have run since the thread made its reply, and found no waiter to wake.
+        if rounds.ready or (rounds.job.run, rounds.job.round) != name:
+            return 0.0
+        self._round = name
+        loop, started = asyncio.get_running_loop(), time.monotonic()
         waiter: asyncio.Future[None] = loop.create_future()
         timer = loop.call_later(seconds, _wake, waiter)
         self._waiters.add(waiter)
         try:
             await waiter
+            return time.monotonic() - started
         finally:
             timer.cancel()
             self._waiters.discard(waiter)
 
     async def maintain(self) -> None:
-        """Expire idle writers and take snapshots, until cancelled."""
+        """Forget idle clients and take snapshots, until cancelled."""
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._snapshot_wanted.wait(), _TICK_SECONDS)
-            await self._alone(lambda: dispatch.forget_idle_writers(self.core, time.monotonic()))
+            await self._alone(lambda: dispatch.forget_idle_clients(self.core, time.monotonic()))
             if self._storage and self._snapshot_wanted.is_set():
                 written = self._storage.log.written
                 try:
@@ -226,7 +263,7 @@ class Runner:
         writer = await self._alone(storage.begin_snapshot, slow=lambda: True)
         try:
             while piece := await self._alone(writer.view.take):
-                await asyncio.to_thread(writer.write, *piece)
+                await asyncio.to_thread(writer.write, piece)
             if not writer.view.abandoned:
                 await asyncio.to_thread(storage.finish_snapshot, writer)
         finally:
@@ -239,8 +276,12 @@ class Runner:
         self._worker.shutdown()
 
 
-def _patience(request: pb.Request) -> float:
+def patience(request: pb.Request) -> float:
     return min(request.wait_ms, _MAX_WAIT_MS) / 1000
+
+
+def _name_of(state: pb.Round) -> tuple[int, int]:
+    return state.run, state.number
 
 
 def _is_open(identity: pb.Part | pb.Poll, state: pb.Round) -> bool:

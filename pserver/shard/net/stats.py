@@ -9,12 +9,11 @@ LATENCY_BOUNDS = tuple(base * 10.0**power for power in range(-4, 1) for base in 
 
 
 class Timings:
-    """The latencies and payload bytes of one kind of operation."""
+    """The latencies of one kind of operation."""
 
     def __init__(self) -> None:
         self.counts = [0] * (len(LATENCY_BOUNDS) + 1)
         self.seconds = 0.0
-        self.received = self.sent = 0
 
 
 class Stats:
@@ -25,18 +24,16 @@ class Stats:
         self.refusals: Counter[str] = Counter()
         self.waited: defaultdict[int, float] = defaultdict(float)
         """For each rank, how long after a round's first part its own came, summed over rounds."""
-        self.streams = 0
+        self.streams = self.sockets = 0
         self.pending_bytes = 0
         self._round = (0, -1)
         self._opened = 0.0
         self._arrived: set[int] = set()
 
-    def answered(self, name: str | None, reply: pb.Reply, seconds: float, received: int, sent: int) -> None:
+    def answered(self, name: str | None, reply: pb.Reply, seconds: float) -> None:
         timings = self.operations[name or "round"]
         timings.counts[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
         timings.seconds += seconds
-        timings.received += received
-        timings.sent += sent
         if reply.HasField("failure"):
             self.refused(reply.failure)
 

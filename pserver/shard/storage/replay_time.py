@@ -11,6 +11,8 @@ from pserver_proto.tables.spec import TableSpec
 _SECONDS_PER_RECORD = 80e-6
 _SECONDS_PER_TABLE = 300e-6
 _SECONDS_PER_BYTE = 1e-9
+_BYTES_PER_DELETED_ID = 256
+"""A delete overwrites rows that its record does not hold. This stands for one of them, and its place in the index."""
 
 _LEAST_LIMIT_SECONDS = 10.0
 _LIMIT_SECONDS_PER_TABLE_BYTE = 5e-9
@@ -19,6 +21,10 @@ _LIMIT_SECONDS_PER_TABLE_BYTE = 5e-9
 def replay_limit(table_bytes: int) -> float:
     """The seconds of replay that are worth a snapshot. Large tables allow more, as their snapshots cost more."""
     return max(_LEAST_LIMIT_SECONDS, _LIMIT_SECONDS_PER_TABLE_BYTE * table_bytes)
+
+
+def _deleted_bytes(assign: pb.Write | pb.Part) -> int:
+    return _BYTES_PER_DELETED_ID * sum(rows.count for rows in assign.rows if rows.delete)
 
 
 class ReplayTime:
@@ -43,8 +49,12 @@ class ReplayTime:
         match record.WhichOneof("operation"):
             case "write":
                 tables = len(record.write.rows)
+                if record.write.assign:
+                    size += _deleted_bytes(record.write)
             case "part":
                 tables = len(record.part.rows)
+                if record.part.kind == pb.Part.ASSIGN:
+                    size += _deleted_bytes(record.part)
             case "restore":
                 tables = 1
             case "create_table":

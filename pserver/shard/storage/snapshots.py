@@ -4,16 +4,14 @@ import functools
 import os
 from pathlib import Path
 
-import numpy as np
-
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import REFUSALS
 from pserver_proto.formats import atomic_files
 from pserver_proto.formats.row_files import read_ahead, read_row_file, write_row_file
 from pserver_proto.wire.payload import Records
 
-from ..core.frozen_view import FrozenView
-from ..core.shard import ShardCore
+from ..core.frozen_view import Piece
+from ..core.shard import FrozenShard, ShardCore
 from ..tables.catalog import Catalog
 from ..tables.table import Table
 from . import log_format
@@ -26,27 +24,22 @@ _STATE = "state"
 class SnapshotWriter:
     """One snapshot on its way to the disk. It uses only what its view hands over, so the shard can go on."""
 
-    def __init__(self, path: Path, view: FrozenView) -> None:
-        self.path, self.view = path, view
+    def __init__(self, path: Path, frozen: FrozenShard) -> None:
+        self.path = path
+        self._state, self._parts, self.view = frozen
         self._temporary = path.with_name(path.name + atomic_files.TEMPORARY)
 
-    def write(self, table: str, pieces: list[Records]) -> None:
-        if pieces:
+    def write(self, piece: Piece) -> None:
+        if piece.batches:
             self._temporary.mkdir(exist_ok=True)
-            joined = (
-                pieces[0]
-                if len(pieces) == 1
-                else {k: np.concatenate([p[k] for p in pieces]) for k in pieces[0]}
-            )
-            name = f"{len(self.view.state.files):06d}.safetensors"
-            self.view.state.files.add(
-                name=name, table=table, checksum=write_row_file(self._temporary / name, joined)
-            )
+            name = f"{len(self._state.files):06d}.safetensors"
+            checksum = write_row_file(self._temporary / name, piece.joined())
+            self._state.files.add(name=name, table=piece.table, checksum=checksum)
 
     def finish(self) -> None:
         self._temporary.mkdir(exist_ok=True)
-        pieces = [log_format.PREAMBLE, *log_format.encode(self.view.state.SerializeToString())]
-        for accepted in self.view.parts:
+        pieces = [log_format.PREAMBLE, *log_format.encode(self._state.SerializeToString())]
+        for accepted in self._parts:
             pieces += log_format.encode(pb.Request(part=accepted.part).SerializeToString(), accepted.payload)
         atomic_files.write_synced(self._temporary / _STATE, pieces)
         atomic_files.sync_folder(self._temporary)

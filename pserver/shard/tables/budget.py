@@ -46,14 +46,18 @@ class Budget:
     def _system_lacks(self, wanted: int) -> bool:
         return self._ceiling < min(self.used + wanted, self.limit)
 
+    @property
+    def is_bound_by_system(self) -> bool:
+        return self._ceiling < self.limit
+
     def describe(self) -> str:
-        if self._ceiling < self.limit:
+        if self.is_bound_by_system:
             return f"the shard holds {size_text(self.used)}, and its machine, container or ulimit has no more"
         return f"the shard holds {size_text(self.used)} of its {size_text(self.limit)}"
 
     def remedy(self) -> str:
         more = "raise --max-memory"
-        if self._ceiling < self.limit:
+        if self.is_bound_by_system:
             more = f"give it more memory (it leaves {size_text(SPARE_BYTES)} free)"
         return f"{more}, add shards or drop a table"
 

@@ -40,6 +40,8 @@ class Catalog:
         self._sizes: dict[str, int] = {}
         self.growing = 0
         """How many of the tables take more memory as they are written."""
+        self.decaying = 0
+        """How many have an optimizer with `decay`."""
         self.generation = 0
         """Rises whenever a table goes, so that a late copy of a create or a drop is not taken for a new one."""
 
@@ -66,11 +68,14 @@ class Catalog:
         self._tables[table.spec.name] = table
         table.generation = self.generation
         self.growing += not table.spec.is_dense
+        self.decaying += bool(table.spec.optimizer.decay)
         self.recount([table])
 
     def drop(self, name: str) -> None:
         if name in self._tables:
-            self.growing -= not self._tables.pop(name).spec.is_dense
+            spec = self._tables.pop(name).spec
+            self.growing -= not spec.is_dense
+            self.decaying -= bool(spec.optimizer.decay)
             self.budget.used -= self._sizes.pop(name)
             self.generation += 1
 
@@ -158,26 +163,29 @@ class Catalog:
 
         `spoken_for` is memory that other writes have been promised. None means that this one has been.
         """
-        counts = {table: sum(map(len, batches)) for table, batches in writes.items()}
-        bounds = {
-            t: t.nbytes_after(n, n) - self._sizes[t.spec.name]
-            for t, n in counts.items()
-            if not t.spec.is_dense
-        }
-        need = 0
-        if bounds:
-            total = sum(bounds.values())
+        growing = []
+        need = total = working = 0
+        for table, batches in writes.items():
+            count = sum(map(len, batches))
+            working += working_space(table.spec, count)
+            if not table.spec.is_dense:
+                bound = table.nbytes_after(count, count) - self._sizes[table.spec.name]
+                growing.append((table, batches, count, bound))
+                total += bound
+        if growing:
             room = UNLIMITED if spoken_for is None else self.budget.room(total + spoken_for) - spoken_for
-            for table, bound in bounds.items():
+            for table, batches, count, bound in growing:
                 # Usually there is room even if every id is new, and nothing need be looked up.
-                assumed = (
-                    total <= room and table.is_large_beside(counts[table]) and self._try(table, writes[table])
-                )
-                need += bound if assumed else self._reserve_exactly(table, writes[table], use, room - need)
-        self.budget.check_working_space(sum([working_space(t.spec, count) for t, count in counts.items()]))
+                assumed = total <= room and self._reserve_for_all(table, batches, count)
+                need += bound if assumed else self._reserve_exactly(table, batches, use, room - need)
+        self.budget.check_working_space(working)
         return need
 
-    def _try(self, table: Table, batches: Sequence[Indices]) -> bool:
+    def _reserve_for_all(self, table: Table, batches: Sequence[Indices], count: int) -> bool:
+        if not table.is_large_beside(count):
+            return False
+        if table.has_room(batches, count):
+            return True
         try:
             with self.budget.keeping_spare():
                 table.reserve(batches, batches)

@@ -1,5 +1,6 @@
 """Which slot holds an id's row: by arithmetic for a dense table, by an index for the others."""
 
+import functools
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -7,8 +8,12 @@ import numpy as np
 
 from pserver_kernels.arrays import HostArray, Indices
 from pserver_kernels.cpu.index import IdIndex
+from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.placement import Placement
 from pserver_proto.wire.payload import Records
+
+from .changes import Changes, Expiry
+from .history import History
 
 _ID, _TOUCHED, _COUNT = range(3)
 _FREE = -(2**63)
@@ -16,21 +21,43 @@ _SWEEP_SLOTS = 1 << 18
 
 
 class Watcher(Protocol):
-    """A snapshot in progress, which must see each slot before it changes."""
+    """A frozen view, which must see each slot before it changes."""
 
     def preserve(self, slots: Indices) -> None: ...
 
     def skip(self, slots: Indices) -> None: ...
 
 
-class DenseSlotMap:
+class _Watched:
+    """The part of a slot map that tells frozen views and the history of every write."""
+
+    watchers: tuple[Watcher, ...] = ()
+    history: History | None = None
+
+    def knows_changes(self, since: pb.Version) -> bool:
+        return bool(self.history and self.history.knows(since) and self.history.knows_removals(since))
+
+    def _before_write(self, slots: Indices, end: int) -> None:
+        for watcher in self.watchers:
+            watcher.preserve(slots)
+        if self.history and not self.history.note(slots, end):
+            self.history = None
+
+
+class DenseSlotMap(_Watched):
     """The slot map of a table that stores every row: an id's slot is its offset in the shard's section."""
 
     def __init__(self, placement: Placement, shard: int) -> None:
         self._placement, self._shard = placement, shard
         self._start = int(placement.starts[shard])
         self.end = placement.heights[shard]
-        self.watcher: Watcher | None = None
+
+    def start_history(self) -> None:
+        self.history = History(self.end, grows=False)
+
+    def changes(self, since: pb.Version, steps: int) -> Changes:
+        assert self.history
+        return Changes(self.history, since, self.history.is_at(since), np.empty(0, np.int64))
 
     def find(self, ids: Indices, steps: int) -> Indices:
         return self._placement.positions(ids) - self._start
@@ -43,14 +70,13 @@ class DenseSlotMap:
         return self.end
 
     def touch(self, slots: Indices, step: Indices | int) -> None:
-        if self.watcher:
-            self.watcher.preserve(slots)
+        self._before_write(slots, self.end)
 
     def describe(self, slots: Indices, steps: int) -> tuple[Indices, Records]:
         return slots, {"ids": self._placement.ids_at(self._shard, slots)}
 
 
-class IndexedSlotMap:
+class IndexedSlotMap(_Watched):
     """The slot map of a table that stores only the ids that have been written, and may forget them again.
 
     An id is gone as soon as it has been untouched for `lifetime` steps: every lookup compares its age. Its slot
@@ -61,8 +87,21 @@ class IndexedSlotMap:
         self._lifetime, self._counted = lifetime, counted
         self._aged = counted or lifetime is not None
         self._index = IdIndex(1 + self._aged + counted)
+        self.end_after = self._index.end_after
         self._cursor = 0
-        self.watcher: Watcher | None = None
+
+    def start_history(self) -> None:
+        self.history = History(self.end, grows=True)
+
+    def changes(self, since: pb.Version, steps: int) -> Changes:
+        assert self.history
+        removed, expiry = self.history.removed_since(since), None
+        if self._lifetime is not None:
+            touched, ids = (functools.partial(self._index.get, field=field) for field in (_TOUCHED, _ID))
+            expiry = Expiry(touched, ids, min(since.steps, steps) - self._lifetime, steps - self._lifetime)
+        # An id that has a slot again has been written since, and is found by that.
+        gone = removed[self._index.find(removed) < 0]
+        return Changes(self.history, since, self.history.is_at(since), gone, expiry)
 
     @property
     def end(self) -> int:
@@ -72,14 +111,13 @@ class IndexedSlotMap:
     def stored(self) -> int:
         return len(self._index)
 
-    def end_after(self, added: int) -> int:
-        return self._index.end_after(added)
+    def has_room(self, batches: Sequence[Indices], end: int) -> bool:
+        """Whether `reserve` would allocate nothing for these ids, which would take the slots up to `end`."""
+        return self._index.has_room(batches, end)
 
     def reserve(self, batches: Sequence[Indices]) -> None:
-        """Allocate all that adding these ids, and later removing any, can take."""
+        """Allocate all that adding these ids can take. Removing ids takes nothing."""
         self._index.reserve(batches)
-        if self._aged:
-            self._index.reserve_removals(self.end_after(sum(map(len, batches))))
 
     def _live(self, slots: Indices, steps: int) -> HostArray:
         horizon = -1 if self._lifetime is None else steps - self._lifetime
@@ -106,20 +144,32 @@ class IndexedSlotMap:
             expired = self._index.find(ids)
             self.remove(expired[expired >= 0])
         slots = self._index.add(ids)
-        if self.watcher:
-            self.watcher.skip(slots)
+        for watcher in self.watchers:
+            watcher.skip(slots)
         return slots
 
     def touch(self, slots: Indices, step: Indices | int) -> None:
         """Call this before anything about these slots changes."""
-        if self.watcher:
-            self.watcher.preserve(slots)
+        self._before_write(slots, self.end)
         if self._aged:
             self._index.set(slots, _TOUCHED, step)
 
     def remove(self, slots: Indices) -> None:
+        if not len(slots):
+            return
         self.touch(slots, _FREE)
+        if self.history:
+            self.history.note_removal(self._index.get(slots, _ID), self.end)
         self._index.remove(slots)
+
+    def delete(self, ids: Indices) -> Indices:
+        """Forget distinct ids, even those that have expired. Returns the slots that this frees."""
+        slots = self._index.find(ids)
+        slots = slots[slots >= 0]
+        self.remove(slots)
+        if self._counted:
+            self.set_counts(slots, np.zeros_like(slots))
+        return slots
 
     def counts(self, slots: Indices) -> Indices:
         return self._index.get(slots, _COUNT)
@@ -139,8 +189,7 @@ class IndexedSlotMap:
 
     def describe(self, slots: Indices, steps: int) -> tuple[Indices, Records]:
         """Those of `slots` that are live, and what the map knows of them."""
-        if self._aged:
-            slots = slots[self._live(slots, steps)]
+        slots = slots[self._live(slots, steps)] if self._aged else self._index.in_use(slots)
         records = {"ids": self._index.get(slots, _ID)}
         if self._lifetime is not None:
             records["touched"] = self._index.get(slots, _TOUCHED)

@@ -2,6 +2,8 @@
 
 import dataclasses
 import enum
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -9,9 +11,10 @@ import numpy as np
 
 from pserver_kernels.arrays import HostArray, Indices, check_range
 from pserver_kernels.backend import Backend, Contribution, Staged
-from pserver_kernels.cpu.ids import SHARD_SHIFT, distinct, has_repeats
+from pserver_kernels.cpu.ids import SHARD_SHIFT, has_repeats
 from pserver_kernels.cpu.index import MAX_SLOTS
 from pserver_kernels.cpu.threads import FairLock
+from pserver_kernels.cpu.unions import union
 from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import OutOfSpace, TableConflict
@@ -23,6 +26,7 @@ from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import Records
 
 from .slot_maps import DenseSlotMap, IndexedSlotMap
+from .traffic import Traffic
 
 _SWEPT_PER_ID = 4
 """Slots examined for each id of a step. At most about a third as many expired rows as live ones remain."""
@@ -56,21 +60,25 @@ class Table:
         self._subject = f"{spec}: ids"
         self._spec_hash = spec.spec_hash(shards)
         self.steps = 0
-        self._swept_at = -1
         """How many steps have named the table."""
+        self._swept_at = -1
         self.written = False
         self.load = 0
         """The number of the load that is filling the table, or 0."""
         self.generation = 0
         self._expected = 0, 0
         """The rows and the waiting ids that a load has announced. They are counted from its start."""
-        self._rows_on_host = backend.name == "cpu"
+        self._footprint = functools.lru_cache(4)(
+            functools.partial(footprint, spec, rows_on_host=backend.name == "cpu")
+        )
         self._shard = shard
         self._placement = Placement(spec, shards)
         self._lock = FairLock()
         """Guards the slot maps, since a pull may run beside one write. The write takes it for one piece at a time."""
         self.rows, self.waiting = self._new_slot_maps()
         """`waiting` counts the steps of ids that have not been admitted yet."""
+        self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
+        """By operation."""
         self.store = backend.store(self.form, self.rows.end if spec.is_dense else None)
         self.rows_per_piece = max(1, ROW_FILE_BYTES // (self.form.row_bytes + 16))
 
@@ -105,18 +113,17 @@ class Table:
             check_memory()
             slots = np.arange(start, min(start + self.rows_per_piece, self.rows.end))
             if blank:
-                widths = self.form.width, self.form.state_width
-                self.store.write(slots, *(np.zeros((len(slots), width), self.form.dtype) for width in widths))
+                self._write_zeros(slots)
             else:
                 self.store.initialize(slots, self._placement.ids_at(self._shard, slots))
 
     @property
     def nbytes(self) -> int:
         """The host memory that the table is charged for."""
-        return self.nbytes_after(0, 0)
+        return self._footprint(*self._slots_after(0, 0))
 
     def nbytes_after(self, new_rows: int, new_waits: int) -> int:
-        return footprint(self.spec, *self._slots_after(new_rows, new_waits), rows_on_host=self._rows_on_host)
+        return self._footprint(*self._slots_after(new_rows, new_waits))
 
     def _slots_after(self, new_rows: int, new_waits: int) -> tuple[int, int]:
         if isinstance(self.rows, DenseSlotMap):
@@ -154,13 +161,39 @@ class Table:
         with self._lock:
             self.store.gather(self.rows.find(ids, self.steps), ids, out)
 
+    def contains(self, ids: Indices) -> HostArray:
+        return self.rows.find(ids, self.steps) >= 0
+
+    def state(self, ids: Indices) -> Records:
+        """The optimizer's state by name. An id without a row has the first state."""
+        form, slots = self.form, self.rows.find(ids, self.steps)
+        if not form.state_names:
+            return {}
+        stored = np.empty((np.count_nonzero(slots >= 0), form.state_width), form.dtype)
+        self.store.read_state(slots[slots >= 0], stored)
+        state = np.zeros((len(ids), form.state_width), form.dtype)
+        state[:, : form.accumulator_width] = form.accumulator
+        state[slots >= 0] = stored
+        return dict(zip(form.state_names, np.hsplit(state, len(form.state_names)), strict=True))
+
+    def changed_since(self, version: pb.Version, ids: Indices) -> Indices | None:
+        """The places of the ids whose rows may read otherwise than at `version`, or None if that is unknown."""
+        history = self.rows.history
+        if not (history and history.knows(version)):
+            return None
+        if history.is_at(version):
+            return np.empty(0, np.int64)
+        # An id that has no row now may have had one that has expired since.
+        slots = self.rows.find(ids, self.steps)
+        return history.written_since(version, slots, or_absent=self.spec.expire_after is not None)
+
     def step(self, gradients: Sequence[Gradient], lr: float, scale: float) -> None:
         """One update with the sum of `gradients`, in their order."""
         if len(gradients) == 1:
             ids = gradients[0].ids
             contributions = [Contribution(gradients[0].staged)]
         else:
-            ids, inverse, _ = distinct(np.concatenate([gradient.ids for gradient in gradients]))
+            ids, inverse = union(np.concatenate([gradient.ids for gradient in gradients]))
             places = np.split(inverse, np.cumsum([len(gradient.ids) for gradient in gradients[:-1]]))
             contributions = [
                 Contribution(g.staged, place) for g, place in zip(gradients, places, strict=True)
@@ -175,6 +208,10 @@ class Table:
             self.store.update(
                 slots, contributions, coefficients(self.spec.optimizer, lr, self.steps + 1, scale)
             )
+        else:
+            self.rows.touch(ids, self.steps)  # The history counts the step, which ages rows all the same.
+        if self.waiting:
+            self.waiting.touch(ids[:0], self.steps)
         self.steps += 1
         self.written = True
         self.sweep(_SWEPT_PER_ID * len(ids) + 64)
@@ -187,6 +224,24 @@ class Table:
                 self.store.write(self._slots_for(ids[some], self.steps), values[some])
         self.written = True
 
+    def delete(self, ids: Indices) -> None:
+        """Make distinct ids read as new. This allocates nothing that lasts, so a full shard can do it."""
+        for start in range(0, len(ids), self.rows_per_piece):
+            some = ids[start : start + self.rows_per_piece]
+            with self._lock:
+                if isinstance(self.rows, DenseSlotMap):
+                    self.store.initialize(self._slots_for(some, self.steps), some)
+                    continue
+                if self.waiting:
+                    self.waiting.delete(some)
+                if len(slots := self.rows.delete(some)):
+                    self._write_zeros(slots)
+        self.written = True
+
+    def _write_zeros(self, slots: Indices) -> None:
+        widths = self.form.width, self.form.state_width
+        self.store.write(slots, *(np.zeros((len(slots), width), self.form.dtype) for width in widths))
+
     def _slots_for(
         self, ids: Indices, step: Indices | int, *, admit: bool = False, fill: bool = True
     ) -> Indices:
@@ -196,7 +251,7 @@ class Table:
         """
         slots = self.rows.find(ids, self.steps)
         if isinstance(self.rows, IndexedSlotMap):
-            new = np.flatnonzero(slots < 0)
+            (new,) = (slots < 0).nonzero()
             if self.waiting and len(new):
                 new = new[self._end_waits(self.waiting, ids[new], counting=admit)]
             if len(new):
@@ -249,6 +304,17 @@ class Table:
         """Whether making room for `count` ids that turn out not to be new stays within the table's footprint."""
         stored = min(self.rows.stored, self.waiting.stored) if self.waiting else self.rows.stored
         return count <= max(stored // 3, _FEW_IDS)
+
+    def has_room(self, batches: Sequence[Indices], count: int) -> bool:
+        """Whether `reserve` would allocate nothing, even if all these `count` ids were new."""
+        assert isinstance(self.rows, IndexedSlotMap)
+        rows, waits = self._slots_after(count, count)
+        return (
+            max(rows, waits) <= MAX_SLOTS
+            and rows <= self.store.capacity
+            and self.rows.has_room(batches, rows)
+            and (not self.waiting or self.waiting.has_room(batches, waits))
+        )
 
     def reserve(self, rows: Sequence[Indices], waits: Sequence[Indices]) -> None:
         """Allocate all that adding these rows and waiting counts will keep, so that applying cannot fail."""

@@ -36,14 +36,14 @@ OPTIMIZERS = [
     {"kind": "FTRL", "numbers": {"lr": 1, "l1": 0.1}},
 ]
 WEIGHTS = {
-    **dict.fromkeys(
-        ["describe", "scan", "pull", "poll", "forget", "probe_disk", "pin", "bind", "drop_table"], 1
-    ),
-    **dict.fromkeys(["retire", "withdraw", "begin_load"], 2),
-    **dict.fromkeys(["register", "end_load", "create_table", "join", "restore"], 4),
+    **dict.fromkeys(["describe", "scan", "poll", "forget", "probe_disk", "pin", "bind", "drop_table"], 1),
+    **dict.fromkeys(["retire", "withdraw", "begin_load", "inspect"], 2),
+    **dict.fromkeys(["register", "end_load", "create_table", "join", "restore", "pull"], 4),
     **dict.fromkeys(["write", "commit"], 8),
     "part": 16,
+    **dict.fromkeys(["freeze", "read_view", "close_view"], 1),
 }
+WEIGHTS_FOR_VIEWS = WEIGHTS | {"freeze": 16, "read_view": 60, "close_view": 3, "write": 50, "create_table": 8}
 
 
 def wrapped(count):
@@ -53,18 +53,31 @@ def wrapped(count):
 class Fuzzer:
     """It looks at the core, so that most requests get past the first checks. Some are copies of earlier ones."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, weights=WEIGHTS):
+        self.weights = weights
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
         self.sent = []
+        self.next_pieces = {}  # By the key of each view that has not been read to its end.
+        self.moments = {name: [pb.Moment()] for name in NAMES}
+
+    def hear(self, request, reply):
+        if reply.view.key:
+            self.next_pieces[reply.view.key] = 1
+            for name, table in reply.view.tables.items():
+                self.moments.setdefault(name, []).append(table.moment)
+        elif (key := request.read_view.key) in self.next_pieces:
+            self.next_pieces[key] = max(self.next_pieces[key], request.read_view.piece + 1)
+            if reply.piece.last or reply.HasField("failure"):
+                del self.next_pieces[key]
 
     def next(self, core):
         if self.sent and self.random.random() < 0.1:
             data, payload = self.random.choice(self.sent)
             return pb.Request.FromString(data), payload
-        (name,) = self.random.choices(list(WEIGHTS), list(WEIGHTS.values()))
+        (name,) = self.random.choices(list(self.weights), list(self.weights.values()))
         self.core, self.job, self.payload = core, core.rounds.job, EMPTY
-        request = pb.Request(**{name: getattr(self, name)()})
+        request = pb.Request(**{name: getattr(self, name)()}, brief=self.random.random() < 0.5)
         while self.random.random() < 0.3:
             self.distort(getattr(request, name) if self.random.random() < 0.95 else request)
         self.sent.append((request.SerializeToString(), self.payload))
@@ -74,7 +87,9 @@ class Fuzzer:
         """Set one field, at any depth, to an extreme of its type."""
         field = self.random.choice(message.DESCRIPTOR.fields)
         present = getattr(message, field.name)
-        if field.message_type and field.message_type.GetOptions().map_entry:
+        if field.name == "since":
+            self.distort(present[self.random.choice([*sorted(present), *TEXTS[:5]])])
+        elif field.message_type and field.message_type.GetOptions().map_entry:
             present[self.random.choice([*present, "lr", "decay", "betas"])] = self.random.choice(NUMBERS)
         elif hasattr(present, "append"):
             if present and self.random.random() < 0.3:
@@ -151,6 +166,19 @@ class Fuzzer:
         self.payload = np.frombuffer(data, np.uint8)
         return listed
 
+    def assigned_rows(self):
+        """About half of the assigns are deletes."""
+        listed = self.rows()
+        for rows in listed if self.random.random() < 0.5 else ():
+            rows.delete, rows.dim = True, 0
+        return listed
+
+    def version(self, table):
+        """Mostly the table's present one, or one just before or after it."""
+        version = table.rows.history.version(table.steps) if table.rows.history else pb.Version()
+        writes = version.writes + self.random.choice([0, -1, -1, -2, 1])
+        return pb.Version(history=self.count(version.history), writes=self.count(writes) % 2**32)
+
     def identity(self):
         """A member of the job, if possible one whose part is missing."""
         ranks = range(max(len(self.job.members), 1))
@@ -170,7 +198,38 @@ class Fuzzer:
         return pb.Scan(table=self.random.choice(NAMES), content=self.random.randrange(3))
 
     def pull(self):
-        return pb.Pull(rows=self.rows())
+        listed = self.rows()
+        for rows in listed:
+            rows.changed_only = self.random.random() < 0.1
+            if self.random.random() < 0.8:
+                rows.version.CopyFrom(self.version(self.core.catalog.find(rows.table)))
+        return pb.Pull(rows=listed)
+
+    def inspect(self):
+        return pb.Inspect(rows=next(iter(self.rows()), None), state=self.random.random() < 0.5)
+
+    def freeze(self):
+        """Mostly since a recent moment of each table, and sometimes since another table's."""
+        flags = {"values_only": 0.3, "track": 0.8, "count": 0.3}
+        freeze = pb.Freeze(
+            reader=self.count(self.random.randrange(60)),
+            tables=self.random.choices(NAMES, k=self.random.choice([0, 0, 1, 3])),
+            **{flag: self.random.random() < chance for flag, chance in flags.items()},
+        )
+        for name in NAMES if self.random.random() < 0.8 else ():
+            moments = self.moments[name if self.random.random() < 0.9 else self.random.choice(NAMES)]
+            freeze.since[name].CopyFrom(self.random.choice(moments[-5:]))
+            if self.random.random() < 0.1:
+                self.distort(freeze.since[name])
+        return freeze
+
+    def read_view(self):
+        key = self.random.choice([*self.next_pieces] or [0])
+        (offset,) = self.random.choices([0, -1, -2, 1], [30, 3, 1, 1])
+        return pb.ReadView(key=key, piece=wrapped(self.next_pieces.get(key, 1) + offset))
+
+    def close_view(self):
+        return pb.CloseView(reader=self.count(self.random.randrange(60)))
 
     def poll(self):
         return pb.Poll(**self.identity())
@@ -184,9 +243,8 @@ class Fuzzer:
     def write(self):
         writer, chance = self.random.randrange(2), self.random.random()
         number = self.count(self.core.writers.numbers().get(writer, 0) + self.random.randint(1, 30))
-        return pb.Write(
-            writer=writer, number=number, rows=self.rows(), assign=chance < 0.2, check_only=chance > 0.9
-        )
+        rows = self.assigned_rows() if chance < 0.3 else self.rows()
+        return pb.Write(writer=writer, number=number, rows=rows, assign=chance < 0.3, check_only=chance > 0.9)
 
     def pin(self):
         return pb.Pin(lease=self.random.randint(1, 99), seconds=self.random.randrange(2))
@@ -217,7 +275,8 @@ class Fuzzer:
 
     def part(self):
         (kind,) = self.random.choices(pb.Part.Kind.values(), [10, 3, 1, 2, 8 if self.job.loading else 1])
-        part = pb.Part(**self.identity(), kind=kind, rows=self.rows(), mark=self.random.randint(1, 2))
+        rows = self.assigned_rows() if kind == pb.Part.ASSIGN else self.rows()
+        part = pb.Part(**self.identity(), kind=kind, rows=rows, mark=self.random.randint(1, 2))
         part.attempt = self.count(self.member.fence + 1)
         if kind == pb.Part.LOADED:
             part.step = self.count(3)
@@ -231,7 +290,10 @@ class Fuzzer:
         return pb.ProbeDisk(number=self.count(1))
 
     def commit(self):
-        return self.core.rounds.ready or self.job.last
+        """As a reply has told of it, which may be by its digest."""
+        state = pb.Round()
+        self.core.rounds.report(state, brief=self.random.random() < 0.5)
+        return state.ready if state.HasField("ready") else state.last
 
     def begin_load(self):
         tables = [

@@ -12,9 +12,11 @@ from pserver_proto.limits import MAX_MESSAGE_LENGTH
 from pserver_proto.wire.payload import EMPTY
 from tests.direct import contents, open_storage, take_snapshot
 
-from .fuzzer import Fuzzer
+from .fuzzer import WEIGHTS, WEIGHTS_FOR_VIEWS, Fuzzer
+from .view_checker import ViewChecker
 
 REQUESTS = 250
+VIEW_OPERATIONS = ("freeze", "read_view", "close_view")
 
 
 def open_limited(folder, shards):
@@ -23,37 +25,50 @@ def open_limited(folder, shards):
     return storage
 
 
-def fuzz(seed, folder):
+def fuzz(seed, folder, weights=WEIGHTS, requests=REQUESTS, restarts=0.04):
     """Counts the operations that reached the log, and the refusals."""
-    fuzzer, seen = Fuzzer(seed), Counter()
+    fuzzer, seen = Fuzzer(seed, weights), Counter()
+    views = ViewChecker(seen)
     shards = fuzzer.random.randint(1, 2)
     storage = open_limited(folder, shards)
 
     def send(now):
         request, payload = fuzzer.next(storage.core)
-        logged = storage.log.written
+        logged, by_digest = storage.log.written, bool(request.commit.digest)
+        only_views = request.WhichOneof("operation") in VIEW_OPERATIONS and not request.HasField("commit")
+        before = contents(storage.core) if only_views else None
         try:
-            reply, _ = handle(storage.core, request, payload, now)
+            reply, result = handle(storage.core, request, payload, now)
             storage.core.catch_up()
+            assert not only_views or (contents(storage.core), storage.log.written) == (before, logged)
+            fuzzer.hear(request, reply)
+            views.hear(storage.core, request, reply, result)
         except Exception as error:
             error.add_note(f"at {str(request)[:2000]}")
             raise
         name = "commit" if request.HasField("commit") else operation_of(request).name
         seen[name] += storage.log.written > logged
+        seen["commit by digest"] += by_digest and storage.log.written > logged
+        deletes = any(rows.delete and rows.count for rows in [*request.write.rows, *request.part.rows])
+        seen[f"delete by {name}"] += deletes and storage.log.written > logged
+        seen["state"] += request.inspect.state and len(reply.records.columns) > 1
+        seen["changed rows"] += any(rows.changed_only and rows.count for rows in reply.rows)
         if reply.HasField("failure"):
             assert (
                 reply.failure.code != pb.Failure.INTERNAL and len(reply.failure.message) <= MAX_MESSAGE_LENGTH
             )
             seen["refused"] += 1
+            seen["view lost"] += reply.failure.code == pb.Failure.VIEW_LOST
 
     try:
-        for now in range(REQUESTS):
+        for now in range(requests):
             send(now)
             if fuzzer.random.random() < 0.02:
                 take_snapshot(storage, between=lambda: send(now))  # noqa: B023
-            if fuzzer.random.random() < 0.04 or now == REQUESTS - 1:
+            if fuzzer.random.random() < restarts or now == requests - 1:
                 reply, _ = handle(storage.core, pb.Request(describe={}), EMPTY, now)
                 assert not reply.HasField("failure") and reply.ByteSize() < 1 << 20
+                assert reply.info.takes_digests
                 before = contents(storage.core)
                 storage.close()
                 storage = open_limited(folder, shards)
@@ -66,17 +81,51 @@ def fuzz(seed, folder):
 LONG_RUNS = [pytest.param(range(start, start + 2000), marks=pytest.mark.soak) for start in (1000, 3000)]
 
 
+def fuzz_each(seeds, folder, **options):
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += fuzz(seed, folder, **options)
+        except Exception as error:
+            error.add_note(f"with seed {seed}")
+            raise
+        shutil.rmtree(folder)
+    return seen
+
+
 @pytest.mark.parametrize(
     "seeds", [range(30), pytest.param(range(30, 200), marks=pytest.mark.slow), *LONG_RUNS], ids=str
 )
 def test_nothing_that_is_accepted_is_fatal(seeds, tmp_path, quick_storage):
-    seen = Counter()
-    for seed in seeds:
-        try:
-            seen += fuzz(seed, tmp_path / "data")
-        except Exception as error:
-            error.add_note(f"with seed {seed}")
-            raise
-        shutil.rmtree(tmp_path / "data")
+    seen = fuzz_each(seeds, tmp_path / "data")
     changes = [name for name, operation in OPERATIONS.items() if operation.check and operation.logged]
-    assert [name for name in [*changes, "refused"] if not seen[name]] == []
+    events = ["refused", "commit by digest", "changed rows", "delete by write", "delete by part", "state"]
+    assert [name for name in [*changes, *events] if not seen[name]] == []
+
+
+VIEW_RUNS = [
+    range(3),
+    pytest.param(range(3, 30), marks=pytest.mark.slow),
+    pytest.param(range(30, 400), marks=pytest.mark.soak),
+]
+
+
+@pytest.mark.parametrize("seeds", VIEW_RUNS, ids=str)
+def test_a_view_changes_nothing_and_gives_the_tables_of_its_freeze(
+    seeds, tmp_path, quick_storage, monkeypatch
+):
+    """Pieces hold a few rows, expired rows keep their slots, and a shard has room for only a few views."""
+    monkeypatch.setattr("pserver.shard.tables.table.ROW_FILE_BYTES", 150)
+    monkeypatch.setattr("pserver.shard.core.frozen_view.ROW_FILE_BYTES", 16)
+    monkeypatch.setattr("pserver.shard.tables.table.Table.sweep", lambda *_: None)
+    monkeypatch.setattr("pserver.shard.core.views.MAX_VIEWS", 14)
+    monkeypatch.setattr("pserver.shard.core.views.KEPT_FROM_FEEDS", 0)
+    seen = fuzz_each(seeds, tmp_path / "data", weights=WEIGHTS_FOR_VIEWS, requests=600, restarts=0.003)
+    events = [
+        "view of tables that have changed",
+        "view of changes",
+        "view of removals",
+        "piece again",
+        "view lost",
+    ]
+    assert [name for name in events if not seen[name]] == []

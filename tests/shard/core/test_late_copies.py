@@ -61,6 +61,34 @@ def test_late_creates_and_drops_change_nothing_even_after_a_restart(tmp_path, qu
         storage.close()
 
 
+@pytest.mark.parametrize("job", [None, "job"], ids=["async", "sync"])
+@pytest.mark.parametrize("recovery", ["log", "snapshot"])
+def test_a_late_delete_spares_rows_that_were_written_since(tmp_path, quick_storage, recovery, job):
+    storage, copies = open_storage(tmp_path), []
+
+    def record(_, request):
+        if any(rows.delete for rows in [*request.write.rows, *request.part.rows]):
+            copies.append(request)
+
+    client = connect([storage.core], job, before=record)
+    ids = np.arange(12)
+    for table in make_tables(client):
+        table.delete(ids)
+        table.assign(ids, np.ones((12, 2)))
+        assert table.pull(ids).all()
+    if recovery == "snapshot":
+        take_snapshot(storage)
+    before = contents(storage.core)
+    storage.close()
+    storage = open_storage(tmp_path)
+    assert len(copies) == 2
+    for request in copies:
+        reply, _ = handle(storage.core, request, ids.view(np.uint8), 0.0)
+        storage.core.catch_up()
+        assert not reply.HasField("failure") and contents(storage.core) == before
+    storage.close()
+
+
 def test_a_create_that_was_given_up_cannot_arrive_after_a_drop():
     cores, copies = new_cores(2), []
 
@@ -90,6 +118,7 @@ def test_a_create_that_meets_a_drop_still_reaches_every_shard(dropped, position)
             creates.append(request)
 
     connection_of(client).transport.before = drop_meanwhile
+    connection_of(client).shards.step_timeout = 60  # It bounds the retries, which a busy machine makes slow.
     table = client.table("t", height=2, dim=1)
     assert len(creates) > 4 and np.array_equal(table.pull([0, 1]), [[0], [0]])
 

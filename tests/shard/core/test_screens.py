@@ -9,7 +9,7 @@ from pserver.shard.core.dispatch import handle, replay
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.limits import MAX_COUNT
 from pserver_proto.wire.payload import EMPTY
-from tests.direct import connect, contents, new_cores
+from tests.direct import connect, contents, new_cores, open_storage, take_snapshot
 from tests.support import plain_table
 
 HUGE = 2**64 - 1
@@ -99,3 +99,27 @@ def test_settings_under_which_rows_must_diverge_are_refused(job):
         table.push([0], [[1]], lr=10)
     table.push([0], [[1]])
     assert np.isfinite(table.to_dense()).all()
+
+
+def test_the_rate_is_still_screened_after_drops_loads_and_a_restart(tmp_path):
+    def check(core, decaying):
+        assert core.catalog.decaying == decaying
+        with pytest.raises(pserver.StepRefused, match=r"lr \* decay"):
+            connect([core]).table("t").push([0], [[1]], lr=10)
+
+    storage = open_storage(tmp_path / "shard")
+    client = connect([core := storage.core])
+    for name, decay in (("t", 0.5), ("decaying", 0.5), ("plain", 0)):
+        plain_table(client, name, optimizer=pserver.SGD(decay=decay))
+    client.save(tmp_path / "saved")
+    for name in ("plain", "decaying"):
+        client.drop_table(name)
+        check(core, 1 + (name == "plain"))
+    client.load(tmp_path / "saved")
+    check(core, 2)
+    take_snapshot(storage)
+    client.drop_table("decaying")
+    storage.close()
+    storage = open_storage(tmp_path / "shard")
+    check(storage.core, 1)
+    storage.close()

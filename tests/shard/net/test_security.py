@@ -13,6 +13,7 @@ from pserver.launch.processes import PSERVER
 from pserver.shard.net.access import Access
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.grpc_options import CLIENT_OPTIONS
+from tests.paths import SERVE, SHARED_MEMORY, RawClient
 from tests.support import column, command, plain_table, stub
 
 WRITE, READ = "write-secret", "read-secret"
@@ -23,15 +24,15 @@ def guarded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tokens")
     (folder / "write").write_text(f"{WRITE}\n")
     (folder / "read").write_bytes(f"\ufeff{READ}\r\n".encode())
-    flags = [f"--token-file={folder / 'write'}", f"--read-token-file={folder / 'read'}"]
+    flags = [*SERVE, f"--token-file={folder / 'write'}", f"--read-token-file={folder / 'read'}"]
     with pserver.LocalCluster(2, serve_args=flags) as cluster:
         yield cluster.addresses
 
 
 @pytest.mark.parametrize("token", [None, "wrong-secret", WRITE[:-1]])
-def test_a_missing_or_wrong_token_is_refused_at_once_and_never_shown(guarded, token):
+def test_a_missing_or_wrong_token_is_refused_at_once_and_never_shown(guarded, path, token):
     with pytest.raises(pserver.AccessDenied, match="token is missing or wrong") as caught:
-        pserver.connect(guarded, token=token, timeout=1000)
+        path.connect(guarded, token=token, timeout=1000)
     assert "secre" not in str(caught.value)
 
 
@@ -51,11 +52,11 @@ def test_every_method_but_health_needs_a_token(guarded):
     assert reply.status == reply.SERVING
 
 
-def test_a_read_only_token_reads_and_saves_but_changes_nothing(guarded, monkeypatch, tmp_path):
+def test_a_read_only_token_reads_and_saves_but_changes_nothing(guarded, path, monkeypatch, tmp_path):
     monkeypatch.setenv("PSERVER_TOKEN", READ)
     with (
-        pserver.connect(guarded, token=WRITE, mode="sync") as writer,
-        pserver.connect(guarded, mode="read") as reader,
+        path.connect(guarded, token=WRITE, mode="sync") as writer,
+        path.connect(guarded, mode="read") as reader,
     ):
         table = plain_table(writer)
         table.push([0, 11], [[1], [1]])
@@ -66,7 +67,11 @@ def test_a_read_only_token_reads_and_saves_but_changes_nothing(guarded, monkeypa
         table.pull([0])
         assert reader.table("t").pull([0, 11]).tolist() == [[-2], [-2]], "and one that a shard has applied"
         reader.save(tmp_path)
-    with pserver.connect(guarded) as client:
+        changes = reader.table("t").changes()
+        assert sum(len(ids) for ids, _, _ in changes) == 12
+        table.push([5], [[1]])
+        assert [ids.tolist() for ids, _, _ in reader.table("t").changes(changes.cursor)] == [[5]]
+    with path.connect(guarded) as client:
         for attempt in (
             lambda: client.table("t").push([0], [[1]]),
             lambda: client.drop_table("t"),
@@ -75,7 +80,18 @@ def test_a_read_only_token_reads_and_saves_but_changes_nothing(guarded, monkeypa
         ):
             with pytest.raises(pserver.PServerError, match="read-only"):
                 attempt()
-        assert column(client.table("t"))[0] == -2
+        assert column(client.table("t"))[0] == -2 and path.is_used_by(client)
+    with pserver.connect(guarded, token=WRITE) as writer:
+        writer.drop_table("t")
+
+
+def test_a_ticket_carries_the_role_of_the_token_that_got_it(guarded, path):
+    for token, denied in ((READ, True), (WRITE, False)):
+        with RawClient(guarded[0], token).take(path) as raw:
+            raw.send(pb.Request(register=pb.Register(writer=1)))
+            assert (raw.receive().failure.code == pb.Failure.DENIED) == denied
+    with pytest.raises(grpc.RpcError, match="token is missing"):
+        RawClient(guarded[0], "wrong-secret")
 
 
 def test_a_read_only_token_cannot_forge_a_commit(guarded):
@@ -128,7 +144,7 @@ def test_tls_admits_only_the_right_peers(keys, mutual, monkeypatch):
     if mutual:
         refused += [pserver.TLS(keys / "ca"), pserver.TLS(keys / "ca", keys / "stranger", keys / "stranger")]
     with pserver.LocalCluster(1, serve_args=flags) as cluster:
-        with pserver.connect(
+        with SHARED_MEMORY.connect(
             cluster.addresses, tls=pserver.TLS(keys / "ca", **mine, server_name="shards.test")
         ) as client:
             plain_table(client).push([0], [[1]])
@@ -147,6 +163,7 @@ def test_tls_admits_only_the_right_peers(keys, mutual, monkeypatch):
         (["--listen=0.0.0.0:0"], {}, "or pass --insecure"),
         (["--token-file=missing"], {}, "'missing' cannot be read"),
         (["--tls-cert=x"], {}, "needs both"),
+        (["--tls-cert=x", "--tls-key=x", "--direct-port=0"], {}, "--direct-port is not encrypted"),
         ([], {"PSERVER_TOKEN": "two secret words"}, "visible ASCII"),
         ([], {"PSERVER_READ_TOKEN": "secret"}, "needs a different read-write token"),
         ([], {"PSERVER_FSYNC": "maybe"}, "PSERVER_FSYNC is 'maybe'"),
@@ -174,7 +191,7 @@ def test_a_readers_lease_is_marked_as_such_and_status_shows_it(guarded, monkeypa
     for seconds, lines in ((600, 1), (0, 0)):
         shard.Call(pb.Request(pin=pb.Pin(lease=77, seconds=seconds)), metadata=as_reader)
         assert main(["status", "--addresses", ",".join(guarded)]) == 0
-        assert capsys.readouterr().out.count("writes wait for a save") == lines
+        assert capsys.readouterr().out.count("writes are held") == lines
     request = pb.Request(pin=pb.Pin(lease=1, by_reader=False))
     Access(0, 1, WRITE, READ).check_read(request, for_readers=True)
     assert request.pin.by_reader

@@ -14,6 +14,7 @@ import pytest
 import pserver
 from pserver.shard.net.access import Access
 from pserver.shard.net.connections import Connections
+from pserver.shard.net.grpc_methods import grpc_handler
 from pserver.shard.net.runner import Runner
 from pserver.shard.net.service import Service
 from pserver.shard.net.startup import Startup
@@ -40,7 +41,7 @@ async def starting(tmp_path):
     (tmp_path / "log").write_bytes(bytes(4096))
     service.startup.progress.begin("replaying its log", [tmp_path / "log"])
     service.startup.progress.reach(1024)
-    server = grpc.aio.server(handlers=[service.handler()])
+    server = grpc.aio.server(handlers=[grpc_handler(service)])
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
     yield service, clock, address

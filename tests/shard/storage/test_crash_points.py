@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import shutil
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -22,6 +21,7 @@ from tests.direct import (
     train,
     write_tree,
 )
+from tests.disks import Crashes
 
 pytestmark = pytest.mark.usefixtures("quick_storage")
 
@@ -47,37 +47,6 @@ def trained(steps, shards=1):
     client = connect(cores)
     train(client, make_tables(client), range(steps))
     return client, cores
-
-
-class Crashes:
-    """Every distinct state in which a crash could leave the disk, each with the outcomes that it may have."""
-
-    def __init__(self, disk, *, power_cuts):
-        self._disk, self._power_cuts = disk, power_cuts
-        self.trees, self.points, self.allowed = {}, Counter(), None
-        disk.watch = self.note
-
-    def note(self, name):
-        self.points[name] += 1
-        for tree in (self._disk.after_kill(), *(self._disk.after_power_cut() if self._power_cuts else ())):
-            key = frozenset(tree.items())
-            self.trees[key] = self.trees.get(key, self.allowed) & self.allowed
-
-    def replay(self, folder):
-        self.note("end")
-        self._disk.watch = lambda name: None
-        assert self.points.keys() >= {
-            "pwrite",
-            "half a write",
-            "fsync",
-            "replace",
-            "unlink",
-            "rmdir",
-            "mkdir",
-        }
-        for tree, allowed in self.trees.items():
-            yield write_tree(folder, dict(tree)), allowed
-            shutil.rmtree(folder)
 
 
 @pytest.mark.parametrize("fsync", [False, True], ids=["kill", "power cut"])
@@ -178,7 +147,8 @@ def test_a_save_that_fails_anywhere_says_so_and_leaves_a_whole_checkpoint(disk):
                 assert sorted(folder.iterdir()) == before
         else:
             assert loaded(folder) == outcomes[1]
-        train(new, make_tables(new)[:0], [0])  # The lease has been given back, or this would time out.
+        assert not len(new_cores_[0].views)
+        train(new, make_tables(new)[:0], [0])  # Nothing holds up writes, or this would time out.
         if not fired:
             break
     assert kept > 15

@@ -247,6 +247,6 @@ def test_a_load_names_any_file_that_is_missing_or_cut_and_changes_nothing(tmp_pa
 
 
 def test_a_checkpoint_of_a_newer_format_asks_for_an_upgrade(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"kind": "pserver checkpoint", "format": 2}')
-    with pytest.raises(pserver.CheckpointError, match=r"manifest\.json' has format 2, newer than 1; upgrade"):
+    (tmp_path / "manifest.json").write_text('{"kind": "pserver checkpoint", "format": 3}')
+    with pytest.raises(pserver.CheckpointError, match=r"manifest\.json' has format 3, newer than 2; upgrade"):
         connect(new_cores(1)).load(tmp_path)

@@ -66,7 +66,7 @@ def test_filling_tables_counts_but_one_table_is_no_reason_for_a_snapshot(tmp_pat
         client = connect([storage.core])
         client.table("t", height=1 << 20, dim=4, optimizer=pserver.SGD())
         assert not storage.wants_snapshot()
-        for _ in range(5):
+        for _ in range(7):
             client.drop_table("t")
             client.table("t", height=1 << 20, dim=4, optimizer=pserver.SGD())
         assert storage.wants_snapshot()

@@ -82,7 +82,7 @@ def test_writes_wait_for_a_slow_disk_rather_than_pile_up_copies(storage, monkeyp
     table.push(np.arange(100), np.ones((100, 8)))
     with pytest.raises(pserver.OutcomeUnknown, match="a snapshot is waiting for the disk"):
         table.push(np.arange(100, 200), np.ones((100, 8)))
-    assert writer.view.backlog == 100 * (8 + 32)
+    assert writer.view.backlog == 100 * (8 + 32) + frozen_view._BATCH_BYTES
     while writer.view.take():
         pass
     client.close()
@@ -93,7 +93,7 @@ def test_a_table_that_is_dropped_ends_the_snapshot_and_loses_nothing(storage, tm
     client = connect([storage.core])
     train(client, make_tables(client), range(3))
     writer = storage.begin_snapshot()
-    writer.write(*writer.view.take())
+    writer.write(writer.view.take())
     client.drop_table("sparse")
     assert writer.view.abandoned and writer.view.take() is None
     storage.close()

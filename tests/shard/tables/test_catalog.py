@@ -12,6 +12,7 @@ import pserver
 from pserver.shard.core.dispatch import handle
 from pserver.shard.net.runner import Runner
 from pserver.shard.net.stats import Stats
+from pserver.shard.tables.table import Gradient
 from pserver_kernels.cpu import blocks, index
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.footprint import footprint, most_growth
@@ -70,6 +71,42 @@ def test_applying_allocates_nothing_that_the_table_keeps(monkeypatch, job, field
     for number in range(30):
         push_new(table, 700 * number, 900 if number % 2 else 3000)
     assert table.count() and len(allocated) > 60 and not any(allocated)
+
+
+@pytest.mark.parametrize("fields", [*GROWING, {"admit_after": 2, "expire_after": 3}], ids=str)
+@pytest.mark.parametrize("dim", [1, 64])
+def test_a_table_has_room_exactly_when_reserving_allocates_nothing(monkeypatch, fields, dim):
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 1 << 13)
+    (core,) = cores = new_cores(1)
+    plain_table(connect(cores), height=None, dim=dim, **fields)
+    table, rng, answers = core.catalog.get("t"), np.random.default_rng(0), set()
+
+    def allocated():
+        indexes = [slot_map._index for slot_map in (table.rows, table.waiting) if slot_map]
+        sizes = [(each._records.capacity, [*map(len, each._entries)]) for each in indexes]
+        return table.store.capacity, sizes
+
+    for step in range(300):
+        batches = [rng.integers(0, 10_000, rng.integers(step // 3 + 2)) for _ in range(1 + step % 3)]
+        before, has_room = allocated(), table.has_room(batches, sum(map(len, batches)))
+        table.reserve(batches, batches)
+        assert has_room == (allocated() == before)
+        answers.add(has_room)
+        before, ids = allocated(), np.unique(np.concatenate(batches))
+        table.step([Gradient(ids, table.store.stage(np.ones((len(ids), dim), "f4")))], 1, 1)
+        assert allocated() == before
+    assert answers == {False, True}
+
+
+def test_a_write_that_allocates_nothing_does_not_map_the_spare():
+    (core,) = cores = new_cores(1)
+    table = plain_table(connect(cores), height=None)
+    push_new(table, 0, 10)
+    with mock.patch.object(core.catalog.budget, "keeping_spare") as keeping_spare:
+        push_new(table, 10, 10)
+        assert not keeping_spare.called
+        push_new(table, 20, 10_000)
+        assert keeping_spare.called
 
 
 def test_a_table_that_expiry_has_not_kept_small_is_told_a_remedy_that_works():
@@ -147,8 +184,8 @@ def test_a_table_that_is_dropped_after_a_snapshot_in_mid_round_is_freed():
     (core,) = cores = new_cores(1)
     client = connect(cores, "job")
     plain_table(client).push([0], [[1]])
-    view, table = core.freeze(), weakref.ref(core.catalog.get("t"))
-    assert view.parts
+    (_, parts, view), table = core.freeze(), weakref.ref(core.catalog.get("t"))
+    assert parts
     while view.take():
         pass
     client.drop_table("t")

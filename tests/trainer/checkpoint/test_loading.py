@@ -12,7 +12,7 @@ from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.devices import get_backend
 from pserver_proto.formats.row_files import read_row_file, write_row_file
 from pserver_trainer.checkpoint import repeats
-from pserver_trainer.checkpoint.manifest import read_manifest
+from pserver_trainer.checkpoint.manifest import NAME, read_manifest
 from tests.direct import connect, contents, make_tables, new_cores, open_storage, train
 from tests.shard.tables.test_catalog import limited, push_new
 from tests.support import plain_table
@@ -98,7 +98,7 @@ def rewrite(folder, table, listing, column, value):
         value = read_row_file(folder / first.file, first.checksum)["ids"][0]
     records[column].flat[-1] = value
     files[-1] = dataclasses.replace(files[-1], checksum=write_row_file(path, records))
-    manifest.write(folder)
+    (folder / NAME).write_bytes(manifest.to_bytes())
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_a_sum_of_squares_that_has_overflowed_still_loads(saved, tmp_path):
 def test_a_count_that_could_overflow_is_refused(saved, tmp_path, count):
     manifest = read_manifest(tmp_path)
     setattr(manifest if count == "step" else manifest.table("sparse"), count, 2**63 - 1)
-    manifest.write(tmp_path)
+    (tmp_path / NAME).write_bytes(manifest.to_bytes())
     refused_whole(*saved, tmp_path, pserver.CheckpointError, f"{count} is {2**63 - 1}, expected at most")
 
 
@@ -180,7 +180,7 @@ def test_shards_that_share_a_machine_must_have_room_together(tmp_path, height):
     saver.save(tmp_path)
 
     def cluster(*machines):
-        pools = [lambda key=key: {key: SPARE_BYTES + 2_400_000} for key in machines]
+        pools = [lambda key=key: {key: SPARE_BYTES + 2_600_000} for key in machines]
         backend = get_backend("cpu")
         return [ShardCore(Catalog(i, 2, backend, pools=pools[i]), new_lineage()) for i in range(2)]
 
@@ -203,3 +203,21 @@ def test_a_replacement_that_is_too_small_costs_the_other_shards_nothing(tmp_path
     cores[0].catalog.budget.limit = cores[0].catalog.budget.used
     client.load(tmp_path)
     assert client.table("t").count() == 40_000
+
+
+@pytest.mark.parametrize("job", [None, "job"])
+def test_a_dict_of_tables_renames_them(tmp_path, job):
+    client = connect(new_cores(2), job)
+    dense, sparse = tables = make_tables(client)
+    train(client, tables, range(3))
+    client.save(tmp_path)
+    saved = dense.to_dense(), sparse.count()
+    train(client, tables, range(3, 5))
+    later = dense.to_dense()
+    client.load(tmp_path, tables={"dense": "other", sparse: sparse})
+    assert client.tables() == ["dense", "other", "sparse"] and client.table("other").steps() == 3
+    assert (client.table("other").to_dense() == saved[0]).all() and sparse.count() == saved[1]
+    assert (dense.to_dense() == later).all()
+    for names, problem in (({"dense": "a", "sparse": "a"}, "two of"), ({"dense": 7}, "under a new name")):
+        with pytest.raises(pserver.CheckpointError, match=problem):
+            client.load(tmp_path, tables=names)

@@ -9,7 +9,7 @@ import pserver
 from pserver_proto import shard_pb2 as pb
 from pserver_trainer.checkpoint import saving
 from pserver_trainer.connection import connection_of
-from tests.direct import connect, new_cores
+from tests.direct import connect, new_cores, without_views
 from tests.support import column, plain_table, run_ranks
 
 MODES = pytest.mark.parametrize("job", [None, "job"], ids=["async", "sync"])
@@ -118,9 +118,9 @@ class FullJournal:
         return 1
 
 
-def test_ctrl_c_in_a_save_frees_every_writer_at_once(tmp_path, monkeypatch):
+def test_ctrl_c_in_a_held_save_frees_every_writer_at_once(tmp_path, monkeypatch):
     cores = new_cores(2)
-    saver, table = connect(cores), plain_table(connect(cores))
+    saver, table = without_views(connect(cores)), plain_table(connect(cores))
 
     def interrupt(*_):
         assert all(core.leases.in_force(0.0) for core in cores)
@@ -133,8 +133,8 @@ def test_ctrl_c_in_a_save_frees_every_writer_at_once(tmp_path, monkeypatch):
     assert table.pull([0, 11]).tolist() == [[-1], [-1]]
 
 
-def test_a_save_that_lost_a_shard_does_not_hold_up_its_own_next_push(tmp_path):
-    client = connect(new_cores(2))
+def test_a_held_save_that_lost_a_shard_does_not_hold_up_its_own_next_push(tmp_path):
+    client = without_views(connect(new_cores(2)))
     table = plain_table(client)
     with failing(client, pserver.ShardUnavailable("no answer"), lambda _, request: request.HasField("scan")):  # noqa: SIM117
         with pytest.raises(pserver.ShardUnavailable):

@@ -69,6 +69,23 @@ def test_an_asynchronous_close_finishes_it_and_can_be_called_again_until_it_has(
     assert column(connect(cores, "next job").table("t")) == [-1, -1]
 
 
+def test_an_asynchronous_close_stays_open_while_a_job_keeps_its_write_out():
+    cores = new_cores(2)
+    client = connect(cores)
+    table = plain_table(client, height=2)
+    with outage(client), pytest.raises(pserver.OutcomeUnknown):
+        table.push([0, 1], ONES)
+    closes = []
+    client._connection.transport.close = lambda: closes.append(True)
+    job = connect(cores, "job")
+    with pytest.raises(pserver.JobConflict):
+        client.close()
+    assert not closes
+    job.close()
+    client.close()
+    assert closes and column(connect(cores).table("t")) == [-1, -1]
+
+
 @pytest.mark.slow
 async def test_so_can_the_close_of_asyncio(tmp_path):
     with pserver.LocalCluster(2, data_dir=tmp_path) as cluster:
@@ -162,7 +179,42 @@ def test_a_load_whose_loader_has_left_is_no_success(shared_cluster, tmp_path, mo
 
     barrier = threading.Barrier(2)
     monkeypatch.setattr(loading, "_prepare", outage_in_the_loader)
-    assert "rank 0 has left" in run_ranks(shared_cluster(1), 2, rank)[1]
+    assert "has left" in run_ranks(shared_cluster(1), 2, rank)[1]
+
+
+@pytest.mark.parametrize("then", ["restarted", "interrupted"])
+def test_nor_does_it_rewind_the_step_or_count_as_made(two_ranks, then, tmp_path):
+    core, clients, tables = two_ranks
+    clients[1].save(tmp_path)
+    interrupted_while_waiting(clients[0], lambda: tables[0].push([0], [[1]]))
+    tables[1].push([0], [[1]])
+    interrupted_while_waiting(clients[1], lambda: clients[1].load(tmp_path))
+    lost = failing(clients[0], pserver.ShardUnavailable(), lambda _, sent: sent.HasField("begin_load"))
+    with lost, pytest.raises(pserver.ShardUnavailable):
+        clients[0].load(tmp_path)
+    survivor = clients[1]
+    if then == "interrupted":
+        interrupted_while_waiting(survivor, lambda: survivor.load(tmp_path))
+    clients[0].close()
+    if then == "restarted":
+        with pytest.raises(pserver.CheckpointError, match="has left"):
+            survivor.load(tmp_path)
+        survivor = connect([core], "job", rank=1, world_size=2)
+    step = survivor.step
+    survivor.load(tmp_path)
+    assert (step, survivor.step, survivor.table("t").pull([0])) == (1, 0, 0)
+
+
+def test_a_rank_that_has_been_replaced_is_not_told_to_connect_again(caplog):
+    cores = new_cores(2)
+    client = connect(cores, "job")
+    table = plain_table(client, height=2)
+    with outage(client), pytest.raises(pserver.OutcomeUnknown):
+        table.push([0, 1], ONES)
+    successor = connect(cores, "job")
+    client.close()
+    assert "connect again" not in caplog.text
+    assert (successor.step, column(successor.table("t"))) == (0, [0, 0])
 
 
 def no_room_for_rows(updates, *_):

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import pserver
-from pserver.shard.core.dispatch import forget_idle_writers, handle, peek
+from pserver.shard.core.dispatch import forget_idle_clients, handle, peek
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import to_failure
 from pserver_proto.wire.payload import EMPTY
 from pserver_trainer.connection import connection_of
-from tests.direct import connect, new_cores, open_storage
+from tests.direct import connect, new_cores, open_storage, without_views
 
 BOTH, ONES = [0, 1], np.ones((2, 1))
 
@@ -58,9 +58,9 @@ def durable(tmp_path, quick_storage):
         storage.close()
 
 
-def test_a_save_starts_again_if_a_shard_restarts_after_its_last_piece(durable, tmp_path):
+def test_a_held_save_starts_again_if_a_shard_restarts_after_its_last_piece(durable, tmp_path):
     cores, restart = durable
-    saver, writer = connect(cores), connect(cores)
+    saver, writer = without_views(connect(cores)), connect(cores)
     table = table_of(writer)
     table.push(BOTH, ONES)
 
@@ -189,7 +189,7 @@ def test_a_writer_that_has_been_forgotten_goes_on_and_gives_up_a_write_that_is_i
     table = table_of(client := connect(cores))
     table.push(BOTH, ONES)
     for core in cores:
-        forget_idle_writers(core, float("inf"))
+        forget_idle_clients(core, float("inf"))
     table.push(BOTH, ONES)
 
     def time_out(operation):
@@ -199,7 +199,7 @@ def test_a_writer_that_has_been_forgotten_goes_on_and_gives_up_a_write_that_is_i
 
     writer = connection_of(client).session.writer
     time_out(writer.write(connection_of(client).shards.each(write=pb.Write()), 0))
-    forget_idle_writers(cores[0], float("inf"))
+    forget_idle_clients(cores[0], float("inf"))
     table.push(BOTH, ONES)
     assert "no longer remembers" in caplog.text and (table.pull(BOTH) == -3).all()
 

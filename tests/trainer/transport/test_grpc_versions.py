@@ -74,12 +74,12 @@ def test_idle_connections_outlast_several_keepalive_pings(shared_cluster):
     for _ in range(10):
         clients.append(pserver.connect(addresses))
         plain_table(clients[-1])
-        streams += [(link, link._stream) for link in connection_of(clients[-1]).transport._links]
+        streams += [(link, link._carrier) for link in connection_of(clients[-1]).transport._links]
         time.sleep(0.5)
     time.sleep(20)
     for client in clients:
         client.table("t").pull([0, 11])
-    kept = [link._stream is stream for link, stream in streams]
+    kept = [link._carrier is stream for link, stream in streams]
     for client in clients:
         client.close()
     assert kept == [True] * 20

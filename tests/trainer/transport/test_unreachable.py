@@ -16,6 +16,7 @@ from pserver_trainer.protocol.shards import Message
 from pserver_trainer.transport import diagnosis, driver, link
 from pserver_trainer.transport.credentials import Credentials
 from pserver_trainer.transport.diagnosis import diagnose
+from pserver_trainer.transport.offers import Wishes
 from tests.support import free_address
 
 
@@ -53,7 +54,7 @@ def test_the_timeout_does_not_grow_with_the_number_of_absent_shards(monkeypatch,
 def test_a_shard_that_came_back_while_another_was_waited_for_is_tried_again(monkeypatch, shared_cluster):
     clock, addresses = Clock(monkeypatch), [free_address()] * 2 + shared_cluster(1)
     credentials = SimpleNamespace(metadata=(), channel=lambda _: Credentials().channel(addresses.pop(0)))
-    returning = driver.Link("shard 1", "", credentials, shared_memory=False)
+    returning = driver.Link("shard 1", "", credentials, Wishes(shared_memory=False))
     returning.start(Message(pb.Request(describe=pb.Describe())), 2)
     returning.advance()
     clock.sleep(100)

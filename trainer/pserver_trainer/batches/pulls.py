@@ -1,11 +1,11 @@
 """A pull: each shard is asked for its distinct ids, and the rows are spread out again in the caller's order."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pserver_kernels.arrays import Array, HostArray, address_of, as_ids, as_real, is_cupy
+from pserver_kernels.arrays import Array, HostArray, Indices, address_of, as_ids, as_real, is_cupy
 from pserver_kernels.bags import Bags, factors_of
 from pserver_kernels.cpu.blocks import gather
 from pserver_kernels.cpu.ids import SHARD_SHIFT
@@ -13,10 +13,15 @@ from pserver_kernels.cpu.plans import Plan
 from pserver_kernels.cpu.sums import pool
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import PServerError
-from pserver_proto.wire.payload import Payload, is_half, put_ids, values_of
+from pserver_proto.wire.payload import ids_of, is_half, put_ids, values_of
 
-from ..protocol.shards import Lend, Message, Messages, Op, Shards
+from ..protocol.shards import Answers, Lend, Message, Messages, Op, Shards
+from ..tally import Tally
+from .early_rows import EarlyRows
 from .routing import Router
+
+FindEarly: TypeAlias = Callable[[Router, Indices, bool], EarlyRows | None]
+_NO_VERSION = pb.Version()
 
 
 class _Lookup(NamedTuple):
@@ -24,83 +29,141 @@ class _Lookup(NamedTuple):
 
     router: Router
     plan: Plan
-    shape: tuple[int, ...]
+    early: EarlyRows | None
+    shape: tuple[int, ...] = ()
     bags: Bags | None = None
     finish: Callable[[HostArray], Array] | None = None
 
 
-def _lookup(router: Router, wanted: Any) -> _Lookup:
+def _host_ids(router: Router, wanted: Any) -> tuple[Indices, Callable[[HostArray], Array] | None]:
+    """The ids to fetch, and for those on a GPU, what makes the result of their rows."""
     if isinstance(wanted, Bags):
-        return _Lookup(router, router.plan(wanted.ids), (len(wanted),), wanted)
-    if is_cupy(wanted):
-        from . import gpu
+        return wanted.ids, None
+    if not is_cupy(wanted):
+        return as_ids(wanted, router.subject), None
+    from . import gpu
 
-        with gpu.device_of(wanted):
-            ids = as_ids(wanted, router.subject)
-            router.check(ids)
-            ids, finish = gpu.pull_ids(ids)
-    else:
-        ids, finish = as_ids(wanted, router.subject), None
-    return _Lookup(router, router.plan(ids), ids.shape, None, finish)
+    with gpu.device_of(wanted):
+        ids = as_ids(wanted, router.subject)
+        router.check(ids)
+        return gpu.pull_ids(ids)
 
 
-def pull(shards: Shards, wanted: Sequence[tuple[Router, Any]], lend: Lend) -> Op[list[Array]]:
-    lookups = [_lookup(router, ids) for router, ids in wanted]
+def early_rows(router: Router, wanted: Any) -> EarlyRows:
+    """What `fetch` is to fill for a later pull of `wanted`."""
+    return EarlyRows(router, _host_ids(router, wanted)[0].flatten(), isinstance(wanted, Bags))
+
+
+def _lookup(router: Router, wanted: Any, find_early: FindEarly | None) -> _Lookup:
+    ids, finish = _host_ids(router, wanted)
+    bags = wanted if isinstance(wanted, Bags) else None
+    early = (
+        find_early(router, ids if ids.ndim == 1 else ids.ravel(), bags is not None) if find_early else None
+    )
+    plan = router.keep(early.plan) if early else router.plan(ids)
+    return _Lookup(router, plan, early, ids.shape if bags is None else (len(bags),), bags, finish)
+
+
+def pull(
+    shards: Shards,
+    wanted: Sequence[tuple[Router, Any]],
+    lend: Lend,
+    tally: Tally,
+    find_early: FindEarly | None = None,
+) -> Op[list[Array]]:
+    lookups = [_lookup(router, ids, find_early) for router, ids in wanted]
+    answers = yield from shards.read(_requests(lookups, shards.count, lend))
+    return [_result(lookup, position, answers, tally) for position, lookup in enumerate(lookups)]
+
+
+def fetch(shards: Shards, wanted: Sequence[EarlyRows], lend: Lend, tally: Tally) -> Op[None]:
+    """Bring early rows up to date.
+
+    Each shard's have a version of their own, and only the pull needs them from one step. So this takes no lease,
+    which would hold up the writers, and outlast a client that closes meanwhile.
+    """
+    lookups = [_Lookup(early.router, early.plan, early) for early in wanted]
+    answers = yield from shards.ask(_requests(lookups, shards.count, lend))
+    for position, (lookup, early) in enumerate(zip(lookups, wanted, strict=True)):
+        _update(early, _arrived(lookup, position, answers, tally), position, answers)
+
+
+def _requests(lookups: Sequence[_Lookup], shards: int, lend: Lend) -> Messages:
     messages: Messages = {}
-    for shard in range(shards.count):
-        if any(len(lookup.plan.ids[shard]) for lookup in lookups):
-            messages[shard] = _request(lookups, shard, lend)
-    answers = yield from shards.read(messages)
-    replies = {
-        shard: (reply.rows, payload, address_of(payload)) for shard, (reply, payload) in answers.items()
-    }
-    return [_result(lookup, position, replies) for position, lookup in enumerate(lookups)]
+    for shard in range(shards):
+        request, size, all_ids = pb.Request(), 0, []
+        add = request.pull.rows.add
+        for router, plan, early, _, _, _ in lookups:
+            ids = plan.ids[shard]
+            rows = add(
+                table=router.spec.name,
+                count=len(ids),
+                ids_at=size,
+                number=router.wire_number,
+                layout=router.spec_hash,
+            )
+            if early:
+                rows.version.CopyFrom(early.versions.get(shard, _NO_VERSION))
+                rows.version.SetInParent()
+            all_ids.append(ids)
+            size += ids.nbytes
+        if size:
+            payload = lend(shard, size)
+            put_ids(payload, all_ids)
+            messages[shard] = Message(request, payload)
+    return messages
 
 
-def _request(lookups: Sequence[_Lookup], shard: int, lend: Lend) -> Message:
-    request, size = pb.Request(), 0
-    ids = [lookup.plan.ids[shard] for lookup in lookups]
-    add = request.pull.rows.add
-    for lookup, each in zip(lookups, ids, strict=True):
-        router = lookup.router
-        add(
-            table=router.spec.name,
-            count=len(each),
-            ids_at=size,
-            number=router.wire_number,
-            layout=router.spec_hash,
-        )
-        size += each.nbytes
-    payload = lend(shard, size)
-    put_ids(payload, ids)
-    return Message(request, payload)
+class _Arrived(NamedTuple):
+    """One table's rows in the shards' answers."""
+
+    block_table: Indices
+    changed: dict[int, Indices | None]
+    """For each shard that was asked, the places of its rows among its ids, or None if it has sent them all."""
+    widened: list[HostArray]
+    """Copies that the block table points to."""
 
 
-def _result(
-    lookup: _Lookup, position: int, replies: Mapping[int, tuple[Sequence[pb.Rows], Payload, int]]
-) -> Array:
-    router, plan, shape, bags, finish = lookup
-    spec, widened = router.spec, []
+def _arrived(lookup: _Lookup, position: int, answers: Answers, tally: Tally) -> _Arrived:
+    router, ids = lookup.router, lookup.plan.ids
+    spec, number = router.spec, router.wire_number
     row_bytes, is_complex = spec.dim * spec.dtype.itemsize, spec.dtype.kind == "c"
-    addresses = [0] * len(plan.ids)
-    for shard, (listed, payload, start) in replies.items():
-        rows, count = listed[position], len(plan.ids[shard])
-        if (rows.count, rows.dim, rows.complex, rows.number) != (
-            count,
-            spec.dim,
-            is_complex,
-            router.wire_number,
-        ):
+    addresses, widened = [0] * len(ids), []
+    changed: dict[int, Indices | None] = {}
+    for shard, (reply, payload) in answers.items():
+        rows, asked = reply.rows[position], len(ids[shard])
+        count, at = rows.count, rows.values_at
+        changed[shard] = places = ids_of(rows, payload) if lookup.early and rows.changed_only else None
+        fits = count == asked if places is None else not count or int(places.view(np.uint64).max()) < asked
+        if not fits or (rows.dim, rows.complex, rows.number) != (spec.dim, is_complex, number):
             raise PServerError(f"{spec}: shard {shard} has answered with other rows than were asked for")
-        if is_half(router.wire_number) or rows.values_at + count * row_bytes > len(payload):
+        if is_half(number) or at + count * row_bytes > len(payload):
             widened.append(values_of(rows, payload, spec.precision))  # This raises if the rows are not there.
             addresses[shard] = address_of(widened[-1])
         else:
-            addresses[shard] = start + rows.values_at
-    out = np.empty((*shape, spec.dim), spec.dtype)
-    block_table = np.array([SHARD_SHIFT, row_bytes, *addresses], np.int64)
-    if bags is None:
-        gather(block_table, 0, plan.slots, out.reshape(-1, spec.dim).view(np.uint8))
-    else:
+            addresses[shard] = address_of(payload) + at
+        tally.rows += count
+        tally.bytes += 8 * asked + (0 if position else len(payload))
+    return _Arrived(np.array([SHARD_SHIFT, row_bytes, *addresses], np.int64), changed, widened)
+
+
+def _update(early: EarlyRows, arrived: _Arrived, position: int, answers: Answers) -> None:
+    early.update(arrived.block_table, arrived.changed)
+    early.versions = {shard: reply.rows[position].version for shard, (reply, _) in answers.items()}
+
+
+def _result(lookup: _Lookup, position: int, answers: Answers, tally: Tally) -> Array:
+    router, plan, early, shape, bags, finish = lookup
+    spec, arrived = router.spec, _arrived(lookup, position, answers, tally)
+    if early:
+        _update(early, arrived, position, answers)
+    if bags is not None:
+        out = np.empty((*shape, spec.dim), spec.dtype)
+        block_table = early.block_table() if early else arrived.block_table
         pool(block_table, plan.slots, bags.bounds, factors_of(bags, spec.precision), as_real(out))
+    elif early:
+        out = early.rows.reshape(*shape, spec.dim)
+    else:
+        out = np.empty((*shape, spec.dim), spec.dtype)
+        gather(arrived.block_table, 0, plan.slots, out.reshape(-1, spec.dim).view(np.uint8))
     return finish(out) if finish else out

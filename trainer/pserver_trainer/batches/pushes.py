@@ -1,8 +1,10 @@
 """Checks a step's gradients, merges their repeats and splits them by shard, straight into the payloads."""
 
+import ctypes
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +25,7 @@ from pserver_kernels.bags import Bags, factors_of
 from pserver_kernels.cpu.blocks import block_table_of, scatter
 from pserver_kernels.cpu.ids import SHARD_SHIFT
 from pserver_kernels.cpu.plans import Plan
-from pserver_kernels.cpu.sums import accumulate, peak, peak_at, sum_squares, unpool
+from pserver_kernels.cpu.sums import accumulate, has_row_below, peak, peak_at, sum_squares, unpool
 from pserver_kernels.devices import backend_of
 from pserver_kernels.errors import BadType, BadValue
 from pserver_proto import shard_pb2 as pb
@@ -44,6 +46,18 @@ from ..protocol.session import ShardedWrite, fingerprint_of
 from ..protocol.shards import Lend
 from .routing import Router
 
+_FLOAT16_FLOOR = 2.0**-17
+"""Below this, float16 has fewer significant bits than bfloat16, and soon none."""
+
+
+class Merged(NamedTuple):
+    """A gradient that has been merged and routed: a matrix of the table's dtype, in the order of `plan.grouped`."""
+
+    plan: Plan
+    values: HostArray
+    bound: float = math.inf
+    """No magnitude in it is larger. A finite one spares the push a search for such values."""
+
 
 class _Source(NamedTuple):
     """One table's rows as the caller gave them: a matrix in the table's precision, real or complex."""
@@ -55,6 +69,7 @@ class _Source(NamedTuple):
     number: "pb.Number"
     lr: float | None = None
     bags: Bags | None = None
+    merged: Merged | None = None
 
 
 def _matrix(spec: TableSpec, given: Any, shape: tuple[int, ...], subject: str) -> Array:
@@ -80,6 +95,10 @@ def _shape_of(value: Any) -> tuple[int | str, ...]:
 
 def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
     spec = router.spec
+    if isinstance(gradient, Merged):
+        return _Source(
+            spec, router.spec_hash, gradient.plan, gradient.values, router.wire_number, lr, None, gradient
+        )
     if isinstance(gradient, SelectedRows):
         if gradient.height not in (None, spec.height) and spec.height is not None:
             raise BadValue(f"{spec}: the gradient's height is {gradient.height}, expected {spec.height}")
@@ -109,6 +128,19 @@ def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
         ids = as_ids(ids, router.subject)
         values = _matrix(spec, given, ids.shape, "gradient's values")
     return _Source(spec, router.spec_hash, router.plan(_to_host(ids)), values, router.wire_number, lr)
+
+
+def hand_over(gradients: Iterable[Any]) -> list[Callable[[], None]]:
+    """What another thread must call before it reads these gradients, if any are on a GPU."""
+    arrays: list[Any] = []
+    for gradient in gradients:
+        pair = (gradient.rows, gradient.values) if isinstance(gradient, SelectedRows) else gradient
+        arrays += pair if isinstance(pair, tuple) else [gradient]
+    if not any(map(is_cupy, arrays)):
+        return []
+    from . import gpu
+
+    return [gpu.hand_over(array) for array in arrays if is_cupy(array)]
 
 
 def _to_host(array: Array) -> HostArray:
@@ -162,7 +194,8 @@ def _lay_out(sources: Sequence[_Source], shards: int, lend: Lend) -> tuple[Shard
         need = max(need, growth, room.size + 4096)
         most = max(most, growth)
     arrays = np.array(block_tables, np.int64)
-    return ShardedWrite(all_rows, payloads, need, growth=most), [
+    count = sum([len(source.plan.grouped) for source in sources])
+    return ShardedWrite(all_rows, payloads, need, growth=most, row_count=count), [
         _Target(source, k, arrays[k]) for k, source in enumerate(sources)
     ]
 
@@ -177,7 +210,12 @@ def _merge(source: _Source, block_table: Indices) -> None:
     plan = source.plan
     bags = source.bags
     values = as_real(source.values)
-    if bags is None:
+    if source.merged:
+        start, (_, row_bytes, *addresses) = address_of(values), block_table.tolist()
+        for address, ids in zip(addresses, plan.ids, strict=True):
+            ctypes.memmove(address, start, len(ids) * row_bytes)
+            start += len(ids) * row_bytes
+    elif bags is None:
         accumulate(block_table, plan.slots, plan.first, values)
     else:
         unpool(
@@ -191,12 +229,14 @@ def cut_gradients(
     shards: int,
     lend: Lend,
 ) -> ShardedWrite:
-    write, targets = _lay_out([_gradient(*item) for item in gradients], shards, lend)
-    if clip_norm is not None or any(is_half(target.source.number) for target in targets):
-        _merge_then_adjust(write, targets, clip_norm)
-        return write
+    sources = [_gradient(*item) for item in gradients]
+    if clip_norm is not None or any(is_half(source.number) for source in sources):
+        return _merge_then_adjust(sources, clip_norm, shards, lend)
+    write, targets = _lay_out(sources, shards, lend)
     for source, position, block_table in targets:
         _merge(source, block_table)
+        if source.merged and source.merged.bound < source.spec.gradient_limit:
+            continue
         size = source.spec.precision.itemsize
         _, row_bytes, *addresses = block_table.tolist()
         for shard, ids in enumerate(source.plan.ids):
@@ -205,28 +245,42 @@ def cut_gradients(
     return write
 
 
-def _merge_then_adjust(write: ShardedWrite, targets: Sequence[_Target], clip_norm: float | None) -> None:
+def _merge_then_adjust(
+    sources: Sequence[_Source], clip_norm: float | None, shards: int, lend: Lend
+) -> ShardedWrite:
     """For gradients that are clipped, or rounded to halves, between the merge and the check."""
     merged, squares = [], 0.0
-    for source, position, _ in targets:
-        outs, precision = _views(write, position), source.spec.precision
-        blocks = [np.empty(out.shape, precision) for out in outs] if is_half(source.number) else outs
-        width = outs[0].shape[1]
+    for source in sources:
+        precision, width = source.spec.precision, as_real(source.values).shape[1]
+        blocks = [np.empty((len(ids), width), precision) for ids in source.plan.ids]
         block_table = block_table_of(blocks, SHARD_SHIFT, width * precision.itemsize)
         _merge(source, block_table)
         if clip_norm is not None:
             # Of a complex gradient for a real table, only the real part counts.
             step = 2 if width > source.spec.row_format.width else 1
             squares += sum_squares(block_table, source.plan.distinct_slots, width, step, precision.type(0))
-        merged += [(source, *each) for each in zip(source.plan.ids, blocks, outs, strict=True)]
-    for source, ids, block, out in merged:
-        # A norm that is not finite leaves the gradient as it is, for the check to name the cause.
-        if clip_norm is not None and clip_norm < math.sqrt(squares) < math.inf:
+        merged.append(blocks)
+    # A norm that is not finite leaves the gradient as it is, for the check to name the cause.
+    if clip_norm is not None and clip_norm < math.sqrt(squares) < math.inf:
+        for block in itertools.chain(*merged):
             block *= clip_norm / math.sqrt(squares)
-        if block is not out:
-            _round_to_half(source, ids, block, out)
-        elif not peak(block) < source.spec.gradient_limit:
-            _check(source, ids, block)
+    write, targets = _lay_out(list(map(_widened_if_faint, sources, merged)), shards, lend)
+    for (source, position, _), blocks in zip(targets, merged, strict=True):
+        for ids, block, out in zip(source.plan.ids, blocks, _views(write, position), strict=True):
+            if is_half(source.number):
+                _round_to_half(source, ids, block, out)
+                continue
+            if not peak(block) < source.spec.gradient_limit:
+                _check(source, ids, block)
+            out[...] = block
+    return write
+
+
+def _widened_if_faint(source: _Source, blocks: Sequence[HostArray]) -> _Source:
+    """An optimizer that divides by the gradient's size takes a whole step on a row that float16 would lose."""
+    if source.number == pb.FLOAT16 and any(has_row_below(block, _FLOAT16_FLOOR) for block in blocks):
+        return source._replace(number=number_of(source.spec.precision))
+    return source
 
 
 def _check(source: _Source, ids: Indices, block: HostArray) -> None:

@@ -27,14 +27,23 @@ class Router:
             check_range(ids, self.spec.height, self.subject, "; use height=None for unbounded ids")
 
     def plan(self, ids: Indices) -> Plan:
-        flat, plan = ids.ravel(), self._last
+        plan = self._last
+        if plan is not None and ids is plan.given:
+            return plan
         # The plan has its own copy of the ids, so a caller who has changed its array in place gets a new one.
-        if plan is None or not same_ids(flat, plan.given):
-            if len(flat) > MAX_IDS:
-                raise BadValue(f"{self.spec}: there are {ids.size} ids, over the limit of {MAX_IDS}")
-            plan = self.placement.plan(flat)
-            if plan is None:
-                self.check(ids)
-                raise BadValue(f"{self.subject} were changed while they were being read")
-            self._last = plan if len(flat) <= _MAX_KEPT_IDS else None
+        return (
+            plan if plan is not None and same_ids(ids.ravel(), plan.given) else self.keep(self.new_plan(ids))
+        )
+
+    def new_plan(self, ids: Indices) -> Plan:
+        if ids.size > MAX_IDS:
+            raise BadValue(f"{self.spec}: there are {ids.size} ids, over the limit of {MAX_IDS}")
+        plan = self.placement.plan(ids.ravel())
+        if plan is None:
+            self.check(ids)
+            raise BadValue(f"{self.subject} were changed while they were being read")
+        return plan
+
+    def keep(self, plan: Plan) -> Plan:
+        self._last = plan if len(plan.given) <= _MAX_KEPT_IDS else None
         return plan

@@ -5,80 +5,85 @@ import io
 import json
 import os
 import secrets
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from pserver_kernels.arrays import HostArray
-from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import CheckpointError, LeaseLost
+from pserver_proto.errors import CheckpointError, LeaseLost, ViewLost
 from pserver_proto.formats import atomic_files
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import IDS, Records
 
-from ..protocol.session import Session
+from ..copies import Copy
 from ..protocol.shards import Lend, Op
-from ..protocol.tables import no_table
-from .folders import locked, progress
+from ..protocol.views import View, Wanted
+from .chain import open_chain
+from .folders import folder_to_read
 from .ordering import RowSorter
-from .scanning import scan, whole_tables
+from .places import Remote, place_of
+from .progress import progress
 from .source import Source
 
 SUFFIXES = (".npy", ".safetensors")
 
 
-def export_checkpoint(folder: Path, name: str, path: Path, seconds: float) -> int:
-    """Returns the number of rows, as `export_live` does."""
-    with locked(folder, seconds, shared=True):
-        source = Source(folder, [name], optimizer_state=False)
+def export_checkpoint(checkpoint: str, name: str, target: str, seconds: float) -> int:
+    """Returns the number of rows."""
+    folder, path = folder_to_read(checkpoint), place_of(target)
+    with open_chain(folder, seconds) as chain:
+        source = Source(chain, [name], optimizer_state=False)
         table = source.tables[0]
         with _replacing(path) as descriptor:
-            output = _Output(descriptor, path, table.spec, table.rows)
+            output = _Output(descriptor, path, table.spec, source.count(table))
             with output.taking() as take:
-                for records in source.records(table, table.row_files):
+                for records in source.records(table):
                     take(records)
-            output.finish()
-    return table.rows
+            return output.finish()
 
 
-def export_live(session: Session, name: str, path: Path, lend: Lend) -> Op[int]:
-    """Export the table as it is at one step. Writes wait until its rows have been read."""
-    shards = session.shards
-    yield from session.settle_if_there_is_room()
+@contextlib.contextmanager
+def exporting(name: str, target: str | os.PathLike[str]) -> Iterator[Copy["_Output", int]]:
+    """Open the file for an export from the shards."""
+    path = place_of(target)
 
-    def fetch(lease: int, _: pb.Round) -> Op[_Output]:
-        infos = yield from shards.describe(count=name)
-        if name not in (tables := whole_tables(infos)):
-            raise no_table(infos, name)
-        spec = TableSpec.from_message(tables[name][0].spec)
-        output = _Output(descriptor, path, spec, sum(section.rows for section in tables[name]))
+    def read(view: View, lend: Lend) -> Op[_Output]:
+        output = _Output(descriptor, path, view.tables[name].spec, view.tables[name].rows)
         with output.taking() as take:
-            yield from scan(shards, lend, lease, name, pb.Scan.VALUES, take)
+            while not view.is_read:
+                for piece in (yield from view.read(lend)):
+                    take(piece.records)
         return output
 
     try:
         with _replacing(path) as descriptor:
-            output = yield from shards.pinned(fetch)
-            output.finish()  # This may take longer than a lease lasts, and writers need not wait for it.
-            return output.count
-    except LeaseLost as error:
-        raise CheckpointError(f"cannot export to {str(path)!r}: time after time, {error}") from None
+            yield Copy(Wanted([name], values_only=True, count=True), read, _Output.finish)
+    except (LeaseLost, ViewLost) as error:
+        raise CheckpointError(f"cannot export to {str(path)!r}: {error}") from None
 
 
 @contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[int]:
-    """A file that gets its name only once it is whole."""
-    if path.suffix not in SUFFIXES:
+def _replacing(path: Path | Remote) -> Iterator[int]:
+    """A file that gets its name only once it is whole. Pieces come in any order, so for a store it is made here."""
+    if not str(path).endswith(SUFFIXES):
         raise ValueError(f"the output is {str(path)!r}, expected a name that ends in {' or '.join(SUFFIXES)}")
-    temporary = path.with_name(f".pserver-{secrets.token_hex(8)}{atomic_files.TEMPORARY}")
+    folder = path.parent if isinstance(path, Path) else Path(tempfile.gettempdir())
+    temporary = folder / f".pserver-{secrets.token_hex(8)}{atomic_files.TEMPORARY}"
     try:
         with atomic_files.opened(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL) as descriptor:
+            if isinstance(path, Remote):
+                os.fchmod(descriptor, 0o600)
             yield descriptor
             os.fsync(descriptor)
-        atomic_files.publish(temporary, path)
+        if isinstance(path, Path):
+            atomic_files.publish(temporary, path)
+        else:
+            path.upload(temporary)
     except OSError as error:
-        raise CheckpointError(f"cannot export to {str(path)!r}: {error.strerror}") from error
+        way = "" if isinstance(path, Path) else f", by way of {str(folder)!r}"
+        raise CheckpointError(f"cannot export to {str(path)!r}{way}: {error.strerror}") from error
     finally:
         with contextlib.suppress(OSError):
             atomic_files.remove(temporary)
@@ -87,11 +92,11 @@ def _replacing(path: Path) -> Iterator[int]:
 class _Output:
     """The file of an export, which takes the table's pieces in any order."""
 
-    def __init__(self, descriptor: int, path: Path, spec: TableSpec, count: int) -> None:
+    def __init__(self, descriptor: int, path: Path | Remote, spec: TableSpec, count: int) -> None:
         self.count = count
         self._descriptor = descriptor
         self._spec = spec
-        self._as_npy = path.suffix == ".npy"
+        self._as_npy = str(path).endswith(".npy")
         self._done = 0
         header = _npy_header(spec, count) if self._as_npy else _safetensors_header(spec, count)
         os.ftruncate(descriptor, 0)
@@ -113,9 +118,10 @@ class _Output:
         if self._done != self.count:
             raise CheckpointError(f"{self._spec} has {self._done} rows, expected {self.count}")
 
-    def finish(self) -> None:
+    def finish(self) -> int:
         if self._sorter:
             self._sorter.finish()
+        return self.count
 
     def _place(self, ids: HostArray, values: HostArray) -> None:
         row_bytes = self._spec.dim * self._spec.dtype.itemsize

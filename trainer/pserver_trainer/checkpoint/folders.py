@@ -1,60 +1,100 @@
-"""What saving and loading share: the folder's lock, and the progress bar."""
+"""The folder of a checkpoint, wherever it is."""
 
 import contextlib
+import logging
 import os
-import time
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
-from tqdm import tqdm
-
-from pserver_kernels.errors import BadType
 from pserver_proto.errors import CheckpointError
-from pserver_proto.formats import atomic_files
+from pserver_proto.formats.atomic_files import Buffer
 
-from .manifest import check_replaceable
+from .local_folder import LocalFolder
+from .manifest import SAVE, Damaged, Manifest
+from .places import Remote, anchored, place_of
+from .remote_folder import RemoteFolder
 
-_LOCK_FILE = "manifest.lock"
-
-
-def as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise BadType(f"the path is {path!r}, expected a string or a Path")
-    return Path(path)
+logger = logging.getLogger("pserver")
 
 
-@contextlib.contextmanager
-def locked(folder: Path, seconds: float, *, shared: bool) -> Iterator[None]:
-    """Keeps a save from removing the row files that a load, or another save, is using.
+class Destination(Protocol):
+    """Where a save goes. However that ends, it holds a whole checkpoint if it did before."""
 
-    Earlier releases lock only the folder, which on NFS other hosts do not see. So a file in it is locked too.
-    """
-    deadline = time.monotonic() + seconds
+    @property
+    def place(self) -> Path | Remote: ...
 
-    def hold(descriptor: int) -> None:
-        # Some network file systems have no locks. Checksums still catch a load that meets a save.
-        with contextlib.suppress(OSError):
-            if not atomic_files.try_lock(descriptor, deadline - time.monotonic(), shared=shared):
-                raise CheckpointError(
-                    f"{str(folder)!r} has been in use by another save, load or open_checkpoint for {seconds:g} s"
-                )
+    def saving(self, seconds: float) -> contextlib.AbstractContextManager[dict[str, str] | None]:
+        """The block in which the other methods are called. At its end, files that are no longer needed are removed.
 
-    with contextlib.ExitStack() as stack:
-        try:
-            descriptor = stack.enter_context(atomic_files.opened(folder, os.O_RDONLY))
-        except OSError as error:
-            raise CheckpointError(f"there is no checkpoint in {str(folder)!r}: {error.strerror}") from None
-        hold(descriptor)
-        if not shared and not (folder / _LOCK_FILE).exists():
-            check_replaceable(folder)  # Another program's folder must not be left with our file in it.
-        # Only a save makes the file, so a reader writes nothing, and can read a folder that is not writable.
-        with contextlib.suppress(OSError):
-            flags = os.O_RDONLY if shared else os.O_RDWR | os.O_CREAT
-            hold(stack.enter_context(atomic_files.opened(folder / _LOCK_FILE, flags)))
-        yield
+        A series gives the cursors of the tables whose changes are enough.
+        """
+
+    def begin(self, step: int) -> Manifest:
+        """An empty manifest, whose folder of rows is new. A save that starts over calls it again."""
+
+    @property
+    def begun(self) -> Path | Remote:
+        """The folder of the checkpoint that was begun last."""
+
+    def write(self, file: str, pieces: Sequence[Buffer]) -> None:
+        """Any thread may call it."""
+
+    def commit(self, manifest: Manifest) -> None:
+        """Make it the folder's checkpoint."""
 
 
-def progress(verb: str, rows: int) -> "tqdm[Any]":
-    """Shown on a terminal, once the work has taken a second."""
-    return tqdm(desc=verb, total=rows, unit=" rows", unit_scale=True, disable=None, delay=1, leave=False)
+class Folder(Destination, Protocol):
+    """The place of one checkpoint."""
+
+    def has_checkpoint(self) -> bool: ...
+
+    def manifest(self) -> Manifest: ...
+
+    def sibling(self, name: str) -> "Folder": ...
+
+    def reading(self, seconds: float) -> contextlib.AbstractContextManager[None]:
+        """Keeps saves from removing its files, where that can be done. It waits for one that is under way."""
+
+    def remove(self) -> None:
+        """Remove the manifest, and then the rest of pserver's files. Raises CheckpointError if it is in use."""
+
+
+def folder_in(place: Path | Remote) -> Folder:
+    return LocalFolder(place) if isinstance(place, Path) else RemoteFolder(place)
+
+
+def folder_at(path: object) -> Folder:
+    return folder_in(place_of(path))
+
+
+def folder_to_save(path: object, *, in_background: bool) -> Folder:
+    folder = folder_in(anchored(place_of(path))) if in_background else folder_at(path)
+    with contextlib.suppress(Damaged):
+        if SAVE.fullmatch(os.path.basename(str(folder.place))) and folder.manifest().keep:
+            raise CheckpointError(
+                f"{str(folder.place)!r} belongs to a series, whose later checkpoints may build on it; save elsewhere"
+            )
+    return folder
+
+
+def folder_to_read(path: str | os.PathLike[str]) -> Folder:
+    """Release 1 took `~` and `s3:` for the names of local folders, and what it saved there still opens."""
+    try:
+        folder = folder_at(path)
+    except CheckpointError as error:
+        if not (path and LocalFolder(Path(path)).has_checkpoint()):
+            raise
+        raise CheckpointError(
+            f"{error}; for the local checkpoint of that name, give {os.path.abspath(path)!r}"
+        ) from error
+    literal = LocalFolder(Path(path))
+    with contextlib.suppress(OSError):  # A store that is out of reach may well have a newer checkpoint.
+        if literal.place != folder.place and literal.has_checkpoint() and not folder.has_checkpoint():
+            logger.warning(
+                "there is no checkpoint in %r, so the one in %r is read",
+                str(folder.place),
+                str(literal.place.absolute()),
+            )
+            return literal
+    return folder

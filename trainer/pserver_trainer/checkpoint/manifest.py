@@ -1,8 +1,10 @@
 """The manifest, which says what a checkpoint holds. Until it is in place, the row files are no checkpoint."""
 
+import contextlib
 import dataclasses
 import json
 import re
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,19 +12,43 @@ from typing import Any
 import xxhash
 
 from pserver_kernels.arrays import as_integer
+from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError
-from pserver_proto.formats import atomic_files
+from pserver_proto.formats.root_paths import ROWS_FOLDER
 from pserver_proto.limits import MAX_COUNT, MAX_FINGERPRINT_BYTES, MAX_IDS, MAX_TABLES
 from pserver_proto.tables.initializers import INITIALIZERS
 from pserver_proto.tables.optimizers import OPTIMIZERS
 from pserver_proto.tables.spec import TableSpec
 
-FORMAT = 1
+from ..protocol.views import check_cursor
+from .places import Remote, names_in
+
+FORMAT = 2
+"""Only an increment has it. A full checkpoint has format 1, which release 1 reads."""
 NAME = "manifest.json"
-ROWS_FOLDER = re.compile(r"parts-[0-9a-f]{16}")
+SAVE = re.compile(r"(\d{6,18})-step-(\d{1,19})")
+"""The name of a checkpoint's folder in a series."""
 _FINGERPRINT = re.compile(r"[0-9a-f]{16}")
 _KIND = "pserver checkpoint"
 _FILE = re.compile(ROWS_FOLDER.pattern + r"/\w[\w.-]*")
+_SIBLING = re.compile(r"\w[\w.-]*")
+_OF_INCREMENTS = ("changes_only", "removed", "removed_waiting")
+
+
+class Damaged(CheckpointError):
+    """A manifest is missing or damaged, rather than out of reach or too new."""
+
+
+@dataclass(frozen=True)
+class Base:
+    """The checkpoint that an increment builds on: the name of its folder, which lies beside this one, and its id."""
+
+    folder: str
+    id: str
+
+    def __post_init__(self) -> None:
+        if not _SIBLING.fullmatch(self.folder):
+            raise ValueError(f"{self.folder!r} is not the name of a folder beside this one")
 
 
 @dataclass(frozen=True)
@@ -49,6 +75,24 @@ class SavedTable:
     steps: int
     row_files: list[File] = field(default_factory=list)
     waiting: list[File] = field(default_factory=list)
+    changes_only: bool = False
+    """Whether the files hold only what differs from the base's table."""
+    removed: list[File] = field(default_factory=list)
+    removed_waiting: list[File] = field(default_factory=list)
+    cursor: str = ""
+    """In a series, what the next save asks the shards for the changes since."""
+
+    def listing(self, content: "pb.Scan.Content", *, removed: bool = False) -> list[File]:
+        if content == pb.Scan.WAITING:
+            return self.removed_waiting if removed else self.waiting
+        return self.removed if removed else self.row_files
+
+    @property
+    def size(self) -> int:
+        """About the bytes of its files."""
+        rows = self.rows * (self.spec.row_format.row_bytes + 8)
+        removed = sum(8 * file.rows for file in (*self.removed, *self.removed_waiting))
+        return rows + removed + sum(16 * file.rows for file in self.waiting)
 
     @property
     def rows(self) -> int:
@@ -65,6 +109,13 @@ class Manifest:
     extra: File | None = None
     setup: list[list[str]] = field(default_factory=list)
     """The fingerprints of the job's set-up assigns, in hexadecimal."""
+    base: Base | None = None
+    keep: int = 0
+    """In a series, how many checkpoints it keeps."""
+
+    @property
+    def size(self) -> int:
+        return sum(table.size for table in self.tables)
 
     @property
     def rows_folder(self) -> str:
@@ -78,39 +129,58 @@ class Manifest:
             f"the checkpoint has no table {name!r}; it has {[t.spec.name for t in self.tables]}"
         )
 
-    def write(self, folder: Path) -> None:
-        body: dict[str, Any] = {"kind": _KIND, "format": FORMAT} | dataclasses.asdict(self)
+    def files(self) -> Iterator[File]:
+        for table in self.tables:
+            yield from (*table.row_files, *table.waiting, *table.removed, *table.removed_waiting)
+        if self.extra:
+            yield self.extra
+
+    def to_bytes(self) -> bytes:
+        body: dict[str, Any] = {"kind": _KIND, "format": FORMAT if self.base else 1} | dataclasses.asdict(
+            self
+        )
+        _drop_empty(body, "base", "keep")
         for entry, table in zip(body["tables"], self.tables, strict=True):
             entry["parts"] = entry.pop("row_files")
+            _drop_empty(entry, "cursor", *(() if self.base else _OF_INCREMENTS))
             if tag := entry["spec"].pop("tag"):
                 entry["tag"] = tag  # Beside the spec, a reader that knows no tags passes over it.
             entry["spec"]["dtype"] = table.spec.dtype.name
             for key in ("optimizer", "init"):
                 entry["spec"][key]["kind"] = type(getattr(table.spec, key)).__name__
-        text = json.dumps(body | {"checksum": _checksum(body)}, indent=1)
-        atomic_files.write_atomically(folder / NAME, [text.encode() + b"\n"])
+        return json.dumps(body | {"checksum": _checksum(body)}, indent=1).encode() + b"\n"
+
+
+def _drop_empty(entry: dict[str, Any], *keys: str) -> None:
+    for key in keys:
+        if not entry[key]:
+            del entry[key]
 
 
 def _checksum(body: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
 
 
-def check_replaceable(folder: Path) -> None:
-    """Refuse to save over another program's manifest."""
+def check_replaceable(folder: Path | Remote, names: Collection[str]) -> None:
+    """Refuse to save over another program's manifest. `names` is what the folder holds."""
     path = folder / NAME
     if (
-        path.exists()
+        NAME in names
+        and not any(map(ROWS_FOLDER.fullmatch, names))
         and _KIND.encode() not in path.read_bytes()
-        and not any(map(is_rows_folder, folder.iterdir()))
     ):
         raise CheckpointError(f"{str(path)!r} is not a pserver manifest; save to another folder")
 
 
-def is_rows_folder(path: Path) -> bool:
-    return bool(ROWS_FOLDER.fullmatch(path.name))
+def holds_series(place: Path | Remote) -> bool:
+    """A place that cannot be listed counts as none, since a single checkpoint can be read without that right."""
+    with contextlib.suppress(OSError):
+        return any(map(SAVE.fullmatch, names_in(place)))
+    return False
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path | Remote, spare: Callable[[], Manifest | None] = lambda: None) -> Manifest:
+    """`spare` stands in for one that is missing or damaged. One that is too new or out of reach may be sound."""
     path = folder / NAME
     try:
         body = json.loads(path.read_bytes())
@@ -123,13 +193,19 @@ def read_manifest(folder: Path) -> Manifest:
         if body.pop("checksum") != _checksum(body):
             raise ValueError("its checksum does not match")
         return _manifest(body)
+    except (FileNotFoundError, NotADirectoryError):
+        failure = f"there is no checkpoint in {str(folder)!r}: it has no {NAME}"
+        if holds_series(folder):
+            failure = f"{str(folder)!r} is a series, not one checkpoint; open it with pserver.Checkpoints"
     except OSError as error:
-        raise CheckpointError(
-            f"there is no checkpoint in {str(folder)!r}: {NAME}: {error.strerror}"
-        ) from None
+        raise CheckpointError(f"{str(path)!r} cannot be read: {error.strerror}") from None
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as error:
         problem = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise CheckpointError(f"{str(path)!r} is damaged: {problem}") from None
+        failure = f"{str(path)!r} is damaged: {problem}"
+    with contextlib.suppress(OSError):
+        if manifest := spare():
+            return manifest
+    raise Damaged(failure)
 
 
 def _manifest(body: dict[str, Any]) -> Manifest:
@@ -138,6 +214,10 @@ def _manifest(body: dict[str, Any]) -> Manifest:
     manifest = Manifest(
         body["id"], as_integer(body["step"], "step", high=MAX_COUNT), tables, extra, body["setup"]
     )
+    manifest.base = Base(**body["base"]) if "base" in body else None
+    manifest.keep = as_integer(body.get("keep", 0), "keep")
+    if not manifest.base and any(table.changes_only for table in tables):
+        raise ValueError("it holds only changes, and names no base")
     if len({table.spec.name for table in tables}) < len(tables):
         raise ValueError("it lists a table twice")
     if not all(_FINGERPRINT.fullmatch(text) for group in manifest.setup for text in group):
@@ -159,7 +239,13 @@ def _table(entry: dict[str, Any]) -> SavedTable:
         as_integer(entry["steps"], "steps", high=MAX_COUNT),
         row_files,
         waiting,
+        bool(entry.get("changes_only")),
+        [File(**file) for file in entry.get("removed", ())],
+        [File(**file) for file in entry.get("removed_waiting", ())],
+        entry.get("cursor", ""),
     )
-    if table.spec.is_dense and table.rows != table.spec.height:
+    if table.cursor != "":
+        check_cursor(table.cursor, str(table.spec))
+    if table.spec.is_dense and not table.changes_only and table.rows != table.spec.height:
         raise ValueError(f"{table.spec} has {table.rows} rows, expected {table.spec.height}")
     return table

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,22 +11,26 @@ from pserver_kernels.cpu.first_values import fill_first_values
 from pserver_proto.checks import as_number
 
 from ..attributes import TableAttributes
-from .folders import locked
+from .chain import open_chain
+from .folders import Folder, folder_to_read
 from .source import Source
 
 
 def open_checkpoint(path: str | os.PathLike[str], *, timeout: float = 1800.0) -> "Checkpoint":
-    """Open a checkpoint, which no save replaces until it is closed. `timeout` bounds the wait for a save."""
-    return Checkpoint(Path(path), as_number(timeout, "timeout"))
+    """Open a checkpoint, which no save replaces until it is closed, unless it is in a store.
+
+    `timeout` bounds the wait for a save.
+    """
+    return Checkpoint(folder_to_read(path), as_number(timeout, "timeout"))
 
 
 class Checkpoint:
     """A checkpoint that is open for reading, until `close` or the end of a `with` block. Made by `open_checkpoint`."""
 
-    def __init__(self, folder: Path, timeout: float) -> None:
+    def __init__(self, folder: Folder, timeout: float) -> None:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(locked(folder, timeout, shared=True))
-            self._source = Source(folder, None, optimizer_state=False)
+            chain = stack.enter_context(open_chain(folder, timeout))
+            self._source = Source(chain, None, optimizer_state=False)
             self._lock: contextlib.ExitStack | None = stack.pop_all()
         self.step = self._source.manifest.step
         self.extra = self._source.extra
@@ -65,10 +68,10 @@ class CheckpointTable(TableAttributes):
         table = source.manifest.table(name)
         self._spec = table.spec
         form = table.spec.row_format
-        ids = np.empty(table.rows, np.int64)
-        values = np.empty((table.rows, form.width), form.dtype)
+        ids = np.empty(source.count(table), np.int64)
+        values = np.empty((len(ids), form.width), form.dtype)
         done = 0
-        for records in source.records(table, table.row_files):
+        for records in source.records(table):
             place = slice(done, done + len(records["ids"]))
             ids[place] = records["ids"]
             values[place] = records["values"]

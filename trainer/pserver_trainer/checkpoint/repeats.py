@@ -12,25 +12,41 @@ BUCKET_IDS = 1 << 23
 
 
 class RepeatFinder(contextlib.ExitStack):
-    """Ids sorted by their hash into buckets, each small enough to sort. If there are several, they are files."""
+    """At most `count` ids, in memory if they are few. Otherwise in files by their hash, each small enough to sort."""
 
     def __init__(self, count: int) -> None:
         super().__init__()
         buckets = max(1, -(-count // BUCKET_IDS))
         self._starts = np.arange(buckets, dtype=np.uint64) * np.uint64((2**64 - 1) // buckets)
-        in_memory = 8 * BUCKET_IDS if buckets == 1 else 1
-        self._buckets = [self.enter_context(tempfile.SpooledTemporaryFile(in_memory)) for _ in range(buckets)]  # noqa: SIM115
+        self._ids = np.empty(count if buckets == 1 else 0, np.int64)
+        self._added = 0
+        files = buckets if buckets > 1 else 0
+        self._buckets = [self.enter_context(tempfile.SpooledTemporaryFile(1)) for _ in range(files)]  # noqa: SIM115
 
     def add(self, ids: Indices) -> None:
+        if not self._buckets:
+            self._ids[self._added : self._added + len(ids)] = ids
+            self._added += len(ids)
+            return
         _, order, counts = route(shuffle(ids, None), self._starts)
         for bucket, share in zip(self._buckets, np.split(ids[order], np.cumsum(counts[:-1])), strict=True):
             bucket.write(share.tobytes())
 
     def find(self) -> int | None:
         """Some id that has been added twice, if there is one."""
+        if not self._buckets:
+            return _sort_for_repeat(self._ids[: self._added])
+        room = np.empty(max(bucket.tell() for bucket in self._buckets), np.uint8)
         for bucket in self._buckets:
             bucket.seek(0)
-            ids = np.sort(np.frombuffer(bucket.read(), np.int64))
-            if len(repeats := ids[1:][ids[1:] == ids[:-1]]):
-                return int(repeats[0])
+            size = bucket.readinto(room.data)
+            if (repeat := _sort_for_repeat(room[:size].view(np.int64))) is not None:
+                return repeat
         return None
+
+
+def _sort_for_repeat(ids: Indices) -> int | None:
+    """Sorts in place, since a copy would double the memory."""
+    ids.sort()
+    repeats = ids[1:][ids[1:] == ids[:-1]]
+    return int(repeats[0]) if len(repeats) else None

@@ -3,105 +3,134 @@
 import contextlib
 import functools
 import logging
-import os
 import secrets
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-
-import xxhash
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import CheckpointError, LeaseLost
-from pserver_proto.formats import atomic_files
-from pserver_proto.formats.row_files import check_contents, write_row_file
+from pserver_proto.errors import CheckpointError, LeaseLost, ViewLost
+from pserver_proto.formats.row_files import checksum_of, encode_row_file
+from pserver_proto.formats.saved_rows import flaw_in
 from pserver_proto.tables.spec import TableSpec
-from pserver_proto.wire.payload import Records
 
-from ..protocol.session import Session
-from ..protocol.shards import Lend, Op, unshared
-from .folders import as_path, locked, progress
-from .manifest import NAME, File, Manifest, SavedTable, check_replaceable, is_rows_folder, read_manifest
-from .scanning import scan, whole_tables
+from ..copies import Copy
+from ..protocol.shards import Lend, Op
+from ..protocol.views import FrozenView, Piece, View, Wanted
+from .folders import Destination
+from .manifest import File, Manifest, SavedTable
+from .places import remove_file
+from .progress import progress
+from .roots import Roots
 
 logger = logging.getLogger("pserver")
 
 _WRITERS = 2
 
 
-def save(
-    session: Session, path: str | os.PathLike[str], extra: bytes | None, lend: Lend = unshared
-) -> Op[None]:
-    folder = as_path(path)
+@contextlib.contextmanager
+def saving(
+    folder: Destination, extra: bytes | None, names: Sequence[str] | None, seconds: float
+) -> Iterator[Copy[Manifest, None]]:
+    """Open `folder` for a save, waiting for up to `seconds` for another that is using it."""
     if not isinstance(extra, bytes | bytearray | memoryview | None):
         raise TypeError(f"extra is a {type(extra).__name__}, expected bytes")
-    yield from session.settle_if_there_is_room()
+    if names is not None and not names:
+        raise ValueError(
+            "tables is empty, so the checkpoint would hold none; name some, or pass None for all"
+        )
+    finish = functools.partial(_finish, folder, None if extra is None else bytes(extra))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder, session.shards.step_timeout, shared=False):
-            check_replaceable(folder)
+        with folder.saving(seconds) as since:
+            wanted = Wanted(names, track=since is not None, since=since or {})
+            yield Copy(wanted, functools.partial(_write_rows, folder, wanted.track), finish)
+    except (LeaseLost, ViewLost, OSError) as error:
+        raise CheckpointError(f"cannot save to {str(folder.place)!r}: {error}") from error
+
+
+def _write_rows(folder: Destination, in_series: bool, view: View, lend: Lend) -> Op[Manifest]:
+    # A series tells its checkpoints apart by step, and an onlooker of asynchronous training has none of its own.
+    step = view.step or max((table.steps for table in view.tables.values() if in_series), default=0)
+    manifest = folder.begin(step)
+    manifest.setup = [[f"{mark:016x}" for mark in marks.marks] for marks in view.infos[0].job.setup]
+    tables = {
+        name: SavedTable(
+            table.spec,
+            table.steps,
+            changes_only=table.changes_only,
+            cursor=table.cursor if in_series else "",
+        )
+        for name, table in view.tables.items()
+    }
+    manifest.tables = list(tables.values())
+    rows = sum(table.rows for table in view.tables.values() if not table.changes_only)
+    shard_folders = yield from _folders_on_shards(folder, manifest, view)
+    with progress("saving", rows) as bar:
+        if shard_folders and isinstance(view, FrozenView):
             try:
-                manifest = yield from session.shards.pinned(functools.partial(_fetch, session, folder, lend))
-                _switch(folder, manifest, None if extra is None else bytes(extra))
-            finally:
-                _remove_unused(folder)
-    except LeaseLost as error:
-        raise CheckpointError(f"cannot save to {str(folder)!r}: time after time, {error}") from None
-    except OSError as error:
-        raise CheckpointError(f"cannot save to {str(folder)!r}: {error}") from error
-
-
-def _fetch(session: Session, folder: Path, lend: Lend, lease: int, state: pb.Round) -> Op[Manifest]:
-    # A save that was killed, or cut short by a restart, must not take this one's space.
-    _remove_unused(folder)
-    infos = yield from session.shards.describe()
-    tables = whole_tables(infos).values()
-    manifest = Manifest(secrets.token_hex(8), session.writer.applied_step or state.step)
-    manifest.setup = [[f"{mark:016x}" for mark in marks.marks] for marks in infos[0].job.setup]
-    manifest.tables = [
-        SavedTable(TableSpec.from_message(sections[0].spec), max(section.steps for section in sections))
-        for sections in tables
-    ]
-    rows = sum(section.rows for sections in tables for section in sections)
-    with ThreadPoolExecutor(_WRITERS) as pool, progress("saving", rows) as bar:
-        writer = _RowFileWriter(folder / manifest.rows_folder, pool, bar.update)
-        for table in manifest.tables:
-            for content, listing in ((pb.Scan.ROWS, table.row_files), (pb.Scan.WAITING, table.waiting)):
-                take = functools.partial(writer.add, table.spec, listing)
-                yield from scan(session.shards, lend, lease, table.spec.name, content, take)
-        writer.wait(0)
-    if writer.flaw:
-        logger.warning("%s, so loading %r will take allow_non_finite=True", writer.flaw, str(folder))
+                flaw = yield from _let_shards_write(view, shard_folders, manifest, bar.update)
+            except CheckpointError as error:
+                raise CheckpointError(f"cannot save to {str(folder.place)!r}: {error}") from None
+        else:
+            with ThreadPoolExecutor(_WRITERS) as pool:
+                writer = _RowFileWriter(folder, manifest.rows_folder, pool, bar.update)
+                while not view.is_read:
+                    for piece in (yield from view.read(lend)):
+                        writer.add(tables[piece.table], piece)
+                writer.wait(0)
+            flaw = writer.flaw
+    if flaw:
+        logger.warning("%s, so loading %r will take allow_non_finite=True", flaw, str(folder.place))
     return manifest
 
 
-def _switch(folder: Path, manifest: Manifest, extra: bytes | None) -> None:
+def _folders_on_shards(folder: Destination, manifest: Manifest, view: View) -> Op[list[str]]:
+    """Each shard's path for the new folder of rows, if all of them find the marker that is put there for a moment."""
+    roots, marker = Roots(view.shards, view.infos), f"{manifest.rows_folder}/marker"
+    if not (isinstance(view, FrozenView) and (paths := roots.paths(folder.begun, marker))):
+        return []
+    contents = [secrets.token_bytes(16)]
+    folder.write(marker, contents)
+    problem = yield from roots.find(paths, checksum_of(contents))
+    remove_file(folder.begun / marker)
+    if problem:
+        roots.warn(problem)
+    return [] if problem else [path.rpartition("/")[0] for path in paths]
+
+
+def _let_shards_write(
+    view: FrozenView, shard_folders: Sequence[str], manifest: Manifest, count_rows: Callable[[int], object]
+) -> Op[str]:
+    """Lists their files in the manifest. Names a number that is not finite, if there is one."""
+    tables, flaw = {table.spec.name: table for table in manifest.tables}, ""
+    while not view.is_read:
+        for saved in (yield from view.save(shard_folders)):
+            file, flaw = saved.file, flaw or saved.flaw
+            listing = tables[saved.table].listing(file.content, removed=file.removed)
+            listing.append(File(f"{manifest.rows_folder}/{file.path}", file.checksum, file.rows))
+            count_rows(file.rows if file.content == pb.Scan.ROWS and not file.removed else 0)
+    return flaw
+
+
+def _finish(folder: Destination, extra: bytes | None, manifest: Manifest) -> None:
     if extra is not None:
-        manifest.extra = File(f"{manifest.rows_folder}/extra.bin", xxhash.xxh3_64_hexdigest(extra))
-        atomic_files.write_synced(folder / manifest.extra.file, [extra])
-    atomic_files.sync_folder(folder / manifest.rows_folder)
-    atomic_files.sync_folder(folder)
-    atomic_files.sync_parent(folder)
-    manifest.write(folder)
-
-
-def _remove_unused(folder: Path) -> None:
-    """Remove the row files that the manifest does not name, if that is certain. Otherwise the next save does."""
-    with contextlib.suppress(OSError, CheckpointError):
-        used = read_manifest(folder).rows_folder if (folder / NAME).exists() else None
-        if unused := [path for path in folder.iterdir() if is_rows_folder(path) and path.name != used]:
-            atomic_files.sync_folder(folder)  # A power cut must not bring back the manifest that names them.
-            for path in unused:
-                atomic_files.remove(path)
+        manifest.extra = File(f"{manifest.rows_folder}/extra.bin", checksum_of([extra]))
+        folder.write(manifest.extra.file, [extra])
+    folder.commit(manifest)
 
 
 class _RowFileWriter:
     """A queue of row files, of which a few are written in the background while the next are fetched."""
 
-    def __init__(self, folder: Path, pool: ThreadPoolExecutor, count_rows: Callable[[int], object]) -> None:
-        folder.mkdir()
+    def __init__(
+        self,
+        folder: Destination,
+        rows_folder: str,
+        pool: ThreadPoolExecutor,
+        count_rows: Callable[[int], object],
+    ) -> None:
         self._folder = folder
+        self._rows_folder = rows_folder
         self._pool = pool
         self._count_rows = count_rows
         self._count = 0
@@ -109,19 +138,20 @@ class _RowFileWriter:
         """Names a number that is not finite, if there is one."""
         self._running: deque[tuple[Future[File], list[File]]] = deque()
 
-    def add(self, spec: TableSpec, listing: list[File], records: Records) -> None:
+    def add(self, table: SavedTable, piece: Piece) -> None:
         self.wait(_WRITERS)
-        self._running.append((self._pool.submit(self._write, self._count, spec, records), listing))
+        written = self._pool.submit(self._write, self._count, table.spec, piece)
+        self._running.append((written, table.listing(piece.content, removed=piece.removed)))
         self._count += 1
-        self._count_rows(len(records.get("values", ())))
+        self._count_rows(len(piece.records.get("values", ())))
 
-    def _write(self, number: int, spec: TableSpec, records: Records) -> File:
-        try:
-            check_contents(spec, records)
-        except ValueError as error:
-            self.flaw = str(error)
-        path = self._folder / f"{number:06d}.safetensors"
-        return File(f"{self._folder.name}/{path.name}", write_row_file(path, records), len(records["ids"]))
+    def _write(self, number: int, spec: TableSpec, piece: Piece) -> File:
+        if not piece.removed and (flaw := flaw_in(spec, piece.records)):
+            self.flaw = flaw
+        pieces, checksum = encode_row_file(piece.records)
+        file = File(f"{self._rows_folder}/{number:06d}.safetensors", checksum, len(piece.records["ids"]))
+        self._folder.write(file.file, pieces)
+        return file
 
     def wait(self, at_most: int) -> None:
         while len(self._running) > at_most:

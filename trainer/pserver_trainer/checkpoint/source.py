@@ -1,98 +1,177 @@
 """Reads a checkpoint's files, checking each."""
 
+import contextlib
+import dataclasses
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from pserver_kernels.arrays import Indices, check_range
+from pserver_kernels.arrays import HostArray, Indices
+from pserver_kernels.errors import BadInput
+from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError
 from pserver_proto.formats.row_files import (
-    check_contents,
-    check_records,
     read_ahead,
     read_checked,
     read_row_file,
 )
-from pserver_proto.tables.placement import Placement
-from pserver_proto.tables.spec import TableSpec
-from pserver_proto.wire.payload import Records
+from pserver_proto.formats.saved_rows import check_as_listed, check_loadable
+from pserver_proto.wire.payload import IDS, Records
 
 from ..protocol.session import fingerprint_of
-from .folders import progress
-from .manifest import File, SavedTable, read_manifest
+from .chain import Link
+from .manifest import File, SavedTable
+from .places import Remote
 from .repeats import RepeatFinder
 
 
-class Shares(NamedTuple):
-    """How many of a table's rows, and of its ids that wait for admission, belong to each shard."""
+class Stored(NamedTuple):
+    """One file of a table, in some link of a chain. Its ids hide those of the same content in older links."""
 
-    rows: Indices
-    waiting: Indices
+    folder: Path | Remote
+    file: File
+    content: "pb.Scan.Content"
+    removed: bool
+    link: int
+    hides: bool
+
+    def listed(self, path: str = "") -> pb.ListedFile:
+        file = self.file
+        return pb.ListedFile(
+            path=path, checksum=file.checksum, rows=file.rows, content=self.content, removed=self.removed
+        )
 
 
-def without_state(records: Records) -> Records:
-    """What a load takes with `optimizer_state=False`."""
-    return {name: array for name, array in records.items() if name not in ("state", "touched")}
+class NewerIds:
+    """The ids of the increments that have been read so far, at 8 bytes each."""
+
+    def __init__(self) -> None:
+        self._sorted: Indices = np.empty(0, IDS)
+        self._of_this_link: list[Indices] = []
+        self._content, self._link = pb.Scan.ROWS, 0
+
+    def not_hiding(self, each: Stored, ids: Indices) -> HostArray | None:
+        """Which of a file's ids are still to be used, or None for all. Call it in the order of `Source.stored`."""
+        if (each.content, each.link) != (self._content, self._link):
+            earlier = [self._sorted, *self._of_this_link] if each.content == self._content else [ids[:0]]
+            self._sorted, self._of_this_link = np.sort(np.concatenate(earlier)), []
+            self._content, self._link = each.content, each.link
+        if each.hides:
+            self._of_this_link.append(ids.copy())
+        if not len(self._sorted):
+            return None
+        kept: HostArray = self._sorted.take(np.searchsorted(self._sorted, ids), mode="clip") != ids
+        return None if kept.all() else kept
+
+
+def only(kept: HostArray | None, records: Records) -> Records:
+    return records if kept is None else {name: array[kept] for name, array in records.items()}
+
+
+def _renamed(tables: Sequence[SavedTable], renames: Mapping[str, str]) -> list[SavedTable]:
+    by_name: dict[str, SavedTable] = {}
+    for table in tables:
+        name = renames.get(table.spec.name, table.spec.name)
+        try:
+            spec = dataclasses.replace(table.spec, name=name)
+        except BadInput as error:
+            raise CheckpointError(f"cannot load {table.spec} under a new name: {error}") from None
+        if name in by_name:
+            raise CheckpointError(f"two of the checkpoint's tables would be loaded as {name!r}")
+        by_name[name] = dataclasses.replace(table, spec=spec)
+    return list(by_name.values())
 
 
 class Source:
-    """A checkpoint, and the choice of what to take from it."""
+    """A checkpoint with its chain, and the choice of what to take from it."""
 
     def __init__(
-        self, folder: Path, names: Sequence[str] | None, optimizer_state: bool, allow_non_finite: bool = False
+        self,
+        chain: Sequence[Link],
+        names: Sequence[str] | Mapping[str, str] | None,
+        optimizer_state: bool,
+        allow_non_finite: bool = False,
     ) -> None:
-        self.folder = folder
-        self.manifest = read_manifest(folder)
+        self._chain = chain
+        self.folder, self.manifest = chain[0].folder.place, chain[0].manifest
         self.optimizer_state = optimizer_state
         self.allow_non_finite = allow_non_finite
-        self._verified: tuple[Sequence[TableSpec], list[Shares]] | None = None
         self.tables = (
             self.manifest.tables if names is None else [self.manifest.table(n) for n in dict.fromkeys(names)]
         )
+        renames = {old: new for old, new in names.items() if old != new} if isinstance(names, Mapping) else {}
+        self._saved_names = {new: old for old, new in renames.items()}
+        if renames:
+            self.tables = _renamed(self.tables, renames)
         self.step = self.manifest.step if names is None else None
+        self.setup = [[int(text, 16) for text in group] for group in self.manifest.setup]
         self.extra = self._read(self.manifest.extra) if self.manifest.extra else None
-        self.fingerprint = fingerprint_of(
-            json.dumps([self.manifest.id, names and sorted(names), optimizer_state]).encode()
-        )
+        facts = [
+            self.manifest.id,
+            None if names is None else sorted(names),
+            optimizer_state,
+            *sorted(renames.items()),
+        ]
+        self.fingerprint = fingerprint_of(json.dumps(facts).encode())
 
     def _read(self, file: File) -> bytes:
         try:
-            return read_checked(self.folder / file.file, file.checksum)
+            return read_checked(self.folder / file.file, file.checksum).tobytes()
         except ValueError as error:
             raise CheckpointError(str(error)) from None
 
-    def verify(self, specs: Sequence[TableSpec], shards: int) -> list[Shares]:
-        """Read everything once, and refuse whatever a shard would. Counts each table's ids by shard."""
-        if self._verified is None or self._verified[0] != specs:
-            pairs = zip(self.tables, specs, strict=True)
-            with progress("verifying", sum(table.rows for table in self.tables)) as bar:
-                shares = [self._verify(table, Placement(spec, shards), bar.update) for table, spec in pairs]
-            self._verified = specs, shares
-        return self._verified[1]
+    def stored(self, table: SavedTable, *, with_waiting: bool = False) -> list[Stored]:
+        """The files of its rows and then of its waiting ids, each from the newest link to the oldest."""
+        name, links = self._saved_names.get(table.spec.name, table.spec.name), []
+        for folder, manifest in self._chain:
+            links.append((folder.place, manifest.table(name)))
+            if not links[-1][1].changes_only:
+                break
+        return [
+            Stored(place, file, content, removed, link, saved.changes_only)
+            for content in ([pb.Scan.ROWS, pb.Scan.WAITING] if with_waiting else [pb.Scan.ROWS])
+            for link, (place, saved) in enumerate(links)
+            for removed in (False, True)
+            for file in saved.listing(content, removed=removed)
+        ]
 
-    def _verify(self, table: SavedTable, placement: Placement, count_rows: Callable[[int], object]) -> Shares:
-        shares = Shares(*np.zeros((2, len(placement.heights)), np.int64))
-        for records in self.records(table, [*table.row_files, *table.waiting], for_training=True):
-            counted = shares.waiting if "counts" in records else shares.rows
-            counted += placement.route(records["ids"]).counts
-            count_rows(len(records.get("values", ())))
-        return shares
+    def most_rows(self, table: SavedTable) -> int:
+        """The exact count, unless a chain hides some rows of a table that does not store them all."""
+        if table.spec.is_dense and table.spec.height:
+            return table.spec.height
+        return sum(each.file.rows for each in self.stored(table) if not each.removed)
 
-    def records(
-        self, table: SavedTable, listing: Sequence[File], *, for_training: bool = False
-    ) -> Iterator[Records]:
-        """Each row file's records, checked. An id that occurs twice is an error after the last.
+    def count(self, table: SavedTable) -> int:
+        """Its rows, which for an increment may take reading them."""
+        if table.spec.is_dense or not table.changes_only:
+            return self.most_rows(table)
+        return sum(len(records["ids"]) for records in self.files(table))
 
-        With `for_training`, numbers that are not finite are refused too.
-        """
+    def records(self, table: SavedTable) -> Iterator[Records]:
+        """Each row file's records, checked. An id that occurs twice is an error after the last."""
+        with self.checking_ids(table, self.stored(table)) as add_ids:
+            for records in self.files(table):
+                add_ids(records["ids"])
+                yield records
+
+    @contextlib.contextmanager
+    def checking_ids(
+        self, table: SavedTable, stored: Sequence[Stored]
+    ) -> Iterator[Callable[[Indices], None]]:
+        """A block that hands over the visible ids of these files. At its end, a repeat or a gap is an error."""
+        found = 0
+
+        def add(ids: Indices) -> None:
+            nonlocal found
+            finder.add(ids)
+            found += len(ids)
+
         try:
-            with RepeatFinder(sum(file.rows for file in listing)) as finder:
-                for records in self.files(table, listing, for_training=for_training):
-                    finder.add(records["ids"])
-                    yield records
+            with RepeatFinder(sum(each.file.rows for each in stored)) as finder:
+                yield add
                 repeat = finder.find()
         except OSError as error:
             raise CheckpointError(
@@ -100,38 +179,39 @@ class Source:
             ) from error
         if repeat is not None:
             raise CheckpointError(f"{str(self.folder)!r} is damaged: {table.spec} has id {repeat} twice")
+        if table.spec.is_dense and found != table.spec.height:
+            raise CheckpointError(
+                f"{str(self.folder)!r} is damaged: {table.spec} has {found} rows, expected {table.spec.height}"
+            )
 
-    def files(
-        self, table: SavedTable, listing: Sequence[File], *, for_training: bool = False
-    ) -> Iterator[Records]:
-        """As `records`, but each file is checked only by itself."""
-        of_waiting_ids = set(table.waiting)
+    def files(self, table: SavedTable) -> Iterator[Records]:
+        """As `records`, but each file is checked only by itself. What a newer link hides is left out."""
+        stored, newer = self.stored(table), NewerIds()
+        for each, records in zip(stored, self.read(table, stored), strict=True):
+            kept = newer.not_hiding(each, records["ids"])
+            if not each.removed and (kept is None or kept.any()):
+                yield only(kept, records)
 
-        def read(file: File) -> Records:
-            try:
-                records = read_row_file(self.folder / file.file, file.checksum)
-                check_records(table.spec, records)
-                if len(records["ids"]) != file.rows:
-                    raise ValueError(f"it has {len(records['ids'])} rows, expected {file.rows}")
-                if ("counts" in records) != (file in of_waiting_ids):
-                    raise ValueError("it is in the wrong one of the lists of rows and of waiting ids")
-                if for_training:
-                    self._check_contents(table.spec, records)
-                if table.spec.height is not None:
-                    check_range(records["ids"], table.spec.height)
-                if "touched" in records:
-                    check_range(records["touched"], table.steps + 1, "touched")
-            except ValueError as error:
-                raise CheckpointError(f"{file.file}: {error}") from None
-            return records
+    def read(self, table: SavedTable, stored: Sequence[Stored]) -> Iterator[Records]:
+        """All that these files hold, hidden or not."""
+        return read_ahead(lambda each: self._read_rows(table, each), stored)
 
-        return read_ahead(read, listing)
+    def check_loadable(self, table: SavedTable, each: Stored, visible: Records) -> None:
+        with _naming(each):
+            check_loadable(table.spec, visible, self.optimizer_state, self.allow_non_finite)
 
-    def _check_contents(self, spec: TableSpec, records: Records) -> None:
-        wanted = records if self.optimizer_state else without_state(records)
-        try:
-            check_contents(spec, wanted, finite=not self.allow_non_finite)
-        except ValueError as error:
-            if "counts" in records:
-                raise
-            raise ValueError(f"{error}; allow_non_finite=True (--allow-non-finite) loads it anyway") from None
+    def _read_rows(self, table: SavedTable, each: Stored) -> Records:
+        with _naming(each):
+            records = read_row_file(each.folder / each.file.file, each.file.checksum)
+            check_as_listed(table.spec, table.steps, each.listed(), records)
+        return records
+
+
+@contextlib.contextmanager
+def _naming(each: Stored) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CheckpointError(
+            f"{each.folder / each.file.file if each.link else each.file.file}: {error}"
+        ) from None

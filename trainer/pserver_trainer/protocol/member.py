@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pserver_proto import shard_pb2 as pb
@@ -26,12 +26,12 @@ _JOIN_TRIES = 8
 class Member:
     """This process's place in a synchronous job. docs/protocol.md explains its attempts and fences."""
 
-    def __init__(self, shards: Shards, name: str | None, rank: int, world_size: int) -> None:
+    def __init__(self, shards: Shards, name: str | None, rank: int, world_size: int, client: int = 0) -> None:
         self._shards = shards
         self._name = name or ""
         self.rank = rank
         self._world_size = world_size
-        self._client = random_id()
+        self._client = client or random_id()
         self._attempt = 0
         """Rises with each part and each recovery. A Join makes it the fence."""
         self.job = pb.Job()
@@ -156,6 +156,26 @@ class Member:
         if (noted := self.earlier(fingerprint)) is not None:
             self._repeats.remove(noted)
         return noted is not None
+
+    def is_repeated_load(self, fingerprint: int, tables: Collection[str], saved: Sequence[list[int]]) -> bool:
+        """As `is_repeat`. A rank that skips a load must forget what the ranks that made it have forgotten."""
+        # Before the job's first step, the list does not say which assigns came before the load.
+        if (noted := self.earlier(fingerprint)) is not None and self.job.trained:
+            self.forget_undone(tables, saved, before=self._repeats.index(noted))
+        return self.is_repeat(fingerprint)
+
+    def forget_undone(
+        self, tables: Collection[str], saved: Sequence[list[int]], before: int | None = None
+    ) -> None:
+        """A load undoes the assigns and deletes of its tables, so they are due again, unless it has `saved` them."""
+        unmatched, kept = list(saved), []
+        for noted in self._repeats[:before]:
+            if list(noted.marks) in unmatched:
+                unmatched.remove(list(noted.marks))
+            elif noted.table in tables:
+                continue
+            kept.append(noted)
+        self._repeats[:before] = kept
 
     @property
     def next_step(self) -> int:
@@ -298,7 +318,11 @@ class Member:
         shards, number = self._shards, self.round
         started = shards.clock()
         while True:
-            rounds = rounds_of((yield from shards.ask(messages)))
+            answers = yield from shards.ask(messages)
+            if waited := max([reply.waited_seconds for reply, _ in answers.values()]):
+                shards.waits += messages[0].request.HasField("part")
+                shards.waited_seconds += waited
+            rounds = rounds_of(answers)
             ahead = [state.last for state in rounds if state.number > number]
             if (commit := ahead[0] if ahead else decided(rounds)) is not None:
                 return commit
@@ -348,8 +372,9 @@ def _newest(answers: Answers) -> tuple[list[pb.Job], bool]:
     return jobs, active and not any(job.retired for job in jobs)
 
 
-def newest_job(shards: Shards) -> Op[tuple[pb.Job, bool]]:
-    jobs, running = _newest((yield from shards.ask(shards.each(describe=pb.Describe()))))
+def newest_job(shards: Shards, *, only: str = "") -> Op[tuple[pb.Job, bool]]:
+    """The job, and whether it is running. With `only`, the shards describe no other table along with it."""
+    jobs, running = _newest((yield from shards.ask(shards.each(describe=pb.Describe(only=only)))))
     return jobs[0], running
 
 

@@ -17,12 +17,13 @@ from pserver_proto.errors import (
     StepRefused,
     StepSkipped,
 )
+from pserver_proto.jobs import describe_job
 from pserver_proto.limits import MAX_REASON_LENGTH
 from pserver_proto.wire.payload import Payload
 
-from .member import Member
+from .member import Member, newest_job
 from .shards import Message, Op, Shards
-from .tables import sections_of
+from .tables import drop_table, sections_of
 from .writer import Writer
 
 Mode: TypeAlias = Literal["async", "sync", "read"]
@@ -33,16 +34,17 @@ _WORTH_A_MESSAGE = 256 << 10
 
 
 class ShardedWrite(NamedTuple):
-    """A push or an assign, cut into the rows and the payload that each shard is to get."""
+    """A push, an assign or a delete, cut into the rows and the payload that each shard is to get."""
 
     rows: list[list[pb.Rows]]
     payloads: list[Payload]
     need: int = 0
     """The most bytes of memory or disk that it can take on one shard."""
     fingerprint: int = 0
-    """Identifies an assign."""
+    """Identifies an assign or a delete."""
     growth: int = 0
     """The most that it can add to the memory of one shard's tables."""
+    row_count: int = 0
 
 
 class Seat(NamedTuple):
@@ -51,6 +53,8 @@ class Seat(NamedTuple):
     job: str | None
     rank: int
     world_size: int
+    client: int = 0
+    """The id by which the shards know this process, if it is to stay the same from one join to the next."""
 
 
 def fingerprint_of(*pieces: bytes | memoryview) -> int:
@@ -130,6 +134,17 @@ class Session:
         if self.shards.mismatch:
             raise ClusterMismatch(self.shards.mismatch)
 
+    def drop_table(self, name: str) -> Op[None]:
+        """A drop does not name its sender, so the shards cannot refuse one from outside their job."""
+        if not (self.member or self.takeover):
+            job, running = yield from newest_job(self.shards, only=name)
+            if running:
+                raise JobConflict(
+                    f"the shards are serving {describe_job(job)}; drop table {name!r} from one of its ranks, "
+                    "or connect with takeover=True"
+                )
+        yield from drop_table(self.shards, name)
+
     def settle(self) -> Op[None]:
         """Finish what earlier calls have left open."""
         yield from self.shards.release_leases()
@@ -144,18 +159,20 @@ class Session:
             logger.warning("some or all of the write that was left open is still missing: %s", error)
 
     def write(self, write: ShardedWrite, *, assign: bool = False) -> Op[None]:
-        """One step or one assign."""
+        """One step or one assign. A delete is an assign whose rows say so."""
         yield from self._take_turn()
         by_shard = enumerate(zip(write.rows, write.payloads, strict=True))
         if not self.member:
-            messages = {
-                shard: Message(pb.Request(write=pb.Write(rows=rows, assign=assign)), payload)
-                for shard, (rows, payload) in by_shard
-            }
+            messages = {}
+            for shard, (rows, payload) in by_shard:
+                request = pb.Request()  # Filled in place, since every message that is made has its own arena.
+                request.write.assign = assign
+                request.write.rows.extend(rows)
+                messages[shard] = Message(request, payload)
             yield from self.writer.write(messages, write.need, write.growth)
             return
         if assign and (yield from self._is_repeat(self.member, write)):
-            logger.info("skipping an assign that the job made before this rank was restarted")
+            logger.info("skipping %s that the job made before this rank was restarted", _assign_name(write))
             return
         kind = pb.Part.ASSIGN if assign else pb.Part.PUSH
         messages = {
@@ -165,10 +182,25 @@ class Session:
         step = self.member.step
         commit = yield from self.member.run_round(messages)
         if commit.refusal:
-            raise _refusal(commit, "an assign" if assign else f"step {step}")
+            raise _refusal(commit, _assign_name(write) if assign else f"step {step}")
         # Every rank knows of the commit at about the same time, so one is enough to send it.
-        if not self.member.rank and sum(map(len, write.payloads)) >= _WORTH_A_MESSAGE * self.shards.count:
-            yield from self.shards.hasten_commit()
+        if self.seat and not self.seat.rank:
+            likely_size = self.seat.world_size * sum(map(len, write.payloads))
+            if likely_size >= _WORTH_A_MESSAGE * self.shards.count:
+                yield from self.shards.hasten_commit()
+
+    def assign_step(self, write: ShardedWrite, step: int) -> Op[None]:
+        """One round that sets and deletes rows of any tables, and takes the job to `step`. It is never skipped."""
+        assert self.member
+        yield from self._take_turn()
+        messages = {}
+        for shard, (rows, payload) in enumerate(zip(write.rows, write.payloads, strict=True)):
+            part = pb.Part(kind=pb.Part.ASSIGN, rows=rows, mark=write.fingerprint, step=step)
+            messages[shard] = Message(pb.Request(part=part), payload)
+        commit = yield from self.member.run_round(messages)
+        yield from self.shards.settle()  # Otherwise the next reader would have to wait while it is applied.
+        if commit.refusal:
+            raise _refusal(commit, f"step {step}")
 
     def refuse(self, error: BadInput, *, assign: bool = False) -> Op[None]:
         """Raise the error of a write that cannot be sent. In a job, first veto the round that waits for it."""
@@ -191,7 +223,7 @@ class Session:
         commit = yield from self.member.run_bare_round(kind=pb.Part.PUSH, veto=veto, skip=True)
         if commit.step == step:
             raise StepRefused(
-                f"step {step} was not skipped, since another rank assigns or loads in its place"
+                f"step {step} was not skipped, since another rank deletes, assigns or loads in its place"
             )
 
     def _take_turn(self) -> Op[None]:
@@ -218,8 +250,12 @@ class Session:
             yield from self.writer.settle()
             return
         if member.pending or member.postponed:
-            with contextlib.suppress(PServerError):
+            try:
                 yield from member.hand_over()
+            except JobConflict:
+                return  # To connect again would fence out the process that has replaced this one.
+            except PServerError as error:
+                logger.warning("the write that was left open may not have reached every shard: %s", error)
             logger.warning(
                 "rank %d stays in its job, since it has not seen its last write end; "
                 "connect again and go on from client.step",
@@ -228,6 +264,10 @@ class Session:
         else:
             with contextlib.suppress(JobConflict):  # There is no job left to leave.
                 yield from member.leave()
+
+
+def _assign_name(write: ShardedWrite) -> str:
+    return "a delete" if write.rows[0][0].delete else "an assign"
 
 
 def _refusal(commit: pb.Commit, subject: str) -> StepRefused:

@@ -84,7 +84,7 @@ def decided(rounds: Sequence[pb.Round]) -> pb.Commit | None:
         return None
     if any(state.number != first.number for state in rounds):
         return max(rounds, key=lambda state: state.number).last
-    if not all(state.HasField("ready") and state.ready.attempts == first.ready.attempts for state in rounds):
+    if not all(state.HasField("ready") and _same_parts(state.ready, first.ready) for state in rounds):
         return None
     offer = next((state.ready for state in rounds if state.ready.refusal), first.ready)
     if not offer.seal:
@@ -92,6 +92,10 @@ def decided(rounds: Sequence[pb.Round]) -> pb.Commit | None:
     proven = pb.Commit(evidence=[state.ready for state in rounds])
     proven.MergeFrom(offer)
     return proven
+
+
+def _same_parts(one: pb.Commit, other: pb.Commit) -> bool:
+    return one.digest == other.digest and one.attempts == other.attempts
 
 
 class Shards:
@@ -110,6 +114,11 @@ class Shards:
         self._wait_ms = int(1000 * min(_MAX_WAIT_SECONDS, timeout / 4, step_timeout / 4)) + 1
         self.abandoned_leases: list[int] = []
         """Those of operations that were cut off. Until they are released, they hold up writes."""
+        self.waits = 0
+        self.waited_seconds = 0.0
+        """How often and for how long this rank has waited for the others."""
+        self._brief = False
+        self._take_deletes = False
         self._commit: pb.Commit | None = None
         self._has_commit: list[pb.Commit | None] = [None] * self.count
 
@@ -148,13 +157,15 @@ class Shards:
         if self.mismatch:
             raise ClusterMismatch(self.mismatch)
         answers: Answers = {}
-        started = self.clock()
+        started, brief = self.clock(), self._brief
         while messages:
             commit, busy = self._commit, {}
             for shard, message in messages.items():
                 request = message.request
                 request.lineage = self.lineages[shard]
                 request.wait_ms = self._wait_ms
+                if brief:
+                    request.brief = True
                 if commit is not None and self._has_commit[shard] is not commit:
                     request.commit.CopyFrom(commit)
             for shard, answer in (yield messages).items():
@@ -185,6 +196,14 @@ class Shards:
     def describe(self, count: str = "", only: str = "") -> Op[list[pb.ShardInfo]]:
         return infos_of((yield from self.ask(self.each(describe=pb.Describe(count=count, only=only)))))
 
+    def too_old_to_delete(self, table: str) -> Op[list[int]]:
+        """The shards that would refuse a delete. They are asked again, as they may have been upgraded since."""
+        if self._take_deletes:
+            return []
+        old = [info.index for info in (yield from self.describe(only=table)) if not info.takes_deletes]
+        self._take_deletes = not old
+        return old
+
     def settle(self) -> Op[list[pb.Round]]:
         """Finish the round that is decided now, if there is one."""
         rounds = rounds_of((yield from self.ask(self.each())))
@@ -197,6 +216,7 @@ class Shards:
         """Learn who the shards are. A wrong list raises; lost tables only set `mismatch`, so that `load` works."""
         self.forget_commit()  # If it is still owed, it is found again below.
         self.mismatch = ""
+        self._brief = False
         known = self.lineages
         self.lineages = [0] * self.count
         try:
@@ -208,6 +228,8 @@ class Shards:
                         f"{shard} of {self.count}; list every shard once, in order"
                     )
             known = [info.lineage for info in infos]
+            self._brief = all(info.takes_digests for info in infos)
+            self._take_deletes = all(info.takes_deletes for info in infos)
         finally:
             self.lineages = known
         self.mismatch = self._strangers(infos)
@@ -244,9 +266,9 @@ class Shards:
                     )
         return ""
 
-    def pinned(self, work: Callable[[int, pb.Round], Op[T]]) -> Op[T]:
+    def pinned(self, work: Callable[[int, pb.Round], Op[T]], tries: int = _PINNED_TRIES) -> Op[T]:
         """Run `work(lease, round)` while a lease keeps all shards at one decided step. Start again if it is lost."""
-        for _ in range(_PINNED_TRIES - 1):
+        for _ in range(tries - 1):
             with contextlib.suppress(LeaseLost):
                 return (yield from self._pinned_once(work))
         return (yield from self._pinned_once(work))

@@ -1,14 +1,15 @@
-"""Creating, finding and dropping tables, so that a table is on every shard or on none."""
+"""Creating, finding, scanning and dropping tables, so that a table is on every shard or on none."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import ClusterMismatch, OutOfSpace, TableConflict, TableNotFound
 from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.payload import Records, decode_records
 
-from .shards import Message, Messages, Op, Shards, infos_of
+from .shards import Answers, Message, Messages, Op, Shards, infos_of
 
 
 def sections_of(infos: Sequence[pb.ShardInfo], name: str) -> dict[int, pb.TableInfo]:
@@ -110,3 +111,17 @@ def read_sections(shards: Shards, name: str, *, count: bool = False) -> Op[list[
     if len(found := sections_of(infos, name)) < shards.count:
         raise no_table((yield from shards.describe()), name)
     return list(found.values())
+
+
+def scan(
+    shards: Shards, run: Callable[[Op[Answers]], Answers], name: str, layout: int = 0
+) -> Iterator[Records]:
+    """A table's ids and values, a piece at a time. Each is read by `run` when it is needed, at whatever step."""
+    for shard in range(shards.count):
+        piece = pb.Scan(table=name, layout=layout)
+        while True:
+            reply, payload = run(shards.ask(shards.each([shard], scan=piece)))[shard]
+            yield decode_records(reply.records, payload)
+            if not reply.cursor:
+                break
+            piece.cursor = reply.cursor

@@ -208,8 +208,11 @@ class Writer:
 
 def _failed(answers: Answers, *codes: int) -> list[int]:
     """The shards that have answered with one of these failures, or with any."""
-    failures = {s: reply.failure.code for s, (reply, _) in answers.items() if reply.HasField("failure")}
-    return sorted(shard for shard, code in failures.items() if not codes or code in codes)
+    return [
+        shard
+        for shard, (reply, _) in sorted(answers.items())
+        if reply.HasField("failure") and (not codes or reply.failure.code in codes)
+    ]
 
 
 def _reserved_in(answers: Answers) -> int:

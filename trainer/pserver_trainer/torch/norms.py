@@ -13,10 +13,18 @@ from pserver_kernels.arrays import HostArray, as_real
 
 def squares(values: torch.Tensor) -> float:
     """In double precision, where a float32 gradient cannot overflow."""
+    if hasattr(values, "full_tensor"):  # A DTensor, of which this rank may hold only a part.
+        values = values.full_tensor()
     values = values.coalesce().values() if values.is_sparse else values
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     wide = torch.float32 if values.device.type == "mps" else torch.float64
     return float(torch.linalg.vector_norm(values, dtype=wide).square())
+
+
+def exchange_device(group: Any) -> torch.device:
+    """A group's backend may be named "undefined", but its configuration says which devices it serves."""
+    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return torch.device("cpu" if "cpu" in devices else devices[0])
 
 
 def joint_squares(gradients: Sequence[SelectedRows], scales: Sequence[float], group: Any) -> float:
@@ -25,7 +33,7 @@ def joint_squares(gradients: Sequence[SelectedRows], scales: Sequence[float], gr
     Ranks' rows overlap, so their norms do not add. Each id goes to one rank, which sums its rows.
     """
     ranks = dist.get_world_size(group)
-    device = torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")
+    device = exchange_device(group)
 
     def exchange(sent: HostArray, sizes: list[int], expected: list[int]) -> HostArray:
         source = torch.from_numpy(np.ascontiguousarray(sent)).to(device)

@@ -1,7 +1,8 @@
 """The optimizer of a model's tables."""
 
-import logging
+import functools
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
@@ -9,29 +10,83 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from pserver_kernels.arrays import as_real
+from pserver_kernels import SelectedRows
+from pserver_kernels.errors import BadValue
 from pserver_proto.checks import as_number
-from pserver_proto.errors import StepSkipped
 
 from ..client import Client
 from ..connection import connection_of, router_of
-from .gradients import Gradient, TableParameter
-from .modules import RemoteModule, pieces_of
+from .callers import caller
+from .capture import outside_graphs
+from .drop_in.stand_in import StandIn
 from .norms import joint_squares, squares
+from .pushing import Gradient, Share, has_peers, push
+from .remote import remotes_in, source_of
+from .selections import ids_of
+from .sources import Source
 
-logger = logging.getLogger("pserver")
+_FIXED_SETTINGS = (
+    "weight_decay",
+    "momentum",
+    "dampening",
+    "nesterov",
+    "betas",
+    "eps",
+    "lr_decay",
+    "maximize",
+)
+
+
+class TableParameter(torch.Tensor):
+    """An empty tensor that stands for a table in a parameter group.
+
+    Its `grad` is the merged gradient's values, as real numbers. `GradScaler` checks and unscales them in place
+    like any other. They are merged only when asked for, so a plain step pays nothing for this.
+    """
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    gradient: Gradient
+
+    @classmethod
+    def of(cls, gradient: Gradient) -> "TableParameter":
+        parameter = torch.empty(0, device="cpu").as_subclass(cls)
+        parameter.gradient = gradient
+        return parameter
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        if caller() == "torch.distributed.checkpoint.state_dict":
+            raise TypeError(
+                "get_state_dict and set_state_dict do not take a pserver.torch.Optimizer, whose parameters are "
+                "not the model's; save its state_dict() beside theirs, or use offload(..., drop_in=True)"
+            )
+        source = self.gradient.sources[0]
+        if isinstance(source, StandIn) and source.pieces():
+            return source.parameter.grad
+        # A GradScaler on a GPU copies its scale to the CPU without waiting for the copy.
+        is_on_gpu = source.device.type == "cpu" and torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+        return self.gradient.values_on(torch.device("cuda") if is_on_gpu else source.device)
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        if value is not None:
+            raise TypeError(
+                f"the gradient of {self.gradient.table!r} can only be changed in place, or set to None"
+            )
+        self.gradient.discard()
 
 
 class Optimizer(torch.optim.Optimizer):
     """The optimizer of the remote modules in `model`. It pushes their gradients, and the shards apply them.
 
-    There is one parameter group per table, with its name under "table" and its rate under "lr".
+    There is one parameter group per table, with its name under "table" and its rate under "lr". With `wait=False`,
+    `step` leaves the push to the background, and the client's next call raises its error.
     """
 
     # With this, GradScaler calls `step` after an overflow too, so that the other ranks are not left waiting.
     _step_supports_amp_scaling = True
 
-    def __init__(self, client: Client, model: nn.Module) -> None:
+    def __init__(self, client: Client, model: nn.Module, *, wait: bool = True) -> None:
         if not isinstance(client, Client) or not isinstance(model, nn.Module):
             raise TypeError(
                 f"the arguments are a {type(client).__name__} and a {type(model).__name__}, "
@@ -39,20 +94,16 @@ class Optimizer(torch.optim.Optimizer):
             )
         if client.mode == "read":
             raise ValueError("this client is read-only; connect with mode='async' or 'sync' to train")
-        by_name: dict[str, list[RemoteModule]] = {}
-        for module in model.modules():
-            if isinstance(module, RemoteModule):
-                if connection_of(module.table) is not connection_of(client):
-                    raise ValueError(f"{module.table!r} belongs to another client than the optimizer's")
-                by_name.setdefault(module.table.name, []).append(module)
-        if not by_name:
-            raise ValueError(
-                f"the {type(model).__name__} has no pserver.torch modules; call pserver.torch.offload first"
-            )
         self._client = client
+        self._wait = wait
         groups = []
-        for name, modules in by_name.items():
-            gradient = Gradient(modules[0].table, list(map(pieces_of, modules)))
+        for place, (name, sources) in enumerate(_sources_by_table(client, model).items()):
+            for source in sources:
+                source.has_optimizer = True
+                source.is_summed_first = source is sources[0]
+                if isinstance(source, StandIn):
+                    source.scheduled_rate = functools.partial(_rate_in, weakref.ref(self), place)
+            gradient = Gradient(sources)
             groups.append(
                 {"params": [TableParameter.of(gradient)], "table": name, "lr": gradient.table.optimizer.lr}
             )
@@ -82,54 +133,37 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard the gradients. Rows with a zero gradient would count as touched, so none are kept."""
         for gradient in self._gradients():
-            gradient.clear()
+            gradient.discard()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_graphs
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One push, which uses up the gradients. In sync mode every rank calls it, with or without any."""
         with torch.enable_grad():
             loss = closure() if closure else None
         try:
-            if hasattr(self, "found_inf"):
-                self._push_scaled(bool(self.found_inf), getattr(self, "grad_scale", None))
-            else:
-                self._push()
-        except BaseException:
-            # GradScaler removes these only after a success, and would multiply a leftover into its next scale.
-            for name in ("found_inf", "grad_scale"):
-                vars(self).pop(name, None)
-            raise
+            shares = [Share(group["params"][0].gradient, group["lr"]) for group in self.param_groups]
+            self._check_settings()
+            if shares := [share for share in shares if share.gradient.sources[0].takes_turn("pserver")]:
+                wait = self._wait and all(share.gradient.sources[0].waits for share in shares)
+                push(self._client, shares, self, wait=wait)
         finally:
             self.zero_grad()
         return loss
 
-    def _push(self) -> None:
-        gradients = {gradient.table: gradient.joined() for gradient in self._gradients() if gradient}
-        rates = {group["params"][0].gradient.table: group["lr"] for group in self.param_groups}
-        self._client.push(gradients, lr=rates)
-
-    def _push_scaled(self, overflowed: bool, scale: torch.Tensor | None) -> None:
-        if overflowed:
-            if self._client.mode == "sync":
-                self._client.skip_step("its gradient overflowed at the GradScaler's scale")
-            return
-        if scale is not None:
-            self._multiply(1 / float(scale))
-        try:
-            self._push()
-        except StepSkipped as error:
-            if _has_peers(self._client):
-                logger.warning(
-                    "%s; after an overflow on only some ranks their scales differ, which DDP does not allow for. "
-                    "Use a ShardedGradScaler, and call its unscale_ before its step",
-                    error,
+    def _check_settings(self) -> None:
+        for group in self.param_groups:
+            for name in filter(group.get, _FIXED_SETTINGS):
+                problem = BadValue(
+                    f"table {group['table']!r}: its parameter group sets {name}, but only lr can change there; "
+                    "give the table its rule when it is made, as in pserver.SGD(momentum=0.9, decay=0.01)"
                 )
+                connection_of(self._client).refuse_push(problem)
 
     def _multiply(self, factor: float) -> None:
         for gradient in self._gradients():
-            torch.from_numpy(as_real(gradient.merged().values)).mul_(factor)
+            gradient.gathered().multiply(factor)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_graphs
     @torch.no_grad()
     def clip_grad_norm_(
         self,
@@ -144,10 +178,7 @@ class Optimizer(torch.optim.Optimizer):
         `process_group`, it is collective, and the norm is that of all ranks' combined gradient.
         """
         limit = math.inf if max_norm == math.inf else as_number(max_norm, "max_norm")
-        listed = [parameters] if isinstance(parameters, torch.Tensor) else parameters
-        dense = [
-            p.grad for p in dict.fromkeys(listed) if p.grad is not None and not isinstance(p, TableParameter)
-        ]
+        dense = self._dense_gradients([parameters] if isinstance(parameters, torch.Tensor) else parameters)
         norm = math.sqrt(self._squares(process_group) + sum(map(squares, dense)))
         if norm < math.inf and (factor := limit / (norm + 1e-6)) < 1:
             self._multiply(factor)
@@ -159,10 +190,24 @@ class Optimizer(torch.optim.Optimizer):
             self._multiply(0.0)
         return torch.tensor(norm, dtype=torch.float64, device="cpu")
 
+    def _dense_gradients(self, parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        sources = [gradient.sources[0] for gradient in self._gradients()]
+        stand_ins = {source.parameter for source in sources if isinstance(source, StandIn)}
+        dense = [
+            p for p in dict.fromkeys(parameters) if p not in stand_ins and not isinstance(p, TableParameter)
+        ]
+        if any(hasattr(p, "_is_flat_param") or hasattr(p, "_fsdp_flattened") for p in dense):
+            raise TypeError(
+                "clip_grad_norm_ cannot find the norm of parameters that FullyShardedDataParallel (FSDP1) has "
+                "flattened; use fully_shard (FSDP2) or DistributedDataParallel"
+            )
+        return [p.grad for p in dense if p.grad is not None]
+
     def _squares(self, group: "dist.ProcessGroup | None") -> float:
         client = self._client
-        merged = [gradient.merged() for gradient in self._gradients()]
-        if group is None and not _has_peers(client):
+        pieces = [gradient.gathered().merged() for gradient in self._gradients()]
+        merged = [SelectedRows(ids_of(piece.selection), piece.values, None) for piece in pieces]
+        if group is None and not has_peers(client):
             return sum(squares(torch.from_numpy(rows.values)) for rows in merged)
         if client.mode == "sync" and (ranks := dist.get_world_size(group)) != client.world_size:
             raise ValueError(
@@ -173,6 +218,27 @@ class Optimizer(torch.optim.Optimizer):
         return joint_squares(merged, [1 / client.world_size if mean else 1 for mean in means], group)
 
 
-def _has_peers(client: Client) -> bool:
-    """Whether there are other ranks that `torch.distributed` can reach."""
-    return client.world_size > 1 and dist.is_available() and dist.is_initialized()
+def _sources_by_table(client: Client, model: nn.Module) -> dict[str, list[Source]]:
+    by_name: dict[str, list[Source]] = {}
+    for source in dict.fromkeys(map(source_of, remotes_in(model))):
+        if connection_of(source.table) is not connection_of(client):
+            raise ValueError(f"{source.table!r} belongs to another client than the optimizer's")
+        by_name.setdefault(source.table.name, []).append(source)
+    if not by_name:
+        raise ValueError(
+            f"the {type(model).__name__} has no pserver.torch modules; call pserver.torch.offload first"
+        )
+    for name, sources in by_name.items():
+        if len(sources) > 1 and any(source.has_parameter for source in sources):
+            raise ValueError(
+                f"table {name!r} is behind a drop-in module and another; have them share one weight before offload"
+            )
+    return by_name
+
+
+def _rate_in(reference: "weakref.ref[Optimizer]", place: int) -> float | None:
+    """The rate of one group of the optimizer, if that has been moved from the table's own."""
+    if (optimizer := reference()) is None:
+        return None
+    group = optimizer.param_groups[place]
+    return None if group["lr"] == group["params"][0].gradient.table.optimizer.lr else float(group["lr"])

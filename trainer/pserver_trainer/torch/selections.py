@@ -14,21 +14,25 @@ Selection: TypeAlias = Indices | Bags
 
 
 def to_host(tensor: torch.Tensor) -> HostArray:
-    """No copy is made of a tensor on the CPU, unless it is a conjugate or negative view."""
+    """No copy is made of a tensor on the CPU, unless it is a conjugate or negative view, or bfloat16."""
     try:
         return tensor.numpy()  # Much quicker, where it will do.
     except (TypeError, RuntimeError):
-        return tensor.to_dense().numpy(force=True)
+        return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).to_dense().numpy(force=True)
 
 
-def host_ids(ids: object, subject: str) -> Indices:
-    """They may be the tensor's own memory."""
+def check_ids(ids: object, subject: str) -> None:
     if not isinstance(ids, torch.Tensor):
         raise TypeError(f"{subject} is a {type(ids).__name__}, expected a tensor of integers")
     if ids.is_nested or ids.layout != torch.strided:
-        raise TypeError(f"{subject} is a nested or sparse tensor, expected a plain one; give bags as offsets")
+        raise TypeError(f"{subject} is a nested or sparse tensor, expected a plain or a jagged one")
     if (dtype := ids.dtype).is_floating_point or dtype.is_complex or dtype == torch.bool:
         raise TypeError(f"{subject} has dtype {dtype}, expected integers")
+
+
+def host_ids(ids: torch.Tensor, subject: str) -> Indices:
+    """They may be the tensor's own memory."""
+    check_ids(ids, subject)
     return as_ids(to_host(ids), subject)  # type: ignore[no-any-return]
 
 
@@ -77,12 +81,7 @@ def split(rows: HostArray, selections: Sequence[Selection]) -> list[HostArray]:
     start = 0
     for shape in map(_shape_of, selections):
         end = start + math.prod(shape)
-        shares.append(matrix[start:end].reshape(*shape, matrix.shape[1]))
+        share = matrix[start:end]
+        shares.append(share if len(shape) == 1 else share.reshape(*shape, matrix.shape[1]))
         start = end
     return shares
-
-
-def same(a: Selection, b: Selection) -> bool:
-    if not isinstance(a, Bags) or not isinstance(b, Bags):
-        return not isinstance(a, Bags) and not isinstance(b, Bags) and np.array_equal(a, b)
-    return all(np.array_equal(getattr(a, name), getattr(b, name)) for name in Bags.__slots__)

@@ -1,4 +1,4 @@
-"""Carries operations over gRPC: reconnecting, sending again, and giving up on a shard that stays silent."""
+"""Runs the protocol's operations, by handing their messages to a link for each shard."""
 
 import atexit
 import contextlib
@@ -14,6 +14,7 @@ from pserver_proto.wire.allocator import keep_freed_memory
 from ..protocol.shards import Answers, Lend, Messages, Op
 from .credentials import Credentials
 from .link import Link
+from .offers import Wishes
 
 T = TypeVar("T")
 
@@ -31,15 +32,16 @@ class Transport:
         addresses: Sequence[str],
         timeout: float,
         credentials: Credentials,
-        shared_memory: bool,
+        wishes: Wishes,
     ) -> None:
         keep_freed_memory()
         self._shards = list(zip(names, addresses, strict=True))
         self._timeout = timeout
         self._pid = os.getpid()
-        self._credentials, self._shared_memory = credentials, shared_memory
+        self._credentials, self._wishes = credentials, wishes
         self._links: list[Link] = []
         self._idle: list[list[Link]] = []
+        self._last_used: list[Link] = []
         self._closed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="pserver-watchdog", daemon=True)
         self._watchdog.start()
@@ -65,17 +67,20 @@ class Transport:
         try:
             links = self._idle.pop()
         except IndexError:
-            links = [
-                Link(*shard, self._credentials, shared_memory=self._shared_memory) for shard in self._shards
-            ]
+            links = [Link(*shard, self._credentials, self._wishes) for shard in self._shards]
             self._links += links
         try:
-            with contextlib.closing(start(lambda shard, size: links[shard].allocate(size))) as operation:
-                return self._drive(operation, links, timeout or self._timeout)
+            operation = start(lambda shard, size: links[shard].allocate(size))
+            return self._drive(operation, links, timeout or self._timeout)
         finally:
             self._idle.append(links)
+            self._last_used = links
             if self._closed.is_set():
                 self._close_idle()
+
+    def paths(self) -> list[str]:
+        """The path to each shard, as the last operation left it."""
+        return [link.path for link in self._last_used]
 
     def _drive(self, operation: Op[T], links: list[Link], timeout: float) -> T:
         try:
@@ -89,9 +94,10 @@ class Transport:
                     messages = operation.send(answers)
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
+        finally:
+            operation.close()
 
     def _exchange(self, links: list[Link], messages: Messages, timeout: float) -> Answers:
-        self.check_usable()
         try:
             waiting, answers = [], {}
             for shard, message in messages.items():
@@ -102,7 +108,7 @@ class Transport:
                     links[shard].post(message.request)
             # Shards take turns a chunk at a time, and no answer is awaited while there is more to send.
             while waiting:
-                for shard in [shard for shard in waiting if links[shard].unsent] or tuple(waiting):
+                for shard in [shard for shard in waiting if links[shard].is_sending] or tuple(waiting):
                     if answer := links[shard].advance():
                         answers[shard] = answer
                         waiting.remove(shard)

@@ -2,28 +2,29 @@
 
 import math
 import time
-from collections.abc import Iterator
 
 import grpc
 
+from pserver_kernels.arrays import aligned_bytes
 from pserver_kernels.errors import BadValue
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import AccessDenied, PServerError, ShardUnavailable
 from pserver_proto.limits import size_text
-from pserver_proto.wire.framing import Assembler, frames
-from pserver_proto.wire.in_place import outgoing
 from pserver_proto.wire.payload import Payload
 from pserver_proto.wire.shared_memory import HALF_BYTES, SharedMemory, find_shared_memory
 
 from ..protocol.shards import Answer, Message
+from .carriers import Carrier, GrpcCarrier, SocketCarrier
 from .credentials import Credentials
 from .diagnosis import diagnose
-from .streams import Stream, StreamBroken, open_stream
+from .offers import Offers, Wishes
+from .streams import StreamBroken, open_stream
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.01, 0.25
 _SHARE_BETWEEN_TRIES = 0.25
 """How much of its patience a link that is down can lose between two tries, while its thread is with other links."""
-_NO_FRAMES: Iterator[bytes] = iter(())
+_SLACK_BYTES = 64
+"""Another try's first message may be this much longer, by what it asks of a new stream, without having got further."""
 _FINAL = {
     grpc.StatusCode.UNIMPLEMENTED: PServerError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: PServerError,
@@ -33,23 +34,24 @@ _FINAL = {
 
 
 class Link:
-    """A stream to one shard, opened again whenever it breaks, with the message that is on its way.
+    """A path to one shard, with the message that is on its way.
 
-    A transfer of any length may go on while chunks keep moving. `tick` and `cancel` are for other threads.
+    It starts as a gRPC stream, and moves to a socket if the shard offers one. Whatever breaks, it starts over with a
+    new stream. A transfer of any length may go on while bytes keep moving. `tick` and `cancel` are for other threads.
     """
 
-    def __init__(self, name: str, address: str, credentials: Credentials, *, shared_memory: bool) -> None:
+    def __init__(self, name: str, address: str, credentials: Credentials, wishes: Wishes) -> None:
         self._name = name
         self._address = address
         self._credentials = credentials
-        self._wants_shared_memory = shared_memory
-        self._stream: Stream | None = None
+        self._wishes = wishes
+        self._offers = Offers(name, address, wishes)
+        self._carrier: Carrier | None = None
         self._shared: SharedMemory | None = None
+        self._last_path = "grpc"
         self._message: Message | None = None
-        self._frames = _NO_FRAMES
-        self._assembler = Assembler(pb.Reply)
         self._patience = self._silence = self._pause = 0.0
-        self._chunks = self._most_chunks = 0
+        self._most_moved = 0
         self._waiting = self._cancelled = False
         self._last_error = ""
         self._next_try = 0.0
@@ -58,92 +60,115 @@ class Link:
         self._limit = math.inf
         self._unwanted = 0
         """How many answers to posted requests come before the one that is awaited."""
-        self.unsent = 0
-        """How many of the frames have yet to be sent."""
+        self.is_sending = False
+
+    @property
+    def path(self) -> str:
+        """The one in use, or else the last."""
+        if self._carrier is None:
+            return self._last_path
+        if self._shared:
+            return "shared-memory"
+        return "direct" if isinstance(self._carrier, SocketCarrier) else "grpc"
 
     def allocate(self, size: int) -> Payload:
-        """A buffer for the next message, which will need no copying if it can be in shared memory."""
+        """A buffer for the next message, which will need no copying."""
         if size > self._limit:
             raise BadValue(
                 f"{self._name} would be sent {size_text(size)}, over its limit of {size_text(self._limit)}; "
                 "send fewer rows at once, or raise --max-pending"
             )
-        return self._shared.requests[:size] if self._shared and size <= HALF_BYTES else outgoing(size)
+        if self._shared and size <= HALF_BYTES:
+            return self._shared.requests[:size]
+        return self._carrier.allocate(size) if self._carrier else aligned_bytes(size)
 
     def start(self, message: Message, patience: float) -> None:
         self._patience = patience
         self._silence = 0.0
         self._countable = 0.0
-        self._most_chunks = 0
+        self._most_moved = 0
         self._pause = _FIRST_RETRY_SECONDS
         self._last_error = ""
         self._begin(message)
 
     def post(self, request: pb.Request) -> None:
-        """Send a request with no payload, if a stream is open, and pass over its answer later."""
-        if self._stream and not self._unwanted:
+        """Send a request with no payload, if a path is open, and pass over its answer later."""
+        if self._carrier and not self._unwanted:
             try:
                 self._unwanted = 1
-                self._stream.send(request.SerializeToString())
-            except BaseException:
+                self._carrier.post(request)
+            except BaseException as error:
                 self.close()  # Whether an answer will come is unknown.
-                raise
+                if not isinstance(error, StreamBroken):
+                    raise
 
     def _begin(self, message: Message) -> None:
         if self._cancelled:
             raise PServerError("the client has been closed")
         request = message.request
         self._message = message
-        self._chunks = 0
-        request.large_messages = is_first = self._stream is None
-        request.want_lane = self._wants_shared_memory and is_first
+        if self._offers.dialling:
+            self._move_to_socket()
+        if not isinstance(self._carrier, SocketCarrier):
+            request.large_messages = is_first = self._carrier is None
+            request.want_lane = self._wishes.shared_memory and is_first
+            request.want_ticket = self._offers.are_wanted()
+            self._carrier = self._carrier or GrpcCarrier(open_stream(self._address, self._credentials))
         request.in_lane = self._shared is not None and message.payload.base is self._shared.requests
-        self._stream = self._stream or open_stream(self._address, self._credentials)
-        self.unsent, self._frames = frames(request, message.payload)
+        self._carrier.begin(request, message.payload)
+        self.is_sending = True
         self.advance()
+
+    def _move_to_socket(self) -> None:
+        assert isinstance(self._carrier, GrpcCarrier)
+        if connected := self._offers.collect():
+            self._carrier = SocketCarrier(connected, self._carrier.stream)
+            self._unwanted = 0
 
     def advance(self) -> Answer | None:
         """Send one chunk, or if all are sent, receive one. Returns the answer once it is whole."""
-        stream = self._stream
+        carrier = self._carrier
         whole = None
         self._waiting = True
-        assert stream is not None
+        assert carrier is not None
         try:
-            if self.unsent:
-                self.unsent -= 1
-                stream.send(next(self._frames), last=not self.unsent)
-                if not self.unsent:
-                    self._frames = _NO_FRAMES  # They would keep the payload in memory.
-            elif self._unwanted:
-                stream.receive()
+            if self.is_sending:
+                carrier.send_more()
+                self.is_sending = carrier.is_sending
+            elif (whole := carrier.receive_more()) and self._unwanted:
                 self._unwanted -= 1
-            else:
-                whole = self._assembler.feed(stream.receive())
+                whole = None
         except StreamBroken as error:
             self._retry(error)
             return None
         finally:
             self._waiting = False
         # Only getting further than before counts, or a shard that fails each time would be tried for ever.
-        self._chunks += 1
-        if self._chunks > self._most_chunks and self._silence < self._patience:
-            self._most_chunks = self._chunks
+        if carrier.moved > self._most_moved + _SLACK_BYTES and self._silence < self._patience:
+            self._most_moved = carrier.moved
             self._countable = 0.0
             self._silence = 0.0
         return whole and self._finish(*whole)
 
     def _finish(self, reply: pb.Reply, payload: Payload) -> Answer:
-        self._message = None
-        self._limit = reply.limit or self._limit
+        message, self._message = self._message, None
         if reply.in_lane and self._shared:
             payload = self._shared.replies[: reply.payload_size]
-        elif reply.HasField("lane"):
-            self._shared = find_shared_memory(reply.lane)
+        if isinstance(self._carrier, GrpcCarrier):
+            self._limit = reply.limit or self._limit
+            if reply.HasField("lane"):
+                self._shared = find_shared_memory(reply.lane)
+            if message and message.request.want_ticket:
+                self._offers.take(reply.ticket, shares_memory=self._shared is not None)
+            else:
+                self._offers.note_pause()
         return Answer(reply, payload)
 
     def _retry(self, error: StreamBroken) -> None:
         message = self._message
         assert message is not None
+        if isinstance(self._carrier, SocketCarrier):
+            self._offers.note_loss(None if error.code == grpc.StatusCode.CANCELLED else str(error))
         self.abandon()
         if error.code in _FINAL:
             raise _FINAL[error.code](f"{self._name} refused the connection: {error}") from None
@@ -165,33 +190,33 @@ class Link:
         return ShardUnavailable(f"{self._name} has not answered for {self._patience:g} s{advice}")
 
     def abandon(self) -> None:
-        """Give up on an outstanding answer, and so on the stream that it would come by."""
+        """Give up on an outstanding answer, and so on the path that it would come by."""
         message, self._message = self._message, None
         if message is not None:
             message.in_doubt = True
-            self._assembler = Assembler(pb.Reply)
             self.close()
 
     def close(self) -> None:
-        stream = self._stream
-        self._stream = None
+        carrier = self._carrier
+        self._last_path = self.path
+        self._carrier = None
         self._shared = None
         self._unwanted = 0
-        self._frames = _NO_FRAMES
-        if stream:
-            stream.close()
+        self._offers.forget()
+        if carrier:
+            carrier.close()
 
     def tick(self, seconds: float) -> None:
         """Count time against the shard while it is waited for, or is known to be down."""
         if self._waiting:
             self._silence += seconds
-            if self._silence >= self._patience and (stream := self._stream):
-                stream.cancel()
+            if self._silence >= self._patience and (carrier := self._carrier):
+                carrier.cancel()
         elif self._message and self._countable > 0:
             self._silence += min(seconds, self._countable)
             self._countable -= seconds
 
     def cancel(self) -> None:
         self._cancelled = True
-        if stream := self._stream:
-            stream.cancel()
+        if carrier := self._carrier:
+            carrier.cancel()

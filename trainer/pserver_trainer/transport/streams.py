@@ -1,6 +1,8 @@
 """One gRPC stream to one shard, on a channel of its own."""
 
 import ctypes
+import functools
+import logging
 import queue
 import threading
 from collections.abc import Callable, Iterator
@@ -13,12 +15,14 @@ from pserver_proto.wire.grpc_options import SERVICE
 from . import fork_gate
 from .credentials import Credentials, Metadata
 
+logger = logging.getLogger("pserver")
+
 _METHOD = f"/{SERVICE}/Exchange"
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class StreamBroken(Exception):
-    """A stream has ended or failed, with this gRPC status."""
+    """A stream or a socket has ended or failed, with this gRPC status."""
 
     def __init__(self, code: grpc.StatusCode, details: str) -> None:
         super().__init__(details or "the stream has ended")
@@ -36,6 +40,9 @@ class Stream(Protocol):
 
     def receive(self) -> bytes: ...
 
+    def is_connected(self) -> bool:
+        """Whether the shard still answers gRPC's pings. This does not wait."""
+
     def cancel(self) -> None:
         """End any wait. This alone may be called from another thread."""
 
@@ -49,17 +56,25 @@ def open_stream(address: str, credentials: Credentials) -> Stream:
         fork_gate.enter()
         channel = credentials.channel(address)
         try:
-            return DirectStream(channel, credentials.metadata)
-        except (ImportError, AttributeError, TypeError):
+            return InnerStream(channel, credentials.metadata)
+        except (ImportError, AttributeError, TypeError) as error:
+            _report_fallback(repr(error))
             return PublicStream(channel, credentials.metadata)
     finally:
         fork_gate.leave()
 
 
-class DirectStream:
-    """A stream on grpcio's inner layer.
+@functools.cache
+def _report_fallback(cause: str) -> None:
+    logger.warning(
+        "grpcio %s has changed its inner layer (%s), so small steps over gRPC will be slower",
+        grpc.__version__,
+        cause,
+    )
 
-    Drives grpcio's call object in the caller's thread.
+
+class InnerStream:
+    """A stream on grpcio's inner layer, which drives the call object in the caller's thread.
 
     The public API passes each message through two more threads, which costs about a third of a small step. The
     layer below it is not public, so `open_stream` falls back if a grpcio version has changed it.
@@ -72,6 +87,7 @@ class DirectStream:
         self._send_operation = cygrpc.SendMessageOperation
         self._receive_operation = cygrpc.ReceiveMessageOperation
         self._next_event = core.next_call_event
+        self._state, self._ready = core.check_connectivity_state, cygrpc.ConnectivityState.ready
         self._cancelled = cygrpc.StatusCode.cancelled
         opening = (cygrpc.SendInitialMetadataOperation(metadata, 0),), "send"
         headers = (cygrpc.ReceiveInitialMetadataOperation(0),), "headers"
@@ -150,6 +166,13 @@ class DirectStream:
         finally:
             fork_gate.leave()
 
+    def is_connected(self) -> bool:
+        try:
+            fork_gate.enter()
+            return bool(self._state(False) == self._ready)
+        finally:
+            fork_gate.leave()
+
     def cancel(self) -> None:
         self._call.cancel(self._cancelled, "cancelled")
 
@@ -198,6 +221,9 @@ class PublicStream:
             raise StreamBroken(grpc.StatusCode.OK, "") from None
         except grpc.RpcError as error:
             raise StreamBroken(error.code(), error.details() or "") from None
+
+    def is_connected(self) -> bool:
+        return not self._call.done()
 
     def cancel(self) -> None:
         self._call.cancel()

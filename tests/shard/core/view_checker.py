@@ -1,0 +1,78 @@
+"""Follows a shard's views through its replies, and compares each with the scans that were made at its freeze."""
+
+from typing import NamedTuple
+
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.wire.payload import decode_records
+from tests.direct import stored_rows
+
+
+class _View(NamedTuple):
+    freeze: pb.Freeze
+    tables: dict
+    rows: dict
+    pieces: dict
+
+
+class ViewChecker:
+    """It counts what it has checked in `seen`."""
+
+    def __init__(self, seen):
+        self._seen, self._views = seen, {}
+        self._moments = {}  # For each table and moment that a view has given, the rows of that time.
+
+    def hear(self, core, request, reply, payload):
+        if reply.view.key:
+            rows = stored_rows(core)
+            self._views[reply.view.key] = _View(request.freeze, reply.view.tables, rows, {})
+            for name, table in reply.view.tables.items():
+                self._moments[name, table.moment.SerializeToString()] = rows
+                if request.freeze.count:
+                    assert table.rows == len(_part(rows, name, values_only=True))
+        elif request.HasField("read_view") and not reply.HasField("failure"):
+            view, piece = self._views[request.read_view.key], _entries(reply, payload)
+            self._seen["piece again"] += bool(piece) and request.read_view.piece in view.pieces
+            assert view.pieces.setdefault(request.read_view.piece, piece) == piece
+            if reply.piece.last:
+                self._check(view)
+                self._seen["view of tables that have changed"] += view.rows != stored_rows(core)
+
+    def _check(self, view):
+        entries = [entry for piece in view.pieces.values() for entry in piece]
+        given, values_only = dict(entries), view.freeze.values_only
+        assert len(given) == len(entries), "each id comes once"
+        assert {name for name, _, _ in given} <= set(view.tables)
+        for name, table in view.tables.items():
+            expected, found = _part(view.rows, name, values_only), _part(given, name, values_only=False)
+            if not table.changes_only:
+                assert found == expected
+                continue
+            assert found == {key: expected.get(key) for key in found}
+            # A moment that the fuzzer has made up stands for no rows in particular.
+            earlier = self._moments.get((name, view.freeze.since[name].SerializeToString()))
+            if earlier is not None:
+                patched = _part(earlier, name, values_only) | found
+                assert {key: row for key, row in patched.items() if row} == expected
+                self._seen["view of changes"] += any(found.values())
+                self._seen["view of removals"] += not all(found.values())
+
+
+def _entries(reply, payload):
+    """In the form of `stored_rows`, with None for an id that is removed."""
+    piece, records = reply.piece, decode_records(reply.records, payload)
+    content = pb.Scan.WAITING if piece.content == pb.Scan.WAITING else pb.Scan.ROWS
+    return [
+        (
+            (piece.table, content, int(key)),
+            None if piece.removed else {name: array[i].tobytes() for name, array in records.items()},
+        )
+        for i, key in enumerate(records.get("ids", ()))
+    ]
+
+
+def _part(rows, table, values_only):
+    return {
+        key: {name: row[name] for name in ("ids", "values")} if values_only else row
+        for key, row in rows.items()
+        if key[0] == table and not (values_only and key[1] == pb.Scan.WAITING)
+    }

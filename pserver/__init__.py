@@ -10,6 +10,7 @@ from pserver_proto.errors import (
     CheckpointError,
     ClusterMismatch,
     CursorExpired,
+    DiskError,
     JobConflict,
     OutcomeUnknown,
     OutOfSpace,
@@ -22,7 +23,7 @@ from pserver_proto.errors import (
     TableNotFound,
 )
 from pserver_proto.tables.initializers import Normal, Uniform, Zeros
-from pserver_proto.tables.optimizers import FTRL, SGD, Adagrad, Adam, RowwiseAdagrad
+from pserver_proto.tables.optimizers import FTRL, SGD, Adagrad, Adam, RowwiseAdagrad, RowwiseAdam
 from pserver_trainer.connect import connect
 from pserver_trainer.transport.credentials import TLS
 
@@ -67,6 +68,7 @@ __all__ = [
     "Client",
     "ClusterMismatch",
     "CursorExpired",
+    "DiskError",
     "JobConflict",
     "LocalCluster",
     "Normal",
@@ -74,6 +76,7 @@ __all__ = [
     "OutcomeUnknown",
     "PServerError",
     "RowwiseAdagrad",
+    "RowwiseAdam",
     "SelectedRows",
     "ShardUnavailable",
     "StepRefused",

@@ -32,6 +32,7 @@ class RowStore(Protocol):
     """Numbered slots, each holding one row's values and its optimizer state.
 
     Slots, ids, values and results are C-contiguous host arrays, real and of the format's dtype unless stated.
+    Values are 16 bits wide only in `read` and `write`, which take the format's `stored_dtype`.
     Inputs may be read-only. Results are ready on return. A store does not check slots: its caller must.
     Only `reserve` and `stage` may raise MemoryError for a lack of device memory that a caller can act on.
     """
@@ -51,10 +52,11 @@ class RowStore(Protocol):
     def gather(self, slots: Indices, ids: Indices, out: HostArray) -> None:
         """Copy each slot's values to `out`. A negative slot gives the first values of its id."""
 
-    def read_state(self, slots: Indices, out: HostArray) -> None: ...
+    def read(self, slots: Indices, values: HostArray | None, state: HostArray | None) -> None:
+        """Copy each slot's stored values and its optimizer state to those of the arrays that are given."""
 
     def write(self, slots: Indices, values: HostArray, state: HostArray | None = None) -> None:
-        """Set the values of distinct slots, and their optimizer state if it is given."""
+        """Set the stored values of distinct slots, and their optimizer state if it is given."""
 
     def stage(self, gradient: HostArray) -> Staged:
         """Take a gradient of `width` columns. Of a complex one, the update uses the real part.
@@ -63,9 +65,16 @@ class RowStore(Protocol):
         """
 
     def update(
-        self, slots: Indices, contributions: Sequence[Contribution], coefficients: Coefficients
+        self,
+        slots: Indices,
+        contributions: Sequence[Contribution],
+        coefficients: Coefficients,
+        seeds: HostArray | None = None,
     ) -> None:
-        """Sum `contributions` in order, scale, and make one optimizer update to each distinct, non-negative slot."""
+        """Sum `contributions` in order, scale, and make one optimizer update to each distinct, non-negative slot.
+
+        With 16-bit storage, `seeds` has a uint32 for each slot, which decides how its values are rounded.
+        """
 
 
 class Backend(Protocol):

@@ -5,6 +5,8 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from .arrays import DType
 
 
@@ -17,6 +19,8 @@ class Rule(enum.IntEnum):
     ROWWISE_ADAGRAD = 3
     ADAM = 4
     FTRL = 5
+    ROWWISE_ADAM = 6
+    ROWWISE_ADAM_WITHOUT_MOMENTUM = 7
 
 
 _STATE_NAMES = {
@@ -26,7 +30,24 @@ _STATE_NAMES = {
     Rule.ROWWISE_ADAGRAD: ("s",),
     Rule.ADAM: ("m", "v"),
     Rule.FTRL: ("n", "z"),
+    Rule.ROWWISE_ADAM: ("m", "v"),
+    Rule.ROWWISE_ADAM_WITHOUT_MOMENTUM: ("v",),
 }
+_ROWWISE = (Rule.ROWWISE_ADAGRAD, Rule.ROWWISE_ADAM, Rule.ROWWISE_ADAM_WITHOUT_MOMENTUM)
+SUMS_OF_SQUARES = frozenset("svn")
+"""The names of the parts of the state that are never negative."""
+
+
+class Storage(enum.IntEnum):
+    """How a table keeps its values. The kernels know each by its number."""
+
+    EXACT = 0
+    FLOAT16 = 1
+    BFLOAT16 = 2
+
+
+HALF_DTYPES: dict[Storage, DType] = {Storage.FLOAT16: np.dtype("<f2"), Storage.BFLOAT16: np.dtype("<u2")}
+"""NumPy has no bfloat16, so an array of uint16 holds its bits."""
 
 
 class Distribution(enum.IntEnum):
@@ -79,15 +100,33 @@ class RowFormat:
     first: FirstValues
     accumulator: float = 0.0
     """The first value of the sum of squares that Adagrad and FTRL keep."""
+    storage: Storage = Storage.EXACT
+
+    @functools.cached_property
+    def stored_dtype(self) -> DType:
+        """That of the values as they are kept. The state and all arithmetic have `dtype`."""
+        return HALF_DTYPES.get(self.storage, self.dtype)
 
     @property
     def state_names(self) -> tuple[str, ...]:
-        """The parts of the optimizer's state, which are equally wide, in the order of their columns."""
+        """The parts of the optimizer's state, in the order of their columns."""
         return _STATE_NAMES[self.rule]
+
+    @property
+    def rowwise_name(self) -> str | None:
+        """The part that has one number per row, if there is one. It is the last."""
+        return self.state_names[-1] if self.rule in _ROWWISE else None
+
+    @functools.cached_property
+    def state_columns(self) -> dict[str, slice]:
+        return {
+            name: slice(k * self.width, k * self.width + (1 if name == self.rowwise_name else self.width))
+            for k, name in enumerate(self.state_names)
+        }
 
     @functools.cached_property
     def state_width(self) -> int:
-        return 1 if self.rule == Rule.ROWWISE_ADAGRAD else self.width * len(self.state_names)
+        return max((columns.stop for columns in self.state_columns.values()), default=0)
 
     @property
     def accumulator_width(self) -> int:
@@ -95,5 +134,11 @@ class RowFormat:
         return min(self.width, self.state_width)
 
     @functools.cached_property
+    def state_offset(self) -> int:
+        """The bytes of a row's values, and of the padding that aligns any state after them."""
+        size = self.width * self.stored_dtype.itemsize
+        return size + (-size % self.dtype.itemsize if self.state_width else 0)
+
+    @functools.cached_property
     def row_bytes(self) -> int:
-        return (self.width + self.state_width) * self.dtype.itemsize
+        return self.state_offset + self.state_width * self.dtype.itemsize

@@ -34,6 +34,10 @@ class StepSkipped(StepRefused):
     """Another rank has called `skip_step`, so this rank's push changed nothing."""
 
 
+class DiskError(StepRefused):
+    """A shard could not read or write rows of the disk tier, or found them damaged."""
+
+
 class TableNotFound(StepRefused, ValueError):
     """The shards have no table of this name."""
 
@@ -103,6 +107,7 @@ _BY_CODE: dict["Failure.Code", type[PServerError]] = {
     Failure.VIEW_LOST: ViewLost,
     Failure.DENIED: AccessDenied,
     Failure.CHECKPOINT: CheckpointError,
+    Failure.DISK: DiskError,
 }
 
 

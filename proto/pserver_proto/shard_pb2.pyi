@@ -209,6 +209,7 @@ class Failure(_message.Message):
         DENIED: _ClassVar[Failure.Code]
         VIEW_LOST: _ClassVar[Failure.Code]
         CHECKPOINT: _ClassVar[Failure.Code]
+        DISK: _ClassVar[Failure.Code]
     INTERNAL: Failure.Code
     INVALID: Failure.Code
     TABLE_NOT_FOUND: Failure.Code
@@ -222,6 +223,7 @@ class Failure(_message.Message):
     DENIED: Failure.Code
     VIEW_LOST: Failure.Code
     CHECKPOINT: Failure.Code
+    DISK: Failure.Code
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     code: Failure.Code
@@ -229,7 +231,7 @@ class Failure(_message.Message):
     def __init__(self, code: _Optional[_Union[Failure.Code, str]] = ..., message: _Optional[str] = ...) -> None: ...
 
 class TableSpec(_message.Message):
-    __slots__ = ("name", "height", "dim", "dtype", "optimizer", "init", "sections", "reduce", "placement", "admit_after", "expire_after", "tag")
+    __slots__ = ("name", "height", "dim", "dtype", "optimizer", "init", "sections", "reduce", "placement", "admit_after", "expire_after", "tag", "storage_dtype", "tier")
     NAME_FIELD_NUMBER: _ClassVar[int]
     HEIGHT_FIELD_NUMBER: _ClassVar[int]
     DIM_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +244,8 @@ class TableSpec(_message.Message):
     ADMIT_AFTER_FIELD_NUMBER: _ClassVar[int]
     EXPIRE_AFTER_FIELD_NUMBER: _ClassVar[int]
     TAG_FIELD_NUMBER: _ClassVar[int]
+    STORAGE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
     name: str
     height: int
     dim: int
@@ -254,7 +258,9 @@ class TableSpec(_message.Message):
     admit_after: int
     expire_after: int
     tag: str
-    def __init__(self, name: _Optional[str] = ..., height: _Optional[int] = ..., dim: _Optional[int] = ..., dtype: _Optional[str] = ..., optimizer: _Optional[_Union[Setting, _Mapping]] = ..., init: _Optional[_Union[Setting, _Mapping]] = ..., sections: _Optional[_Iterable[int]] = ..., reduce: _Optional[str] = ..., placement: _Optional[str] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., tag: _Optional[str] = ...) -> None: ...
+    storage_dtype: str
+    tier: str
+    def __init__(self, name: _Optional[str] = ..., height: _Optional[int] = ..., dim: _Optional[int] = ..., dtype: _Optional[str] = ..., optimizer: _Optional[_Union[Setting, _Mapping]] = ..., init: _Optional[_Union[Setting, _Mapping]] = ..., sections: _Optional[_Iterable[int]] = ..., reduce: _Optional[str] = ..., placement: _Optional[str] = ..., admit_after: _Optional[int] = ..., expire_after: _Optional[int] = ..., tag: _Optional[str] = ..., storage_dtype: _Optional[str] = ..., tier: _Optional[str] = ...) -> None: ...
 
 class Setting(_message.Message):
     __slots__ = ("kind", "numbers", "seed")
@@ -274,7 +280,7 @@ class Setting(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., numbers: _Optional[_Mapping[str, float]] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load", "generation", "waiting")
+    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load", "generation", "waiting", "disk")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
@@ -283,6 +289,7 @@ class TableInfo(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
     spec: TableSpec
     steps: int
     written: bool
@@ -291,7 +298,22 @@ class TableInfo(_message.Message):
     load: int
     generation: int
     waiting: int
-    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ..., generation: _Optional[int] = ..., waiting: _Optional[int] = ...) -> None: ...
+    disk: DiskUse
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ..., generation: _Optional[int] = ..., waiting: _Optional[int] = ..., disk: _Optional[_Union[DiskUse, _Mapping]] = ...) -> None: ...
+
+class DiskUse(_message.Message):
+    __slots__ = ("rows", "file_bytes", "cached_bytes", "hits", "misses")
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    FILE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HITS_FIELD_NUMBER: _ClassVar[int]
+    MISSES_FIELD_NUMBER: _ClassVar[int]
+    rows: int
+    file_bytes: int
+    cached_bytes: int
+    hits: int
+    misses: int
+    def __init__(self, rows: _Optional[int] = ..., file_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., hits: _Optional[int] = ..., misses: _Optional[int] = ...) -> None: ...
 
 class Rows(_message.Message):
     __slots__ = ("table", "count", "ids_at", "values_at", "number", "complex", "dim", "lr", "layout", "version", "changed_only", "delete")
@@ -359,7 +381,7 @@ class Describe(_message.Message):
     def __init__(self, count: _Optional[str] = ..., only: _Optional[str] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation", "leases", "disk", "takes_digests", "takes_deletes", "views", "checkpoint_root")
+    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation", "leases", "disk", "takes_digests", "takes_deletes", "views", "checkpoint_root", "takes_storage_options", "has_disk_tier")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -377,6 +399,8 @@ class ShardInfo(_message.Message):
     TAKES_DELETES_FIELD_NUMBER: _ClassVar[int]
     VIEWS_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_ROOT_FIELD_NUMBER: _ClassVar[int]
+    TAKES_STORAGE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    HAS_DISK_TIER_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     lineage: int
@@ -394,7 +418,9 @@ class ShardInfo(_message.Message):
     takes_deletes: bool
     views: int
     checkpoint_root: str
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ..., leases: _Optional[int] = ..., disk: _Optional[int] = ..., takes_digests: bool = ..., takes_deletes: bool = ..., views: _Optional[int] = ..., checkpoint_root: _Optional[str] = ...) -> None: ...
+    takes_storage_options: bool
+    has_disk_tier: bool
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ..., leases: _Optional[int] = ..., disk: _Optional[int] = ..., takes_digests: bool = ..., takes_deletes: bool = ..., views: _Optional[int] = ..., checkpoint_root: _Optional[str] = ..., takes_storage_options: bool = ..., has_disk_tier: bool = ...) -> None: ...
 
 class Bind(_message.Message):
     __slots__ = ("cluster", "reset", "replaces")
@@ -665,7 +691,7 @@ class Round(_message.Message):
     def __init__(self, run: _Optional[int] = ..., number: _Optional[int] = ..., step: _Optional[int] = ..., load: _Optional[int] = ..., ready: _Optional[_Union[Commit, _Mapping]] = ..., last: _Optional[_Union[Commit, _Mapping]] = ..., waiting_for: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Freeze(_message.Message):
-    __slots__ = ("reader", "tables", "values_only", "track", "since", "count")
+    __slots__ = ("reader", "tables", "values_only", "track", "since", "count", "written_only")
     class SinceEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -679,13 +705,15 @@ class Freeze(_message.Message):
     TRACK_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_ONLY_FIELD_NUMBER: _ClassVar[int]
     reader: int
     tables: _containers.RepeatedScalarFieldContainer[str]
     values_only: bool
     track: bool
     since: _containers.MessageMap[str, Moment]
     count: bool
-    def __init__(self, reader: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., values_only: bool = ..., track: bool = ..., since: _Optional[_Mapping[str, Moment]] = ..., count: bool = ...) -> None: ...
+    written_only: bool
+    def __init__(self, reader: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., values_only: bool = ..., track: bool = ..., since: _Optional[_Mapping[str, Moment]] = ..., count: bool = ..., written_only: bool = ...) -> None: ...
 
 class Moment(_message.Message):
     __slots__ = ("rows", "waiting")
@@ -899,14 +927,16 @@ class RestoreFiles(_message.Message):
 class Snapshot(_message.Message):
     __slots__ = ("info", "writers", "files", "parts")
     class File(_message.Message):
-        __slots__ = ("name", "table", "checksum")
+        __slots__ = ("name", "table", "checksum", "removed")
         NAME_FIELD_NUMBER: _ClassVar[int]
         TABLE_FIELD_NUMBER: _ClassVar[int]
         CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+        REMOVED_FIELD_NUMBER: _ClassVar[int]
         name: str
         table: str
         checksum: str
-        def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., checksum: _Optional[str] = ...) -> None: ...
+        removed: Scan.Content
+        def __init__(self, name: _Optional[str] = ..., table: _Optional[str] = ..., checksum: _Optional[str] = ..., removed: _Optional[_Union[Scan.Content, str]] = ...) -> None: ...
     class WritersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]

@@ -43,7 +43,7 @@ def train(backend, dtype, width, rule, height, *, grow=False):
     store.update(np.where(slots % 5, slots, -1), parts, NUMBERS)
     seen += [np.empty((height, columns), dtype) for columns in (width, form.state_width)]
     store.gather(np.where(slots % 7, slots, -1), slots, seen[0])
-    store.read_state(slots, seen[1])
+    store.read(slots, None, seen[1])
     return [*seen, np.array([gradient.peak for gradient in staged])]
 
 

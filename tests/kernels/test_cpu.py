@@ -150,7 +150,7 @@ def test_threads_cover_each_row_once(count):
     seen = np.zeros(count, int)
     threads.set_threads(3)
     try:
-        threads.spread(lambda _, rows: np.copyto(rows, rows + 1), seen, seen, 1 << 20, threads.FairLock())
+        threads.spread(lambda _, rows: np.copyto(rows, rows + 1), (seen, seen), 1 << 20, threads.FairLock())
     finally:
         threads.set_threads(1)
     assert seen.tolist() == [1] * count

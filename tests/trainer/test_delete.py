@@ -176,7 +176,7 @@ def test_the_old_numbers_are_overwritten_even_if_the_row_has_expired():
 
     def numbers_in_memory():
         held.store.gather(slots, slots, out[0])
-        held.store.read_state(slots, out[1])
+        held.store.read(slots, None, out[1])
         return np.count_nonzero(out)
 
     table.delete([7])

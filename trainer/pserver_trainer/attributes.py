@@ -28,6 +28,15 @@ class TableAttributes:
         return self._spec.dtype
 
     @property
+    def storage_dtype(self) -> str | None:
+        """The 16-bit type that the shards keep the values in, or None if they keep `dtype`."""
+        return self._spec.storage_dtype
+
+    @property
+    def tier(self) -> str:
+        return self._spec.tier
+
+    @property
     def optimizer(self) -> Optimizer:
         """Its `lr` is the rate of a push through this handle that gives none."""
         return self._spec.optimizer

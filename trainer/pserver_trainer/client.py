@@ -67,6 +67,8 @@ class Client(Handle):
         admit_after: int = _UNSET,
         expire_after: int | None = _UNSET,
         tag: str | None = _UNSET,
+        storage_dtype: Literal["float16", "bfloat16"] | None = _UNSET,
+        tier: Literal["memory", "disk"] = _UNSET,
         wire_dtype: Literal["float16", "bfloat16"] | None = None,
     ) -> Table:
         """Create a table, or attach to the one with this name and spec. Given no spec, attach to it as it is."""
@@ -82,6 +84,8 @@ class Client(Handle):
             "admit_after": admit_after,
             "expire_after": expire_after,
             "tag": tag,
+            "storage_dtype": storage_dtype,
+            "tier": tier,
         }
         given = {key: value for key, value in given.items() if value is not _UNSET}
         check_name(name, "the table's name")

@@ -74,7 +74,7 @@ class Table(TableHandle, TableAttributes):
         return self._connection.contains(self._router, ids)
 
     def state(self, ids: Any) -> dict[str, HostArray]:
-        """The optimizer's state by name, each part shaped like a pull. RowwiseAdagrad's is shaped like `ids`."""
+        """The optimizer's state by name, each part shaped like a pull, or like `ids` if it is row-wise."""
         return self._connection.state(self._router, ids)
 
     def scan(self) -> Iterator[tuple[Indices, HostArray]]:

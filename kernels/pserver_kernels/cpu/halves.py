@@ -1,10 +1,14 @@
 """float16 and bfloat16, held as uint16, to and from float32. Rounding is to nearest, ties to even."""
 
+from typing import Any
+
 import numpy as np
 from numba import types
 
 from ..arrays import HostArray
-from .jit import NONE, kernel, reads, writes
+from .blocks import start_of
+from .jit import NONE, helper, kernel, reads, writes
+from .words import Words, widening_loop
 
 _U = np.uint32
 
@@ -27,17 +31,31 @@ def _narrow(bits: HostArray, brain: bool, out: HostArray) -> None:
         out[i] = half | _U(_U(bits[i] >> _U(16)) & _U(0x8000))
 
 
-@kernel(NONE(reads(types.uint16), types.boolean, writes(types.uint32)))
-def _widen(halves: HostArray, brain: bool, out: HostArray) -> None:
+@widening_loop
+def _widen_bfloat16(half: Words) -> Words:
+    return half << 16
+
+
+@widening_loop
+def _widen_float16(half: Words) -> Words:
+    x = (half & 0x7FFF) << 13
+    tiny = (x + 0x38800000).float_minus(2.0**-14)
+    wide = x.if_below(0x0F800000, x + 0x38000000, x | 0x7F800000)
+    return x.if_below(0x00800000, tiny, wide) | (half & 0x8000) << 16
+
+
+@helper
+def widen_row(real: Any, brain: bool, width: int, floats: int, halves: int) -> None:
+    """Fill the floats of type `real` at one address from the halves at another."""
     if brain:
-        for i in range(len(halves)):
-            out[i] = _U(halves[i]) << _U(16)
-        return
-    for i in range(len(halves)):
-        x = _U(_U(halves[i] & _U(0x7FFF)) << _U(13))
-        tiny = np.float32(_U(x + _U(0x38800000)).view(np.float32) - np.float32(2.0**-14)).view(np.uint32)
-        wide = _U(x | _U(0x7F800000)) if x >= _U(0x0F800000) else _U(x + _U(0x38000000))
-        out[i] = (tiny if x < _U(0x00800000) else wide) | _U(_U(halves[i] & _U(0x8000)) << _U(16))
+        _widen_bfloat16(real, width, (floats, halves), 0)
+    else:
+        _widen_float16(real, width, (floats, halves), 0)
+
+
+@kernel(NONE(reads(types.uint16), types.boolean, writes(types.float32)))
+def _widen(halves: HostArray, brain: bool, out: HostArray) -> None:
+    widen_row(np.float32, brain, len(halves), start_of(out), start_of(halves))
 
 
 def narrow(values: HostArray, out: HostArray, *, brain: bool) -> bool:
@@ -50,5 +68,5 @@ def narrow(values: HostArray, out: HostArray, *, brain: bool) -> bool:
 
 def widen(halves: HostArray, *, brain: bool) -> HostArray:
     out = np.empty(halves.shape, np.float32)
-    _widen(halves.reshape(-1), brain, out.reshape(-1).view(np.uint32))
+    _widen(np.ascontiguousarray(halves).reshape(-1), brain, out.reshape(-1))
     return out

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba import types
 
 from ..arrays import HostArray, Indices
-from ..rules import Coefficients, Rule
+from ..rules import Coefficients, Rule, Storage
 from .blocks import locate, look_ahead, start_of
-from .jit import FLOATS, I64, NONE, kernel, reads
-from .simd import Simd, pointer, row_loop
+from .halves import widen_row
+from .jit import FLOATS, I64, NONE, helper, kernel, reads, writes
+from .rounding import round_row
+from .simd import Simd, pointer, row_loop, sums_of_squares
 
 
 def _rule(formula: Callable[..., list[Simd]]) -> Any:
@@ -40,7 +43,7 @@ def _adagrad(c: Any, _: Simd, p: Simd, s: Simd, g: Simd) -> list[Simd]:
 
 
 @_rule
-def _rowwise_adagrad(c: Any, denominator: Simd, p: Simd, g: Simd) -> list[Simd]:
+def _divided_step(c: Any, denominator: Simd, p: Simd, g: Simd) -> list[Simd]:
     return [p - c.rate * g / denominator]
 
 
@@ -100,44 +103,107 @@ def _ftrl_of_format_1(c: Any, largest: Simd, p: Simd, n: Simd, z: Simd, g: Simd)
     return [_ftrl_divisor(c, n).if_at_most(zero, zero, _ftrl_weight(c, n, z)), n, z]
 
 
-_SGD, _MOMENTUM, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _FTRL = map(int, Rule)
+@_rule
+def _rowwise_adam(c: Any, denominator: Simd, p: Simd, m: Simd, g: Simd) -> list[Simd]:
+    m = c.beta1 * m + c.rest1 * g
+    return [p - c.rate * m / denominator, m]
 
 
-@kernel(*(NONE(reads(I64), reads(I64), reads(T, 2), I64, reads(T)) for T in FLOATS))
-def update(block_table: Indices, slots: Indices, gradient: HostArray, rule: int, numbers: HostArray) -> None:
-    """Update each non-negative slot with its row of `gradient`. `numbers` are the Coefficients."""
+@helper
+def _mean_square(real: Any, width: int, gradient: int, scale: Any) -> Any:
+    """Column `c` is added to the sum number `c % 8`, and those are added in pairs, so that they can share a vector."""
+    row, whole = pointer(gradient, real), width & -8
+    s0, s1, s2, s3, s4, s5, s6, s7 = sums_of_squares(gradient, whole, scale)
+    if whole < width:
+        s0 += _square(row, whole, width, scale)
+        s1 += _square(row, whole + 1, width, scale)
+        s2 += _square(row, whole + 2, width, scale)
+        s3 += _square(row, whole + 3, width, scale)
+        s4 += _square(row, whole + 4, width, scale)
+        s5 += _square(row, whole + 5, width, scale)
+        s6 += _square(row, whole + 6, width, scale)
+    return (((s0 + s1) + (s2 + s3)) + ((s4 + s5) + (s6 + s7))) / real(width)
+
+
+@helper
+def _square(row: Any, column: int, width: int, scale: Any) -> Any:
+    scaled = row[column] * scale if column < width else scale - scale
+    return scaled * scaled
+
+
+_SGD, _MOMENTUM, _ADAGRAD, _ROWWISE_ADAGRAD, _ADAM, _FTRL, _ROWWISE_ADAM, _ = map(int, Rule)
+_BFLOAT16 = int(Storage.BFLOAT16)
+
+
+@helper
+def _update_row(real: Any, rule: int, k: Any, width: int, p: int, state: int, g: int) -> None:
+    """`k` are the Coefficients. The last three are the addresses of the values, the state and the gradient."""
+    scale, eps, beta2, rest2, format_1 = k[0], k[3], k[5], k[7], k[10]
+    largest = np.finfo(real).max
+    c, second = (*k, largest), state + width * (np.finfo(real).bits // 8)
+    if rule == _SGD:
+        _sgd(c, width, (p, g))
+    elif rule == _MOMENTUM:
+        _momentum(c, width, (p, state, g))
+    elif rule == _ADAGRAD:
+        _adagrad(c, width, (p, state, g))
+    elif rule == _ADAM:
+        _adam(c, width, (p, state, second, g))
+    elif rule == _FTRL and format_1:
+        _ftrl_of_format_1(c, width, (p, state, second, g))
+    elif rule == _FTRL:
+        _ftrl(c, width, (p, state, second, g))
+    elif rule == _ROWWISE_ADAGRAD:
+        squares = real(0)
+        for column in range(width):
+            scaled = pointer(g, real)[column] * scale
+            squares += scaled * scaled
+        s = pointer(state, real)
+        s[0] += squares / real(width)
+        _divided_step((*k, np.sqrt(s[0]) + eps), width, (p, g))
+    else:
+        v = pointer(second if rule == _ROWWISE_ADAM else state, real)
+        # An infinite v would never decay, and times a beta2 of zero it would be NaN.
+        v[0] = min(beta2 * v[0] + rest2 * _mean_square(real, width, g, scale), largest)
+        if rule == _ROWWISE_ADAM:
+            _rowwise_adam((*k, np.sqrt(v[0]) + eps), width, (p, state, g))
+        else:
+            _divided_step((*k, np.sqrt(v[0]) + eps), width, (p, g))
+
+
+@kernel(
+    *(
+        NONE(reads(I64), reads(I64), reads(T, 2), reads(types.uint32), I64, I64, I64, reads(T), writes(T))
+        for T in FLOATS
+    )
+)
+def update(
+    block_table: Indices,
+    slots: Indices,
+    gradient: HostArray,
+    seeds: HostArray,
+    rule: int,
+    storage: int,
+    state_offset: int,
+    numbers: HostArray,
+    wide: HostArray,
+) -> None:
+    """Update each non-negative slot with its row of `gradient`. `numbers` are the Coefficients.
+
+    With 16-bit storage, each row is widened into `wide`, updated there, and rounded back with its seed.
+    """
     real = gradient.dtype.type
     width = gradient.shape[1]
-    source = start_of(gradient)
-    k = numbers
-    size = width * gradient.itemsize
-    shared = (k[0], k[1], k[2], k[3], k[4], k[5], k[6], k[7], k[8], k[9], k[10])
-    format_1 = k[10] != 0
-    c = (*shared, np.finfo(real).max)
+    n, brain = numbers, storage == _BFLOAT16
+    k = (n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10])
     for i in range(len(slots)):
         look_ahead(block_table, slots, i, block_table[1])
         if slots[i] < 0:
             continue
-        p, g = locate(block_table, slots[i]), source + i * size
-        if rule == _SGD:
-            _sgd(c, width, (p, g))
-        elif rule == _MOMENTUM:
-            _momentum(c, width, (p, p + size, g))
-        elif rule == _ADAGRAD:
-            _adagrad(c, width, (p, p + size, g))
-        elif rule == _ADAM:
-            _adam(c, width, (p, p + size, p + 2 * size, g))
-        elif rule == _FTRL and format_1:
-            _ftrl_of_format_1(c, width, (p, p + size, p + 2 * size, g))
-        elif rule == _FTRL:
-            _ftrl(c, width, (p, p + size, p + 2 * size, g))
-        elif rule == _ROWWISE_ADAGRAD:
-            scale = k[0]
-            eps = k[3]
-            squares = real(0)
-            for column in range(width):
-                scaled = gradient[i, column] * scale
-                squares += scaled * scaled
-            state = pointer(p + size, real)
-            state[0] += squares / real(width)
-            _rowwise_adagrad((*shared, np.sqrt(state[0]) + eps), width, (p, g))
+        row, g = locate(block_table, slots[i]), start_of(gradient) + i * width * gradient.itemsize
+        p = start_of(wide) if storage else row
+        if storage:
+            widen_row(real, brain, width, p, row)
+        _update_row(real, rule, k, width, p, row + state_offset, g)
+        if storage:
+            round_row(real, brain, width, p, row, seeds[i])

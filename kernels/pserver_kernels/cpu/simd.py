@@ -4,7 +4,7 @@ LLVM's own vectoriser unrolls to 32 elements or more and so leaves rows of 8 or 
 take one 256-bit vector at a time and the rest singly, with the same rounding in both.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -64,11 +64,21 @@ class Simd:
         return Simd(self.builder, self.builder.select(test, then.value, otherwise.value))
 
 
-def _splat(builder: Any, value: Any, kind: Any) -> Any:
+def splat(builder: Any, value: Any, kind: Any) -> Any:
     if not isinstance(kind, ir.VectorType):
         return value
     first = builder.insert_element(ir.Constant(kind, ir.Undefined), value, _I32(0))
     return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(_I32, kind.count), 0))
+
+
+def each_vector(builder: Any, width: Any, lanes: int) -> Iterator[tuple[int, Any]]:
+    """Emit two loops over a row: by whole vectors, then singly. Gives the lanes and the column inside each."""
+    whole = builder.and_(width, width.type(-lanes))
+    for count, start, stop in ((lanes, width.type(0), whole), (1, whole, width)):
+        with cgutils.for_range_slice(builder, start, stop, width.type(count)) as (column, _):
+            yield count, column
+            latch_of = builder.basic_block
+        _keep_rolled(builder, latch_of.terminator)
 
 
 def row_loop(formula: Callable[..., Sequence[Simd]]) -> Any:
@@ -83,20 +93,13 @@ def row_loop(formula: Callable[..., Sequence[Simd]]) -> Any:
         scalar, size = context.get_value_type(element), element.bitwidth // 8
         numbers, width = cgutils.unpack_tuple(builder, arguments[0]), arguments[1]
         rows = [builder.inttoptr(a, scalar.as_pointer()) for a in cgutils.unpack_tuple(builder, arguments[2])]
-        per_vector = VECTOR_BITS // element.bitwidth
-        whole = builder.and_(width, width.type(-per_vector))
-        for kind, start, stop, step in (
-            (ir.VectorType(scalar, per_vector), width.type(0), whole, per_vector),
-            (scalar, whole, width, 1),
-        ):
-            constants = [Simd(builder, _splat(builder, number, kind)) for number in numbers]
-            with cgutils.for_range_slice(builder, start, stop, width.type(step)) as (column, _):
-                places = [builder.bitcast(builder.gep(row, [column]), kind.as_pointer()) for row in rows]
-                results = formula(constants, *(Simd(builder, builder.load(p, align=size)) for p in places))
-                for place, result in zip(places, results, strict=False):
-                    builder.store(result.value, place, align=size)
-                latch_of = builder.basic_block
-            _keep_rolled(builder, latch_of.terminator)
+        for lanes, column in each_vector(builder, width, VECTOR_BITS // element.bitwidth):
+            kind = ir.VectorType(scalar, lanes) if lanes > 1 else scalar
+            constants = [Simd(builder, splat(builder, number, kind)) for number in numbers]
+            places = [builder.bitcast(builder.gep(row, [column]), kind.as_pointer()) for row in rows]
+            results = formula(constants, *(Simd(builder, builder.load(p, align=size)) for p in places))
+            for place, result in zip(places, results, strict=False):
+                builder.store(result.value, place, align=size)
 
     def typer(_: Any, numbers: Any, width: Any, addresses: Any) -> Any:
         return types.none(numbers, types.int64, addresses), generate
@@ -124,6 +127,24 @@ class _LoopId(ir.values.MDValue):  # type: ignore[misc]
     __eq__ = object.__eq__
 
 
+def _sums_of_squares(_: Any, address: Any, width: Any, scale: Any) -> Any:
+    result = types.UniTuple(scale, 8)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start, stop, factor = arguments
+        kind = ir.VectorType(factor.type, 8)
+        row = builder.inttoptr(start, factor.type.as_pointer())
+        sums = cgutils.alloca_once_value(builder, kind(0.0))
+        with cgutils.for_range_slice(builder, stop.type(0), stop, stop.type(8)) as (column, _):
+            place = builder.bitcast(builder.gep(row, [column]), kind.as_pointer())
+            scaled = builder.fmul(builder.load(place, align=4), splat(builder, factor, kind))
+            builder.store(builder.fadd(builder.load(sums), builder.fmul(scaled, scaled)), sums)
+        lanes = [builder.extract_element(builder.load(sums), _I32(lane)) for lane in range(8)]
+        return context.make_tuple(builder, result, lanes)
+
+    return result(types.int64, types.int64, scale), generate
+
+
 def _prefetch(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, _I32, _I32, _I32])
@@ -148,6 +169,8 @@ def _itemsize_of(_: Any, array: Any) -> Any:
 
 itemsize_of = intrinsic(_itemsize_of)
 """`array.itemsize`, but as a constant."""
+sums_of_squares = intrinsic(_sums_of_squares)
+"""`sums_of_squares(address, width, scale)` gives eight sums of `(x * scale)**2`, each of every eighth column."""
 prefetch = intrinsic(_prefetch)
 """`prefetch(address)` asks for a cache line. Any address is harmless."""
 pointer = intrinsic(_pointer)

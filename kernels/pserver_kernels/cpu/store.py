@@ -4,18 +4,22 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
+from numba import types
 
 from ..arrays import DType, HostArray, Indices, as_real
 from ..backend import Contribution, Staged
-from ..rules import Coefficients, RowFormat
+from ..rules import Coefficients, RowFormat, Storage
 from . import optimizers
-from .blocks import Blocks
-from .first_values import fill_first_values
+from .blocks import Blocks, locate, look_ahead, start_of
+from .halves import widen_row
+from .jit import FLOATS, I64, kernel, reads, writes
+from .stored import first_rows, first_state, widened
 from .sums import peak
 from .threads import FairLock, in_shares, share_count, spread
 from .unions import summed
 
 _BATCH_BYTES = 1 << 20
+_NO_SEEDS = np.empty(0, np.uint32)
 
 
 @functools.lru_cache(64)
@@ -30,6 +34,20 @@ def _peak(values: HostArray) -> float:
     return float(np.max(in_shares(lambda share: peak(pieces[share]), shares)))
 
 
+@kernel(*(I64(reads(I64), types.boolean, reads(I64), writes(T, 2)) for T in FLOATS))
+def _gather_widened(block_table: Indices, brain: bool, slots: Indices, out: HostArray) -> int:
+    """Returns how many slots were negative, and so skipped."""
+    width, skipped = out.shape[1], 0
+    for i in range(len(slots)):
+        look_ahead(block_table, slots, i, 2 * width)
+        if slots[i] >= 0:
+            target = start_of(out) + i * width * out.itemsize
+            widen_row(out.dtype.type, brain, width, target, locate(block_table, slots[i]))
+        else:
+            skipped += 1
+    return skipped
+
+
 class CpuStore:
     """A `RowStore` in host memory.
 
@@ -38,49 +56,51 @@ class CpuStore:
 
     def __init__(self, row_format: RowFormat, capacity: int | None) -> None:
         self._format = row_format
-        self._blocks = Blocks(row_format.row_bytes, capacity)
+        self.blocks = Blocks(row_format.row_bytes, capacity)
         self._lock = FairLock()
-        self._rule = int(row_format.rule)
+        self._layout = int(row_format.rule), int(row_format.storage), row_format.state_offset
         self._row_bytes = row_format.row_bytes
-        self._state_offset = row_format.width * row_format.dtype.itemsize
+        self._state_offset = row_format.state_offset
 
     @property
     def capacity(self) -> int:
-        return self._blocks.capacity
+        return self.blocks.capacity
 
     def release(self) -> None:
-        self._blocks.release()
+        self.blocks.release()
 
     def reserve(self, capacity: int) -> None:
-        self._blocks.reserve(capacity)
+        self.blocks.reserve(capacity)
 
     def initialize(self, slots: Indices, ids: Indices) -> None:
-        spread(self._initialize, slots, ids, self._row_bytes)
+        spread(self._initialize, (slots, ids), self._row_bytes)
 
     def _initialize(self, slots: Indices, ids: Indices) -> None:
-        form = self._format
-        batch = max(1, min(len(slots), _BATCH_BYTES // form.row_bytes))
-        rows = np.zeros((batch, form.width + form.state_width), form.dtype)
-        rows[:, form.width : form.width + form.accumulator_width] = form.accumulator
+        batch = max(1, min(len(slots), _BATCH_BYTES // self._row_bytes))
+        state = first_state(self._format, batch)
         for start in range(0, len(slots), batch):
             chosen = slots[start : start + batch]
-            fill_first_values(form.first, ids[start : start + batch], rows[: len(chosen), : form.width])
-            self._blocks.write(chosen, rows[: len(chosen)])
+            self.write(chosen, first_rows(self._format, ids[start : start + batch]), state[: len(chosen)])
 
     def gather(self, slots: Indices, ids: Indices, out: HostArray) -> None:
-        if spread(self._blocks.read, slots, out, self._state_offset, self._lock):
+        copy = self._copy_widened if self._format.storage else self.blocks.read
+        if spread(copy, (slots, out), self._state_offset, self._lock):
             unseen = np.flatnonzero(slots < 0)
-            rows = np.empty((len(unseen), self._format.width), self._format.dtype)
-            fill_first_values(self._format.first, ids[unseen], rows)
-            out[unseen] = rows
+            out[unseen] = widened(first_rows(self._format, ids[unseen]), out.dtype)
 
-    def read_state(self, slots: Indices, out: HostArray) -> None:
-        self._blocks.read(slots, out, self._state_offset)
+    def _copy_widened(self, slots: Indices, out: HostArray) -> int:
+        return _gather_widened(self.blocks.block_table, self._format.storage == Storage.BFLOAT16, slots, out)
+
+    def read(self, slots: Indices, values: HostArray | None, state: HostArray | None) -> None:
+        if values is not None:
+            spread(self.blocks.read, (slots, values), self._state_offset)
+        if state is not None:
+            self.blocks.read(slots, state, self._state_offset)
 
     def write(self, slots: Indices, values: HostArray, state: HostArray | None = None) -> None:
-        self._blocks.write(slots, values)
+        self.blocks.write(slots, values)
         if state is not None:
-            self._blocks.write(slots, state, self._state_offset)
+            self.blocks.write(slots, state, self._state_offset)
 
     def stage(self, gradient: HostArray) -> Staged:
         largest = _peak(as_real(gradient))
@@ -90,19 +110,27 @@ class CpuStore:
         return Staged(gradient, largest)
 
     def update(
-        self, slots: Indices, contributions: Sequence[Contribution], coefficients: Coefficients
+        self,
+        slots: Indices,
+        contributions: Sequence[Contribution],
+        coefficients: Coefficients,
+        seeds: HostArray | None = None,
     ) -> None:
-        block_table = self._blocks.block_table
-        rule = self._rule
-        numbers = _rounded(coefficients, self._format.dtype)
+        form, block_table = self._format, self.blocks.block_table
+        numbers = _rounded(coefficients, form.dtype)
+        assert (seeds is not None) == bool(form.storage)
 
-        def update(some: Indices, gradient: HostArray) -> None:
-            optimizers.update(block_table, some, gradient, rule, numbers)
+        def update(some: Indices, gradient: HostArray, seeds: HostArray = _NO_SEEDS) -> None:
+            wide = np.empty(form.width if form.storage else 0, form.dtype)
+            optimizers.update(block_table, some, gradient, seeds, *self._layout, numbers, wide)
 
-        spread(update, slots, self._sum(len(slots), contributions), self._row_bytes, self._lock)
+        arrays = [slots, sum_of(len(slots), contributions)]
+        spread(update, arrays if seeds is None else [*arrays, seeds], self._row_bytes, self._lock)
 
-    def _sum(self, count: int, contributions: Sequence[Contribution]) -> HostArray:
-        if len(contributions) == 1 and contributions[0].positions is None:
-            return np.asarray(contributions[0].gradient.values)
-        positions = [np.arange(count) if places is None else places for _, places in contributions]
-        return summed(count, positions, [gradient.values for gradient, _ in contributions])
+
+def sum_of(count: int, contributions: Sequence[Contribution]) -> HostArray:
+    """The gradient of an update of `count` slots, with one row for each."""
+    if len(contributions) == 1 and contributions[0].positions is None:
+        return np.asarray(contributions[0].gradient.values)
+    positions = [np.arange(count) if places is None else places for _, places in contributions]
+    return summed(count, positions, [gradient.values for gradient, _ in contributions])

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
@@ -59,28 +59,24 @@ class FairLock:
 
 
 def spread(
-    work: Callable[[HostArray, HostArray], object],
-    slots: HostArray,
-    rows: HostArray,
-    row_bytes: int,
-    lock: FairLock | None = None,
+    work: Callable[..., object], arrays: Sequence[HostArray], row_bytes: int, lock: FairLock | None = None
 ) -> bool:
-    """Call `work` on matching pieces of two arrays, and say whether any call returned something true.
+    """Call `work` on matching pieces of the arrays, and say whether any call returned something true.
 
     `lock` is held meanwhile, but let go every few megabytes.
     """
-    count = len(slots)
+    count = len(arrays[0])
     guard = lock or contextlib.nullcontext()
     found = False
     if count * row_bytes <= _MIN_SHARE_BYTES:
         with guard:
-            return bool(work(slots, rows))
+            return bool(work(*arrays))
     share = max(
         min(max(-(-count // _threads) * row_bytes, _MIN_SHARE_BYTES), _MAX_SHARE_BYTES) // row_bytes, 1
     )
     for start in range(0, count, share * _threads):
         begins = range(start, min(start + share * _threads, count), share)
-        pieces = [(slots[begin : begin + share], rows[begin : begin + share]) for begin in begins]
+        pieces = [[array[begin : begin + share] for array in arrays] for begin in begins]
         with guard:
             found |= any(in_shares(lambda k: work(*pieces[k]), len(pieces)))  # noqa: B023
     return found

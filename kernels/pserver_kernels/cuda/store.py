@@ -60,10 +60,16 @@ class CudaStore:
 
         self._pipeline.run(len(slots), 2 * _INDEX_BYTES + out[:1].nbytes, queue)
 
-    def read_state(self, slots: Indices, out: HostArray) -> None:
+    def read(self, slots: Indices, values: HostArray | None, state: HostArray | None) -> None:
+        if values is not None:
+            self._read(self._rows.values, slots, values)
+        if state is not None:
+            self._read(self._rows.state, slots, state)
+
+    def _read(self, plane: Plane, slots: Indices, out: HostArray) -> None:
         def queue(staging: StagingStream, piece: slice) -> None:
             rows = staging.blank(out[piece])
-            self._rows.state.read(staging.send(slots[piece]), rows)
+            plane.read(staging.send(slots[piece]), rows)
             staging.receive(rows, out[piece])
 
         if out.size:
@@ -106,7 +112,11 @@ class CudaStore:
         return Staged(target.view(gradient.dtype).reshape(gradient.shape), peak)
 
     def update(
-        self, slots: Indices, contributions: Sequence[Contribution], coefficients: Coefficients
+        self,
+        slots: Indices,
+        contributions: Sequence[Contribution],
+        coefficients: Coefficients,
+        seeds: HostArray | None = None,
     ) -> None:
         if len(contributions) == 1 and contributions[0].positions is None:
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from pserver_kernels.arrays import DType, HostArray, Indices, aligned_bytes
 from pserver_kernels.errors import BadValue
-from pserver_kernels.rules import Rule
+from pserver_kernels.rules import SUMS_OF_SQUARES
 
 from ..tables.spec import TableSpec
 from ..wire.payload import IDS, Payload, Records
@@ -109,7 +109,7 @@ def check_records(spec: TableSpec, records: Records) -> None:
     if "counts" in records and spec.admit_after > 1:
         expected["counts"] = (count,), IDS
     else:
-        expected["values"] = (count, form.width), form.dtype
+        expected["values"] = (count, form.width), form.stored_dtype
         if "state" in records and form.state_width:
             expected["state"] = (count, form.state_width), form.dtype
     if "touched" in records and spec.expire_after is not None:
@@ -130,16 +130,20 @@ def check_contents(spec: TableSpec, records: Records, *, finite: bool = True) ->
         return
     if not finite:
         return
-    if not np.isfinite(records["values"]).all():
-        _refuse_any(~np.isfinite(records["values"]), ids, spec, "a value that is not finite")
-    if "state" in records:
-        state, form = records["state"], spec.row_format
-        first, second = state[:, : form.width], state[:, form.width :]
-        squares, others = (second, first) if form.rule in (Rule.MOMENTUM, Rule.ADAM) else (first, second)
+    _refuse_any(not_finite(records["values"]), ids, spec, "a value that is not finite")
+    for name, columns in spec.row_format.state_columns.items() if "state" in records else ():
+        part = records["state"][:, columns]
         # A sum of squares may have overflowed, which only stops that number from changing.
-        if not (squares.min(initial=0) >= 0 and np.isfinite(others).all()):
-            bad = np.hstack([~(squares >= 0), ~np.isfinite(others)])
-            _refuse_any(bad, ids, spec, "optimizer state that is not finite, or a negative sum of squares")
+        good = part >= 0 if name in SUMS_OF_SQUARES else np.isfinite(part)
+        _refuse_any(~good, ids, spec, "optimizer state that is not finite, or a negative sum of squares")
+
+
+def not_finite(stored: HostArray) -> HostArray:
+    """Which of a table's stored values are infinite or NaN."""
+    if stored.itemsize != 2:
+        return ~np.isfinite(stored)
+    exponent = 0x7F80 if stored.dtype.kind == "u" else 0x7C00
+    return stored.view(np.uint16) & exponent == exponent  # type: ignore[no-any-return]
 
 
 def _refuse_any(bad: HostArray, ids: Indices, spec: TableSpec, problem: str) -> None:

@@ -11,12 +11,12 @@ from ..wire.payload import Payload, Records
 from .atomic_files import Buffer
 
 _DTYPES = {
-    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+    "BF16" if (kind, size) == ("u", 2) else f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
     for size in (8, 4, 2, 1)
     for kind in "uif"
     if (kind, size) != ("f", 1)
 }
-"""In the library's order of arrays, the widest first, which keeps each one aligned."""
+"""In the library's order of arrays, the widest first, which keeps each one aligned. A uint16 holds a bfloat16."""
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 _MAX_HEADER_BYTES = 1 << 20
 

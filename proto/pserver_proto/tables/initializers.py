@@ -53,6 +53,13 @@ def _check_seed(init: Normal | Uniform) -> None:
     object.__setattr__(init, "seed", as_integer(init.seed, f"{type(init).__name__}: seed", high=2**64 - 1))
 
 
+def reach(init: Initializer) -> float:
+    """No first value has a larger magnitude. A normal draw is made of 32 bits, which bounds it."""
+    if isinstance(init, Uniform):
+        return max(-init.low, init.high)
+    return 6.8 * init.std if isinstance(init, Normal) else 0.0
+
+
 def first_values(init: Initializer, table: str) -> FirstValues:
     if isinstance(init, Zeros):
         return FirstValues()

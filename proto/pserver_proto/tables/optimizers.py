@@ -33,7 +33,7 @@ class Optimizer:
 
     @property
     def _rule(self) -> Rule:
-        raise BadType("optimizer must be SGD, Adagrad, RowwiseAdagrad, Adam or FTRL")
+        raise BadType("optimizer must be SGD, Adagrad, RowwiseAdagrad, Adam, RowwiseAdam or FTRL")
 
     def _terms(self, lr: float, step: int) -> dict[str, float]:
         return {"rate": lr}
@@ -102,9 +102,10 @@ class Adam(Optimizer):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        kind = type(self).__name__
         if np.shape(self.betas) != (2,):
-            raise BadType(f"Adam: betas is {self.betas!r}, expected two numbers")
-        betas = tuple(as_number(beta, f"Adam: betas[{i}]", below=1) for i, beta in enumerate(self.betas))
+            raise BadType(f"{kind}: betas is {self.betas!r}, expected two numbers")
+        betas = tuple(as_number(beta, f"{kind}: betas[{i}]", below=1) for i, beta in enumerate(self.betas))
         object.__setattr__(self, "betas", betas)
 
     @property
@@ -115,6 +116,15 @@ class Adam(Optimizer):
         b1, b2 = self.betas
         rate = lr * math.sqrt(1 - _power(b2, step)) / (1 - _power(b1, step))
         return {"rate": rate, "eps": self.eps, "beta1": b1, "beta2": b2, "rest1": 1 - b1, "rest2": 1 - b2}
+
+
+@dataclass(frozen=True)
+class RowwiseAdam(Adam):
+    """Adam with one `v` per row: `v = b2 * v + (1 - b2) * mean(g**2)`. With `b1 = 0` it stores no `m`."""
+
+    @property
+    def _rule(self) -> Rule:
+        return Rule.ROWWISE_ADAM if self.betas[0] else Rule.ROWWISE_ADAM_WITHOUT_MOMENTUM
 
 
 @dataclass(frozen=True)
@@ -212,5 +222,5 @@ def check_precision(optimizer: Optimizer, precision: DType, subject: str) -> Non
 
 
 OPTIMIZERS: dict[str, type[Optimizer]] = {
-    kind.__name__: kind for kind in (SGD, Adagrad, RowwiseAdagrad, Adam, FTRL)
+    kind.__name__: kind for kind in (SGD, Adagrad, RowwiseAdagrad, Adam, RowwiseAdam, FTRL)
 }

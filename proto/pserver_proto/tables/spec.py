@@ -12,15 +12,23 @@ import numpy as np
 
 from pserver_kernels.arrays import TABLE_DTYPES, DType, as_integer, real_dtype
 from pserver_kernels.errors import BadType, BadValue
-from pserver_kernels.rules import RowFormat
+from pserver_kernels.rules import RowFormat, Storage
 
 from .. import shard_pb2 as pb
 from ..checks import check_name
 from ..limits import MAX_DIM
-from .initializers import INITIALIZERS, Initializer, first_values
+from .initializers import INITIALIZERS, Initializer, first_values, reach
 from .optimizers import OPTIMIZERS, Optimizer, check_precision, rule_of
 
 S = TypeVar("S")
+
+_LARGEST_FLOAT16 = 65504
+_CHOICES = {
+    "reduce": ("mean", "sum"),
+    "placement": ("range", "hash"),
+    "storage_dtype": (None, "float16", "bfloat16"),
+    "tier": ("memory", "disk"),
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,8 @@ class TableSpec:
     admit_after: int = 1
     expire_after: int | None = None
     tag: str | None = None
+    storage_dtype: str | None = None
+    tier: str = "memory"
 
     def __post_init__(self) -> None:
         check_name(self.name, "the table's name")
@@ -57,9 +67,14 @@ class TableSpec:
                     f"{self}: {name} is {getattr(self, name)!r}, expected one of {', '.join(kinds)}"
                 )
         check_precision(self.optimizer, self.precision, str(self))
-        for name, choices in (("reduce", ("mean", "sum")), ("placement", ("range", "hash"))):
-            if getattr(self, name) not in choices:
-                raise BadValue(f"{self}: {name} is {getattr(self, name)!r}, expected one of {choices}")
+        for name, choices in _CHOICES.items():
+            if not isinstance(value := getattr(self, name), str | None) or value not in choices:
+                raise BadValue(f"{self}: {name} is {value!r}, expected one of {choices}")
+        if self.storage_dtype == "float16" and reach(self.init) > _LARGEST_FLOAT16:
+            raise BadValue(
+                f"{self}: init is {self.init}, whose values can be past {_LARGEST_FLOAT16}, the largest float16; "
+                "use storage_dtype='bfloat16'"
+            )
         if self.height is None:
             self._set("placement", "hash")
         if self.sections is not None:
@@ -95,6 +110,7 @@ class TableSpec:
             rule_of(self.optimizer),
             first_values(self.init, self.name),
             getattr(self.optimizer, "initial_accumulator_value", 0.0),
+            Storage[(self.storage_dtype or "exact").upper()],
         )
 
     @functools.cached_property
@@ -104,8 +120,17 @@ class TableSpec:
 
     @functools.cached_property
     def is_dense(self) -> bool:
-        """Whether every row is stored from the start, rather than at its first push."""
+        """Whether every id has a row from the start, rather than from its first push."""
         return self.height is not None and self.admit_after == 1 and self.expire_after is None
+
+    @functools.cached_property
+    def on_disk(self) -> bool:
+        return self.tier == "disk"
+
+    @functools.cached_property
+    def grows(self) -> bool:
+        """Whether a row takes space only once it is written. On the disk tier, that is so in a dense table too."""
+        return self.on_disk or not self.is_dense
 
     def section_heights(self, shards: int) -> tuple[int, ...]:
         if self.sections is None:
@@ -155,6 +180,8 @@ class TableSpec:
             admit_after=self.admit_after,
             expire_after=self.expire_after,
             tag=self.tag,
+            storage_dtype=self.storage_dtype,
+            tier=self.tier if self.on_disk else None,
         )
 
     @classmethod
@@ -173,6 +200,8 @@ class TableSpec:
             message.admit_after or 1,
             message.expire_after if message.HasField("expire_after") else None,
             message.tag or None,
+            message.storage_dtype or None,
+            message.tier or "memory",
         )
 
 

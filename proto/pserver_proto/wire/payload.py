@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -35,11 +35,14 @@ _STORAGE: dict[int, DType] = {
     pb.BFLOAT16: np.dtype("<u2"),
     pb.INT64: IDS,
 }
-_NUMBERS = {_STORAGE[number]: number for number in (pb.FLOAT32, pb.FLOAT64, pb.INT64)}
+_COLUMNS = _STORAGE | {pb.FLOAT16: np.dtype("<f2")}
+"""In records, the dtype tells the two halves apart."""
+_NUMBERS: dict[DType, Any] = {dtype: number for number, dtype in _COLUMNS.items()}
 
 
 def number_of(dtype: DType) -> "pb.Number":
-    return _NUMBERS[dtype]
+    number: pb.Number = _NUMBERS[dtype]
+    return number
 
 
 def storage_of(number: int) -> DType:
@@ -171,4 +174,7 @@ def locate_records(records: Records, payload: Payload) -> pb.Records | None:
 
 
 def decode_records(message: pb.Records, payload: Payload) -> Records:
-    return {c.name: view(payload, c.at, tuple(c.shape), storage_of(c.number)) for c in message.columns}
+    return {
+        c.name: view(payload, c.at, tuple(c.shape), storage_of(c.number)).view(_COLUMNS[c.number])
+        for c in message.columns
+    }

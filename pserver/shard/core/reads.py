@@ -123,6 +123,7 @@ def describe(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply,
     shard.describe(reply.info, request.describe.count, request.describe.only)
     reply.info.takes_digests = True
     reply.info.takes_deletes = True
+    reply.info.takes_storage_options = True
     reply.info.leases = shard.leases.in_force(shard.now)
     reply.info.views = len(shard.views)
     reply.info.disk = shard.journal.disk() if shard.journal else 0

@@ -13,6 +13,7 @@ from pserver_proto.errors import InvalidValue
 from pserver_proto.limits import MAX_IDS
 from pserver_proto.tables.gradients import check_gradient, last_of_each
 from pserver_proto.tables.optimizers import check_rate
+from pserver_proto.tables.stored_values import to_stored
 from pserver_proto.wire.payload import EMPTY, Payload, components_of, ids_of, in_precision
 
 from ..tables.catalog import Catalog
@@ -25,6 +26,7 @@ class Update(NamedTuple):
     table: Table
     ids: Indices
     values: HostArray
+    """Those of an assign are as the table stores them."""
     gradient: Gradient | None = None
     lr: float = 0.0
     deletes: bool = False
@@ -60,7 +62,8 @@ def prepare_update(table: Table, rows: pb.Rows, payload: Payload, operation: str
         if values.dtype.kind == "c":
             raise InvalidValue(f"{spec}: complex values cannot be assigned to a {spec.dtype} table")
         check_finite(values, str(spec))
-        return Update(table, *last_of_each(ids, values))
+        ids, values = last_of_each(ids, values)
+        return Update(table, ids, to_stored(spec, ids, values))
     lr = spec.optimizer.lr
     if rows.lr != lr and rows.HasField("lr"):
         lr = check_rate(spec.optimizer, rows.lr, str(spec))

@@ -13,6 +13,8 @@ from pserver_kernels.arrays import HostArray, Indices, check_range
 from pserver_kernels.backend import Backend, Contribution, Staged
 from pserver_kernels.cpu.ids import SHARD_SHIFT, has_repeats
 from pserver_kernels.cpu.index import MAX_SLOTS
+from pserver_kernels.cpu.rounding import rounding_seeds
+from pserver_kernels.cpu.stored import first_state, widened
 from pserver_kernels.cpu.threads import FairLock
 from pserver_kernels.cpu.unions import union
 from pserver_kernels.errors import BadValue
@@ -80,7 +82,8 @@ class Table:
         self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
         """By operation."""
         self.store = backend.store(self.form, self.rows.end if spec.is_dense else None)
-        self.rows_per_piece = max(1, ROW_FILE_BYTES // (self.form.row_bytes + 16))
+        wide_row_bytes = (self.form.width + self.form.state_width) * self.form.dtype.itemsize
+        self.rows_per_piece = max(1, ROW_FILE_BYTES // (wide_row_bytes + 16))
 
     def _new_slot_maps(self) -> tuple[DenseSlotMap | IndexedSlotMap, IndexedSlotMap | None]:
         spec = self.spec
@@ -170,11 +173,10 @@ class Table:
         if not form.state_names:
             return {}
         stored = np.empty((np.count_nonzero(slots >= 0), form.state_width), form.dtype)
-        self.store.read_state(slots[slots >= 0], stored)
-        state = np.zeros((len(ids), form.state_width), form.dtype)
-        state[:, : form.accumulator_width] = form.accumulator
+        self.store.read(slots[slots >= 0], None, stored)
+        state = first_state(form, len(ids))
         state[slots >= 0] = stored
-        return dict(zip(form.state_names, np.hsplit(state, len(form.state_names)), strict=True))
+        return {name: state[:, columns] for name, columns in form.state_columns.items()}
 
     def changed_since(self, version: pb.Version, ids: Indices) -> Indices | None:
         """The places of the ids whose rows may read otherwise than at `version`, or None if that is unknown."""
@@ -205,9 +207,9 @@ class Table:
                     some = ids[start : start + self.rows_per_piece]
                     pieces.append(self._slots_for(some, self.steps + 1, admit=self.waiting is not None))
             slots = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-            self.store.update(
-                slots, contributions, coefficients(self.spec.optimizer, lr, self.steps + 1, scale)
-            )
+            numbers = coefficients(self.spec.optimizer, lr, self.steps + 1, scale)
+            seeds = rounding_seeds(self.spec.name, ids, self.steps + 1) if self.form.storage else None
+            self.store.update(slots, contributions, numbers, seeds)
         else:
             self.rows.touch(ids, self.steps)  # The history counts the step, which ages rows all the same.
         if self.waiting:
@@ -217,7 +219,7 @@ class Table:
         self.sweep(_SWEPT_PER_ID * len(ids) + 64)
 
     def assign(self, ids: Indices, values: HostArray) -> None:
-        """Set distinct rows, admitting them at once. Their optimizer state stays."""
+        """Set distinct rows to these stored values, admitting them at once. Their optimizer state stays."""
         for start in range(0, len(ids), self.rows_per_piece):
             some = slice(start, start + self.rows_per_piece)
             with self._lock:
@@ -239,8 +241,9 @@ class Table:
         self.written = True
 
     def _write_zeros(self, slots: Indices) -> None:
-        widths = self.form.width, self.form.state_width
-        self.store.write(slots, *(np.zeros((len(slots), width), self.form.dtype) for width in widths))
+        form = self.form
+        values = np.zeros((len(slots), form.width), form.stored_dtype)
+        self.store.write(slots, values, np.zeros((len(slots), form.state_width), form.dtype))
 
     def _slots_for(
         self, ids: Indices, step: Indices | int, *, admit: bool = False, fill: bool = True
@@ -334,13 +337,14 @@ class Table:
             assert self.waiting
             return self.waiting.describe(slots, steps)[1]
         slots, records = self.rows.describe(slots, steps)
-        records["values"] = np.empty((len(slots), self.form.width), self.form.dtype)
-        self.store.gather(slots, records["ids"], records["values"])
+        form = self.form
+        records["values"] = np.empty((len(slots), form.width), form.stored_dtype)
+        if content == pb.Scan.ROWS and form.state_width:
+            records["state"] = np.empty((len(slots), form.state_width), form.dtype)
+        self.store.read(slots, records["values"], records.get("state"))
         if content == pb.Scan.VALUES:
             records.pop("touched", None)
-        elif self.form.state_width:
-            records["state"] = np.empty((len(slots), self.form.state_width), self.form.dtype)
-            self.store.read_state(slots, records["state"])
+            records["values"] = widened(records["values"], form.dtype)
         return records
 
     def scan(self, content: int, cursor: int) -> tuple[Records, int]:
@@ -350,7 +354,10 @@ class Table:
             return {}, 0
         start = min(cursor, slot_map.end)
         stop = min(start + self.rows_per_piece, slot_map.end)
-        return self.records(content, np.arange(start, stop), self.steps), stop if stop < slot_map.end else 0
+        records = self.records(content, np.arange(start, stop), self.steps)
+        if "values" in records:
+            records["values"] = widened(records["values"], self.form.dtype)
+        return records, stop if stop < slot_map.end else 0
 
     def check_restorable(self, records: Records) -> None:
         check_records(self.spec, records)

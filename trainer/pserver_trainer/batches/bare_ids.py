@@ -7,7 +7,6 @@ import numpy as np
 from pserver_kernels.arrays import HostArray, Indices, as_ids, is_cupy
 from pserver_kernels.cpu.ids import SHARD_SHIFT
 from pserver_kernels.devices import backend_of
-from pserver_kernels.rules import Rule
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import PServerError, TableConflict
 from pserver_proto.wire.payload import IDS, Payload, PayloadPlan, Records, decode_records, put_ids
@@ -59,12 +58,17 @@ def contains(shards: Shards, router: Router, given: Any, lend: Lend) -> Op[HostA
 
 def state(shards: Shards, router: Router, given: Any, lend: Lend) -> Op[Records]:
     ids, spec, form = _host_ids(router, given), router.spec, router.spec.row_format
-    names = form.state_names
-    found = {name: np.empty((ids.size, form.state_width // len(names)), form.dtype) for name in names}
+    found = {
+        name: np.empty((ids.size, columns.stop - columns.start), form.dtype)
+        for name, columns in form.state_columns.items()
+    }
     yield from _inspect(shards, router, ids, found, lend, state=True)
-    if form.rule == Rule.ROWWISE_ADAGRAD:
-        return {name: part.reshape(ids.shape) for name, part in found.items()}
-    return {name: part.view(spec.dtype).reshape(*ids.shape, spec.dim) for name, part in found.items()}
+    return {
+        name: part.reshape(ids.shape)
+        if name == form.rowwise_name
+        else part.view(spec.dtype).reshape(*ids.shape, spec.dim)
+        for name, part in found.items()
+    }
 
 
 def _inspect(

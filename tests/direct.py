@@ -8,6 +8,7 @@ import numpy as np
 import pserver
 from pserver.shard.core.dispatch import handle
 from pserver.shard.core.shard import ShardCore, new_lineage
+from pserver.shard.disk.store import DiskTier
 from pserver.shard.storage.data_dir import DataDir
 from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.arrays import aligned_bytes
@@ -20,16 +21,24 @@ from pserver_trainer.protocol.session import Seat, Session
 from pserver_trainer.protocol.shards import Answer, Shards
 
 
-def catalog(shard=0, shards=1):
-    return Catalog(shard, shards, get_backend("cpu"))
+def small_tier(folder, cache_bytes=512):
+    """A disk tier in which a few dozen short rows already overflow the cache and several segments."""
+    return DiskTier(folder, cache_bytes, segment_bytes=512)
 
 
-def new_cores(shards):
-    return [ShardCore(catalog(shard, shards), new_lineage()) for shard in range(shards)]
+def catalog(shard=0, shards=1, disk=None):
+    return Catalog(shard, shards, get_backend("cpu"), disk=disk)
 
 
-def open_storage(folder, shard=0, shards=1, **options):
-    return DataDir(folder, catalog(shard, shards), **options)
+def new_cores(shards, disk_dir=None):
+    return [
+        ShardCore(catalog(shard, shards, disk_dir and small_tier(disk_dir)), new_lineage())
+        for shard in range(shards)
+    ]
+
+
+def open_storage(folder, shard=0, shards=1, disk=None, **options):
+    return DataDir(folder, catalog(shard, shards, disk), **options)
 
 
 class DirectTransport:

@@ -37,10 +37,12 @@ class Pages:
     def use_huge_pages(self, size: int) -> None:
         self._advise(mmap.MADV_HUGEPAGE, self._start, size)
 
-    def release(self) -> None:
-        """Give the memory back and keep the addresses, which read as zeros on small pages again."""
-        self._mapping.madvise(mmap.MADV_DONTNEED)
-        self._advise(mmap.MADV_NOHUGEPAGE, 0, len(self._mapping))
+    def release(self, kept: int = 0) -> None:
+        """Give back the pages after the first `kept` bytes. Their addresses read as zeros, on small pages again."""
+        if kept < len(self.array):
+            start = self._start + kept + -kept % mmap.PAGESIZE
+            self._mapping.madvise(mmap.MADV_DONTNEED, start)
+            self._advise(mmap.MADV_NOHUGEPAGE, start, len(self._mapping) - start)
 
     def _advise(self, advice: int, start: int, size: int) -> None:
         with contextlib.suppress(OSError):  # Linux may have been built without huge pages.

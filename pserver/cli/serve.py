@@ -49,6 +49,13 @@ _FLAGS: dict[str, tuple[Any, str, Any, str]] = {
         "snapshot at this log size (default: 4 times the tables, at least 256M)",
     ),
     "checkpoint_root": (str, "URL", None, "below this folder or URL, the shard saves and loads its own rows"),
+    "disk_dir": (Path, "DIR", None, "working space for the rows of tables with tier='disk'"),
+    "cache_memory": (
+        size,
+        "SIZE",
+        None,
+        "the part of --max-memory that caches those rows (default: a quarter, at most 1G)",
+    ),
     "device": (str, "DEVICE", "cpu", "where rows live and steps run: cpu or cuda:K (default: cpu)"),
     "threads": (int, "N", None, "threads for one large operation (default: this shard's share of the cores)"),
     "max_memory": (size, "SIZE", None, "refuse new tables and rows past this (default: 80%% of the memory)"),

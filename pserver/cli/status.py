@@ -63,6 +63,15 @@ def _state(shard: dict[str, Any]) -> str:
     return shard["problem"] or f"ok{views}{', but writes are held' if shard['leases'] else ''}"
 
 
+def _dtype(table: dict[str, Any]) -> str:
+    return f"{table['dtype']} as {table['storage_dtype']}" if table["storage_dtype"] else str(table["dtype"])
+
+
+def _disk_line(name: str, use: dict[str, Any]) -> list[Any]:
+    rate = None if use["hit_rate"] is None else f"{use['hit_rate']:.1%}"
+    return [name, use["rows"], size_text(use["file_bytes"]), size_text(use["cached_bytes"]), rate]
+
+
 def render(report: dict[str, Any]) -> str:
     shards = [
         [
@@ -77,12 +86,17 @@ def render(report: dict[str, Any]) -> str:
         for s in report["shards"]
     ]
     keys = ["name", "height", "dim", "dtype", "optimizer", "steps", "rows", "skew"]
-    tables = [[*(table[key] for key in keys), size_text(table["bytes"])] for table in report["tables"]]
+    tables = [
+        [*((table | {"dtype": _dtype(table)})[key] for key in keys), size_text(table["bytes"])]
+        for table in report["tables"]
+    ]
     lines = [*columns([["shard", "address", "device", "durable", "memory", "room", "state"], *shards])]
     if tables:
         lines += ["", *columns([["table", *keys[1:], "memory"], *tables])]
     elif not any(shard["problem"] for shard in report["shards"]):
         lines += ["", "no tables"]
+    if on_disk := [_disk_line(table["name"], table["disk"]) for table in report["tables"] if table["disk"]]:
+        lines += ["", *columns([["table", "rows on disk", "disk", "cache", "hit rate"], *on_disk])]
     if job := report["job"]:
         waiting = (
             f", waiting for rank {', '.join(map(str, job['waiting_for']))}" if job["waiting_for"] else ""

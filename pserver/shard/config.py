@@ -8,11 +8,12 @@ from pathlib import Path
 from pserver_kernels.arrays import as_integer
 from pserver_proto.checks import split_address
 from pserver_proto.errors import PServerError
-from pserver_proto.limits import MAX_SHARDS
+from pserver_proto.limits import MAX_SHARDS, size_text
 
 from .cpu_limit import usable_cores
 
 _MAX_DEFAULT_THREADS = 8
+_MAX_DEFAULT_CACHE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Config:
     parent_fd: int | None = None
     direct_port: int | None = None
     checkpoint_root: str | None = None
+    disk_dir: Path | None = None
+    cache_memory: int | None = None
 
     def __post_init__(self) -> None:
         as_integer(self.shards, "--shards", 1, MAX_SHARDS)
@@ -53,6 +56,8 @@ class Config:
             split_address(self.metrics, "--metrics")
         if self.fsync and self.data_dir is None:
             raise ValueError("--fsync needs --data-dir")
+        if self.cache_memory and self.disk_dir is None:
+            raise ValueError("--cache-memory needs --disk-dir")
         if (self.tls_cert is None) != (self.tls_key is None) or (self.tls_client_ca and not self.tls_cert):
             raise ValueError("TLS needs both --tls-cert and --tls-key")
         if self.direct_port is not None:
@@ -76,6 +81,15 @@ class Config:
                 f"cannot listen on {self.listen}: {error.strerror}; choose another --listen"
             ) from None
         return all(ipaddress.ip_address(place[4][0]).is_loopback for place in places)
+
+    def cache_bytes(self, memory_limit: int) -> int:
+        """The disk tier's part of the memory that the tables may take."""
+        if self.cache_memory and self.cache_memory >= memory_limit:
+            raise ValueError(
+                f"--cache-memory is {size_text(self.cache_memory)}, but it is part of --max-memory, which is "
+                f"{size_text(memory_limit)}; leave room for the tables' indexes"
+            )
+        return self.cache_memory or min(memory_limit // 4, _MAX_DEFAULT_CACHE_BYTES)
 
     def kernel_threads(self, *, loopback: bool) -> int:
         """On loopback, every shard and the trainers share this host, so a shard takes only its share of cores."""

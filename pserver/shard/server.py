@@ -116,11 +116,15 @@ def _open_core(config: Config, threads: int, startup: Startup) -> tuple["ShardCo
     importlib.import_module("pserver_kernels.cpu.halves")
     importlib.import_module("pserver_kernels.cpu.threads").set_threads(threads)
     from .core.shard import ShardCore, new_lineage
+    from .disk.store import DiskTier
     from .tables.catalog import Catalog
 
     limit = config.max_memory or memory.default_limit()
+    disk = None
+    if config.disk_dir is not None and backend.name == "cpu":
+        disk = DiskTier(config.disk_dir, config.cache_bytes(limit))
     catalog = Catalog(
-        config.shard, config.shards, backend, limit, memory.available_memory, memory.shared_pools
+        config.shard, config.shards, backend, limit, memory.available_memory, memory.shared_pools, disk
     )
     if config.data_dir is None:
         return ShardCore(catalog, new_lineage()), None

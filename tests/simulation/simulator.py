@@ -93,7 +93,7 @@ class SimulatedShard:
             if self.world.random.random() < 0.1:
                 self.taking = self.core.freeze(), len(self.log), []
             return
-        (state, parts, view), covered, row_files = self.taking
+        (state, parts, view, _), covered, row_files = self.taking
         if piece := view.take():
             row_files.append((piece.table, piece.batches))
             return

@@ -113,7 +113,17 @@ def _table(found: Mapping[int, pb.TableInfo], shards: int) -> dict[str, Any]:
         "rows_by_shard": [found[shard].rows if shard in found else None for shard in range(shards)],
         "skew": round(max(rows) * len(rows) / sum(rows), 3) if sum(rows) else 1.0,
         "bytes": sum(section.bytes for section in sections),
+        "storage_dtype": spec.storage_dtype,
+        "tier": spec.tier,
+        "disk": _disk([section.disk for section in sections]) if spec.on_disk else None,
     }
+
+
+def _disk(uses: Sequence[pb.DiskUse]) -> dict[str, Any]:
+    names = [field.name for field in pb.DiskUse.DESCRIPTOR.fields]
+    totals = {name: sum(getattr(use, name) for use in uses) for name in names}
+    pulled = totals["hits"] + totals["misses"]
+    return totals | {"hit_rate": totals["hits"] / pulled if pulled else None}
 
 
 def _job(replies: Sequence[pb.Reply], shards: int) -> dict[str, Any] | None:

@@ -56,11 +56,11 @@ class Blocks:
                 pages.use_huge_pages(len(pages.array))
             self._on_huge_pages = len(self._pages)
 
-    def release(self) -> None:
-        """Give back the memory of the blocks that `reserve` has added. They keep their capacity."""
-        for pages in self._pages:
-            pages.release()
-        self._on_huge_pages = 0
+    def release(self, kept: int = 0) -> None:
+        """Give back the memory that `reserve` has added, but for the first `kept` rows. The capacity stays."""
+        for number, pages in enumerate(self._pages):
+            pages.release(max(kept - (number << self._shift), 0) * self._row_bytes)
+        self._on_huge_pages = min(self._on_huge_pages, kept >> self._shift)
 
     def read(self, slots: Indices, out: HostArray, offset: int = 0) -> int:
         """Fill the matrix `out` from each slot's row, from `offset` bytes in. Skips and counts negative slots."""

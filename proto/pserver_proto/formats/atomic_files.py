@@ -30,6 +30,14 @@ def write_synced(path: Path, pieces: Iterable[Buffer]) -> None:
         os.fsync(descriptor)
 
 
+def link(source: Path, path: Path) -> None:
+    """Give a synced file a second name, or on a file system without hard links, a synced copy."""
+    try:
+        os.link(source, path)
+    except OSError:
+        write_synced(path, [source.read_bytes()])
+
+
 def sync_folder(path: Path) -> None:
     with opened(path, os.O_RDONLY) as descriptor:
         os.fsync(descriptor)

@@ -17,6 +17,10 @@ _SNAPSHOT_BYTES = 1
 """Per id: whether a frozen view has copied it yet."""
 _STAMP_BYTES = 4
 """Per id: when it was last written, once a client has asked what changes in the table."""
+_PLACE_BYTES = 4
+"""Per id on the disk tier, twice: where its row is in the file, and where in the cache. The cache is counted apart."""
+SEGMENT_BYTES = 2 << 20
+"""A table on the disk tier gathers this much in memory for each write to its file."""
 _SCRATCH_BYTES = 128
 """Per id of a write: the arrays of slots and positions that applying it makes."""
 
@@ -24,7 +28,7 @@ _SCRATCH_BYTES = 128
 def footprint(spec: TableSpec, rows: int, waiting: int = 0, *, rows_on_host: bool = True) -> int:
     """The bytes of a section with slots for so many rows, and for so many ids that wait for admission."""
     row_bytes = rows * spec.row_format.row_bytes if rows_on_host else 0
-    if spec.is_dense:
+    if not spec.grows:
         return (
             _TABLE_BYTES
             + fixed_footprint(row_bytes)
@@ -32,13 +36,15 @@ def footprint(spec: TableSpec, rows: int, waiting: int = 0, *, rows_on_host: boo
             + rows * _SNAPSHOT_BYTES
         )
     indexes = 2 if spec.admit_after > 1 else 1
-    return _TABLE_BYTES + indexes * _EMPTY_INDEX_BYTES + _contents(spec, rows, row_bytes, waiting)
+    head = max(SEGMENT_BYTES, spec.row_format.row_bytes) if spec.on_disk else 0
+    return _TABLE_BYTES + head + indexes * _EMPTY_INDEX_BYTES + _contents(spec, rows, row_bytes, waiting)
 
 
 def _contents(spec: TableSpec, rows: int, row_bytes: int, waiting: int) -> int:
     """What a growing table takes beyond an empty one."""
     expires = spec.expire_after is not None
-    total = growing_footprint(row_bytes) + growing_footprint(rows * _STAMP_BYTES)
+    total = 2 * growing_footprint(rows * _PLACE_BYTES) if spec.on_disk else growing_footprint(row_bytes)
+    total += growing_footprint(rows * _STAMP_BYTES)
     total += _slot_map(rows, 1 + expires)
     if spec.admit_after > 1:
         total += _slot_map(waiting, 3) + growing_footprint(waiting * _STAMP_BYTES)
@@ -52,7 +58,7 @@ def _slot_map(ids: int, fields: int) -> int:
 
 def most_growth(spec: TableSpec, count: int) -> int:
     """The most that a write of `count` distinct ids can add to a section's footprint."""
-    return 0 if spec.is_dense else _contents(spec, count, count * spec.row_format.row_bytes, count)
+    return _contents(spec, count, count * spec.row_format.row_bytes, count) if spec.grows else 0
 
 
 def working_space(spec: TableSpec, count: int) -> int:

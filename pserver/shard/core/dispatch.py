@@ -8,6 +8,7 @@ from pserver_proto.errors import REFUSALS, Busy, ClusterMismatch, LeaseLost, Out
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload
 
 from . import reads
+from .misses import pulls_from_disk
 from .operations import OPERATIONS, Operation, operation_of
 from .shard import Change, ShardCore
 
@@ -127,6 +128,8 @@ def peek(
         rows.HasField("version") for rows in request.pull.rows
     ):
         return None
+    if shard.catalog.on_disk and pulls_from_disk(shard.catalog, request):
+        return None  # It would change the cache.
     reply = pb.Reply()
     try:
         result = reads.pull(shard, request, payload, reply, allocate)

@@ -55,6 +55,10 @@ def _add(shard: ShardCore, view: ClientView, table: Table, wanted: pb.Freeze, gi
         if slot_map.history:
             present.CopyFrom(slot_map.history.version(table.steps))
         view.add(table, content, version if given.changes_only else None)
+    if table.implied_rows and wanted.values_only and not wanted.written_only:
+        given.rows = table.implied_rows
+        if not given.changes_only:
+            view.add_unwritten(table)
 
 
 def read_view(

@@ -11,6 +11,7 @@ import numpy as np
 
 from pserver_kernels.arrays import Indices
 from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import DiskError
 from pserver_proto.formats.row_files import ROW_FILE_BYTES
 from pserver_proto.wire.payload import Records
 
@@ -46,6 +47,7 @@ class _Section:
         self._content, self._steps = content, table.steps
         self._changes = slot_map.changes(since, table.steps) if since else None
         self.done = np.zeros(0 if self._changes and self._changes.is_empty else slot_map.end, np.bool_)
+        self.slots = len(self.done)
         self._cursor = 0
         """The slots below this have been seen to, and so have those that are `done`."""
         self._rows: list[Records] = []
@@ -111,6 +113,34 @@ class _Section:
         return Piece(self.table.spec.name, self._content, removed, taken)
 
 
+class _UnwrittenSection:
+    """The rows of a dense table on the disk tier that had never been written. No later write changes what they were."""
+
+    backlog = slots = 0
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._slots_then = table.rows.end
+        self._cursor, self._end = 0, table.implied_rows or 0
+        self._rows: list[Records] = []
+
+    def close(self) -> None:
+        pass
+
+    @property
+    def swept(self) -> bool:
+        return self._cursor >= self._end
+
+    def sweep(self) -> None:
+        stop = min(self._cursor + self.table.rows_per_piece, self._end)
+        records, _ = self.table.unwritten(pb.Scan.VALUES, self._cursor, stop, self._slots_then)
+        self._rows, self._cursor = [records] if len(records["ids"]) else [], stop
+
+    def take(self) -> Piece:
+        rows, self._rows = self._rows, []
+        return Piece(self.table.spec.name, pb.Scan.VALUES, False, rows)
+
+
 def _size(batch: Records) -> int:
     return _BATCH_BYTES + sum(array.nbytes for array in batch.values())
 
@@ -119,7 +149,7 @@ class FrozenView:
     """Some tables of a shard as they were when they were added. `take` must not run beside a request."""
 
     def __init__(self) -> None:
-        self._sections: list[_Section] = []
+        self._sections: list[_Section | _UnwrittenSection] = []
         self.backlog = 0
         """Bytes copied out and not yet taken."""
         self.slots = 0
@@ -128,14 +158,23 @@ class FrozenView:
 
     def add(self, table: Table, content: "pb.Scan.Content", since: pb.Version | None = None) -> None:
         """Without `since`, the view has all that is stored. With it, only what has changed, which must be known."""
-        section = _Section(self, table, content, since)
+        self._add(_Section(self, table, content, since))
+
+    def add_unwritten(self, table: Table) -> None:
+        """The values of the table's `implied_rows` that `add` leaves out."""
+        self._add(_UnwrittenSection(table))
+
+    def _add(self, section: _Section | _UnwrittenSection) -> None:
         self._sections.append(section)
-        self.slots += len(section.done)
+        self.slots += section.slots
         self._drop_if_read(section)
 
     def guard(self, copy: Callable[[Indices], None], slots: Indices) -> None:
         """Every copy that a change causes goes through here. A snapshot's have their memory reserved."""
-        copy(slots)
+        try:
+            copy(slots)
+        except DiskError:
+            self.close()
 
     @property
     def is_read(self) -> bool:
@@ -155,11 +194,11 @@ class FrozenView:
         self._drop_if_read(section)
         return piece
 
-    def _drop_if_read(self, section: _Section) -> None:
+    def _drop_if_read(self, section: _Section | _UnwrittenSection) -> None:
         if section.swept and not section.backlog:
             section.close()
             self._sections.remove(section)
-            self.slots -= len(section.done)
+            self.slots -= section.slots
 
     def close(self) -> None:
         """Let go of the tables. If pieces remain, the view is abandoned."""

@@ -124,6 +124,10 @@ def describe(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply,
     reply.info.takes_digests = True
     reply.info.takes_deletes = True
     reply.info.takes_storage_options = True
+    reply.info.has_disk_tier = shard.catalog.disk is not None
+    for info in reply.info.tables if shard.catalog.on_disk else ():
+        if use := shard.catalog.get(info.spec.name).disk_use():
+            info.disk.CopyFrom(use)
     reply.info.leases = shard.leases.in_force(shard.now)
     reply.info.views = len(shard.views)
     reply.info.disk = shard.journal.disk() if shard.journal else 0

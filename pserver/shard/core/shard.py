@@ -1,7 +1,7 @@
 """Everything that one shard knows, and the checks that its operations share."""
 
 import secrets
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from google.protobuf.message import Message
@@ -17,6 +17,7 @@ from ..tables.catalog import Catalog
 from ..tables.table import Table, Use
 from .frozen_view import FrozenView
 from .leases import Leases
+from .misses import fetch_rows_of
 from .reservations import Reservations
 from .rounds import AcceptedPart, Rounds
 from .updates import Update, prepare_update
@@ -45,6 +46,7 @@ class FrozenShard(NamedTuple):
     state: pb.Snapshot
     parts: list[AcceptedPart]
     view: FrozenView
+    changes_only: set[str]
 
 
 Apply: TypeAlias = Callable[["ShardCore", Any, Any], None]
@@ -147,9 +149,12 @@ class ShardCore:
         """Check the rows of a "write" or a "part". An assign may name a table once to delete and once to set rows."""
         if len(rows) > 1 and len({(item.table, assign and item.delete) for item in rows}) < len(rows):
             raise InvalidValue("a write names a table twice")
-        return [
+        updates = [
             prepare_update(self.usable(item.table), item, payload, operation, assign=assign) for item in rows
         ]
+        if self.catalog.on_disk:
+            fetch_rows_of(updates)
+        return updates
 
     def make_room(self, updates: Sequence[Update], spoken_for: int | None = 0) -> int:
         """Reserve the memory for updates that will be applied together. See `Catalog.make_room`."""
@@ -201,6 +206,8 @@ class ShardCore:
         if self.catalog.growing:
             logged = self.newest_logged
             room = max(self.catalog.budget.room() - (logged[1].growth if logged else 0), 0)
+        if self.catalog.on_disk and self.catalog.disk:
+            room = min(room, self.catalog.disk.room())
         reply.room = min(room, self.journal.room()) if self.journal else room
 
     def describe(self, info: pb.ShardInfo, count: str = "", only: str = "") -> None:
@@ -217,21 +224,25 @@ class ShardCore:
         for table in filter(None, [catalog.find(only)]) if only else catalog:
             info.tables.append(table.info())
             if table.spec.name == count:
-                info.tables[-1].rows = self.usable(count).rows.count(table.steps)
+                info.tables[-1].rows = self.usable(count).count(exactly=True)
 
-    def freeze(self) -> FrozenShard:
-        """The present state, for a snapshot."""
+    def freeze(self, since: Mapping[str, pb.Moment] | None = None) -> FrozenShard:
+        """The present state, for a snapshot. Of a table in `since`, it has only the changes, if they are known."""
         self.catch_up()
         parts = [AcceptedPart(each.part, each.payload) for each in self.rounds.parts.values()]
         state = pb.Snapshot(writers=self.writers.numbers(), parts=len(parts))
         self.describe(state.info)
         state.info.job.CopyFrom(self.rounds.job)
         self.frozen_view = view = FrozenView()
+        changes_only = set()
         for table in self.catalog:
-            view.add(table, pb.Scan.ROWS)
+            moment = (since or {}).get(table.spec.name, pb.Moment())
+            if known := table.knows_changes(moment):
+                changes_only.add(table.spec.name)
+            view.add(table, pb.Scan.ROWS, moment.rows if known else None)
             if table.waiting:
-                view.add(table, pb.Scan.WAITING)
-        return FrozenShard(state, parts, view)
+                view.add(table, pb.Scan.WAITING, moment.waiting if known else None)
+        return FrozenShard(state, parts, view, changes_only)
 
     def end_views_of(self, names: Iterable[str]) -> None:
         """Call this before tables are dropped or loaded, or a view would keep them in memory."""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from pserver_kernels.arrays import Indices
-from pserver_proto.errors import Busy, ViewLost
+from pserver_proto.errors import Busy, DiskError, ViewLost
 
 from ..tables.budget import Budget
 from ..tables.table import Table
@@ -39,6 +39,8 @@ class ClientView(FrozenView):
             copy(slots)
         except MemoryError:
             self._views.end(self, _NO_MEMORY)
+        except DiskError as error:
+            self._views.end(self, str(error))
         self._views.keep_within_memory()
 
     def piece(self, number: int) -> Piece | None:
@@ -49,6 +51,9 @@ class ClientView(FrozenView):
             except MemoryError:
                 self._views.end(self, _NO_MEMORY)
                 raise ViewLost(_NO_MEMORY) from None
+            except DiskError as error:
+                self._views.end(self, str(error))  # Going on would leave out the rows that could not be read.
+                raise
             self.pieces_taken = number
         if number != self.pieces_taken:
             raise ViewLost(f"piece {number} was asked for after piece {self.pieces_taken}")

@@ -56,10 +56,18 @@ class _ShardCollector(Collector):
                 for operation, traffic in dict(table.traffic).items():
                     family.add_metric([operation, table_name], getattr(traffic, field))
             yield family
+        disk = {name: use for name, table in tables.items() if (use := table.disk_use())}
+        for kind, name, meaning, field in (
+            (counter, "cache_hits", "Pulled rows of the disk tier that were in the cache.", "hits"),
+            (counter, "cache_misses", "Pulled rows that were read from the disk.", "misses"),
+            (gauge, "table_cache_bytes", "Its part of the disk tier's cache.", "cached_bytes"),
+            (gauge, "table_disk_bytes", "Its file under --disk-dir.", "file_bytes"),
+        ):
+            yield _family(kind, name, meaning, "table", {k: getattr(use, field) for k, use in disk.items()})
         for kind, name, meaning, label, values in (
             (counter, "refusals", "Operations refused.", "reason", dict(stats.refusals)),
             (counter, "rank_wait_seconds", "Time that rounds waited for a rank.", "rank", dict(stats.waited)),
-            (gauge, "table_rows", "Rows stored.", "table", {k: t.rows.stored for k, t in tables.items()}),
+            (gauge, "table_rows", "Rows stored.", "table", {k: t.count() for k, t in tables.items()}),
             (gauge, "table_bytes", "Host memory of rows.", "table", {k: t.nbytes for k, t in tables.items()}),
             (gauge, "table_steps", "Steps that named it.", "table", {k: t.steps for k, t in tables.items()}),
         ):

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, TypeVar
 from pserver_kernels.arrays import aligned_bytes
 from pserver_kernels.errors import DeviceError
 from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import DiskError
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload
 
 from ..core import dispatch, freezing
+from ..core.misses import may_miss
 from ..core.operations import Operation, operation_of
 from ..core.shard import ShardBroken, ShardCore
 from .pacing import Pacing
@@ -132,7 +134,13 @@ class Runner:
         )
 
     def _is_slow(self, request: pb.Request, operation: Operation, payload: Payload) -> bool:
-        return operation.slow or self._size(request, payload) > _INLINE_BYTES
+        """Ask only while the thread is idle."""
+        if operation.slow or self._size(request, payload) > _INLINE_BYTES:
+            return True
+        if not self.core.catalog.on_disk:
+            return False
+        held = self.core.rounds.updates() if request.HasField("commit") else ()
+        return may_miss(self.core.catalog, request, payload, held)
 
     def _peek(
         self, request: pb.Request, payload: Payload, allocate: Allocate
@@ -251,7 +259,7 @@ class Runner:
                 written = self._storage.log.written
                 try:
                     await self._snapshot(self._storage)
-                except (OSError, MemoryError) as error:
+                except (OSError, MemoryError, DiskError) as error:
                     logger.warning("a snapshot failed, so the log goes on growing: %s", error)
                     await asyncio.sleep(_SNAPSHOT_RETRY_SECONDS)
                 # What was logged meanwhile may be over the limit already, with no later operation to notice.
@@ -262,7 +270,7 @@ class Runner:
         await asyncio.to_thread(storage.log.flush)
         writer = await self._alone(storage.begin_snapshot, slow=lambda: True)
         try:
-            while piece := await self._alone(writer.view.take):
+            while piece := await self._alone(writer.view.take, lambda: self.core.catalog.on_disk > 0):
                 await asyncio.to_thread(writer.write, piece)
             if not writer.view.abandoned:
                 await asyncio.to_thread(storage.finish_snapshot, writer)

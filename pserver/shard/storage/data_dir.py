@@ -24,6 +24,7 @@ from .log import Log
 from .log_format import RecordReader, StorageError
 from .progress import Progress
 from .replay_time import ReplayTime, replay_limit
+from .snapshot_base import SnapshotBase
 from .snapshots import SnapshotWriter, read_snapshot
 
 MIN_LOG_LIMIT = 256 << 20
@@ -53,7 +54,8 @@ class DataDir:
         self._older_logs = 0
         """The bytes of the closed segments that a recovery would replay."""
         self._next_look = 0
-        self._replay_time = ReplayTime(catalog.shard, catalog.shards)
+        self._base: SnapshotBase | None = None
+        self._replay_time = ReplayTime(catalog)
         self._replay_limit = 0.0
         """The seconds of replay that the tables allowed when they were last looked at."""
         self._progress = progress or Progress()
@@ -137,7 +139,8 @@ class DataDir:
             if core is None:
                 core = ShardCore(catalog, identity.lineage)
                 if start:
-                    read_snapshot(self._path("snapshot", start), core, time.monotonic(), self._progress)
+                    snapshot = self._path("snapshot", start)
+                    self._base = read_snapshot(snapshot, core, time.monotonic(), self._progress)
                 segments = [self._path("log", each) for each in range(start, self._segment + 1)]
                 self._progress.begin("replaying its log", segments)
             elif previous is not None:
@@ -198,8 +201,10 @@ class DataDir:
             return False
         # Not the catalog's own figure, which leaves out rows that are on a GPU.
         tables = sum(table.info().bytes for table in self._catalog)
+        on_disk = sum(table.rows.stored * table.form.row_bytes for table in self._catalog if table.disk)
+        # A snapshot writes only those rows on disk that have changed, so they are no reason for a long log.
         limit = self._log_limit or max(MIN_LOG_LIMIT, _LOG_TO_TABLES * tables)
-        self._replay_limit = replay_limit(tables)
+        self._replay_limit = replay_limit(tables + on_disk)
         if size > limit or seconds > self._replay_limit:
             return True
         if size > 2 * tables + _LOOK_BYTES and tables < self.log.room() < 2 * tables + size:
@@ -211,7 +216,7 @@ class DataDir:
         """Start a new segment, and a frozen view of the state at its start. Must not run beside the core."""
         self._start_segment()
         self._replay_time.snapshot_begun()
-        return SnapshotWriter(self._path("snapshot", self._segment), self.core.freeze())
+        return SnapshotWriter(self._path("snapshot", self._segment), self.core, self._base)
 
     def _start_segment(self) -> None:
         number = self._segment + 1
@@ -238,7 +243,7 @@ class DataDir:
 
     def finish_snapshot(self, writer: SnapshotWriter) -> None:
         """Publish a snapshot whose row files are all written. The files that it replaces go last."""
-        writer.finish()
+        self._base = writer.finish()
         self._replay_time.snapshot_finished()
         self._older_logs = self._next_look = 0
         self._remove_before(self._segment)

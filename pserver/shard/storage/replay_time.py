@@ -6,11 +6,15 @@ The estimate comes from the records and not from a clock, so a recovery finds wh
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.spec import TableSpec
 
+from ..tables.catalog import Catalog
+
 # These are for a table without a height, on one slow core. A dense table takes about half as long, and one that
 # admits and expires ids about twice.
 _SECONDS_PER_RECORD = 80e-6
 _SECONDS_PER_TABLE = 300e-6
 _SECONDS_PER_BYTE = 1e-9
+_SECONDS_PER_ROW_ON_DISK = 10e-6
+"""For a row that is not in the cache, which after a restart is any row."""
 _BYTES_PER_DELETED_ID = 256
 """A delete overwrites rows that its record does not hold. This stands for one of them, and its place in the index."""
 
@@ -30,9 +34,8 @@ def _deleted_bytes(assign: pb.Write | pb.Part) -> int:
 class ReplayTime:
     """The estimated time to replay the records that follow the newest snapshot."""
 
-    def __init__(self, shard: int, shards: int) -> None:
-        self._shard = shard
-        self._shards = shards
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
         # A snapshot is finished beside appends, so each of these has one writer.
         self._counted = 0.0
         self._at_snapshot_start = 0.0
@@ -64,13 +67,16 @@ class ReplayTime:
                 tables = len(record.begin_load.tables)
                 size += sum(self._filled_bytes(info.spec) for info in record.begin_load.tables)
         self._counted += _SECONDS_PER_RECORD + _SECONDS_PER_TABLE * tables + _SECONDS_PER_BYTE * size
+        for rows in (*record.write.rows, *record.part.rows) if self._catalog.on_disk else ():
+            if (table := self._catalog.find(rows.table)) and table.disk:
+                self._counted += _SECONDS_PER_ROW_ON_DISK * rows.count
 
     def _filled_bytes(self, message: pb.TableSpec) -> int:
         """A record of a few bytes can make a table whose every row is then written."""
         spec = TableSpec.from_message(message)
-        if not spec.is_dense:
+        if spec.grows:
             return 0
-        return spec.section_heights(self._shards)[self._shard] * spec.row_format.row_bytes
+        return spec.section_heights(self._catalog.shards)[self._catalog.shard] * spec.row_format.row_bytes
 
     def snapshot_begun(self) -> None:
         self._at_snapshot_start = self._counted

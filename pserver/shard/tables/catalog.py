@@ -17,6 +17,7 @@ from pserver_proto.limits import MAX_TABLES, size_text
 from pserver_proto.tables.footprint import footprint, working_space
 from pserver_proto.tables.spec import TableSpec
 
+from ..disk.store import DiskStore, DiskTier
 from .budget import UNLIMITED, Budget
 from .table import Table, Use
 
@@ -32,14 +33,22 @@ class Catalog:
         limit: int = UNLIMITED,
         available: Callable[[], int] = lambda: UNLIMITED,
         pools: Callable[[], dict[int, int]] = dict,
+        disk: DiskTier | None = None,
     ) -> None:
         self.shard, self.shards = shard, shards
         self.backend = backend
-        self.budget = Budget(limit, available, pools)
+        self.disk = disk
+        # The cache's memory is set aside, whether or not it has been filled yet.
+        self.budget = (
+            Budget(limit - disk.memory.limit, lambda: available() - disk.memory.free, pools)
+            if disk
+            else Budget(limit, available, pools)
+        )
         self._tables: dict[str, Table] = {}
         self._sizes: dict[str, int] = {}
         self.growing = 0
         """How many of the tables take more memory as they are written."""
+        self.on_disk = 0
         self.decaying = 0
         """How many have an optimizer with `decay`."""
         self.generation = 0
@@ -64,17 +73,24 @@ class Catalog:
         return self._tables[name]
 
     def put(self, table: Table) -> None:
-        self.drop(table.spec.name)
+        self._take_out(table.spec.name, but=table)
         self._tables[table.spec.name] = table
         table.generation = self.generation
-        self.growing += not table.spec.is_dense
+        self.growing += table.spec.grows
+        self.on_disk += table.spec.on_disk
         self.decaying += bool(table.spec.optimizer.decay)
         self.recount([table])
 
     def drop(self, name: str) -> None:
-        if name in self._tables:
-            spec = self._tables.pop(name).spec
-            self.growing -= not spec.is_dense
+        self._take_out(name)
+
+    def _take_out(self, name: str, but: Table | None = None) -> None:
+        if table := self._tables.pop(name, None):
+            spec = table.spec
+            if table.disk and table is not but:
+                table.disk.close()
+            self.growing -= spec.grows
+            self.on_disk -= spec.on_disk
             self.decaying -= bool(spec.optimizer.decay)
             self.budget.used -= self._sizes.pop(name)
             self.generation += 1
@@ -105,19 +121,45 @@ class Catalog:
         """
         if len({info.spec.name for info in tables}.union(() if alone else self._tables)) > MAX_TABLES:
             raise BadValue(f"a shard holds at most {MAX_TABLES} tables")
+        self._check_disk_fit(tables)
         self.budget.look()
         room = max(self.budget.room() - spoken_for, 0) + self._replaced_bytes(tables, alone)
         for info in tables:
             spec = TableSpec.from_message(info.spec)
             if (need := self._footprint(spec, info)) > room:
-                other = ", or use height=None to store only the rows in use" if spec.is_dense else ""
+                other = (
+                    "" if spec.grows else ", or use height=None to store only the rows in use, or tier='disk'"
+                )
                 raise OutOfSpace(
                     f"{spec} needs {size_text(need)} of memory on this shard, which has {size_text(room)} left; "
                     f"{self.budget.remedy()}{other}"
                 )
-            if not spec.is_dense and max(info.rows, info.waiting) > MAX_SLOTS:
+            if spec.grows and max(info.rows, info.waiting) > MAX_SLOTS:
                 raise OutOfSpace(f"{spec} holds at most {MAX_SLOTS} ids on one shard; add shards")
             room -= need
+
+    def _disk_for(self, spec: TableSpec) -> DiskTier:
+        if self.backend.name != "cpu":
+            raise BadValue(
+                f"{spec} has tier='disk', which a GPU shard cannot hold; use --device cpu, or tier='memory'"
+            )
+        if not self.disk:
+            raise BadValue(f"{spec} has tier='disk', but the shard was started without --disk-dir")
+        return self.disk
+
+    def _check_disk_fit(self, tables: Sequence[pb.TableInfo]) -> None:
+        """A present table's file is used again. Any other is freed only after the new ones have been made."""
+        need = 0
+        for info in tables:
+            if info.spec.tier == "disk":
+                spec, present = TableSpec.from_message(info.spec), self.find(info.spec.name)
+                tier, held = self._disk_for(spec), present.disk.file.size if present and present.disk else 0
+                need += max(tier.file_bytes(spec, info.rows) - held, 0)
+                if need > (free := tier.folder.free_bytes()):
+                    raise OutOfSpace(
+                        f"{spec} would bring what is needed under --disk-dir to {size_text(need)}, "
+                        f"and {size_text(free)} is free"
+                    )
 
     def growth(self, tables: Sequence[pb.TableInfo], *, alone: bool) -> int:
         """How much more memory the shard will hold with tables that have passed `check_fit`."""
@@ -126,7 +168,7 @@ class Catalog:
 
     def _footprint(self, spec: TableSpec, info: pb.TableInfo) -> int:
         section = spec.section_heights(self.shards)[self.shard]
-        rows = section if spec.is_dense else info.rows
+        rows = info.rows if spec.grows else section
         return footprint(spec, rows, info.waiting, rows_on_host=self.backend.name == "cpu")
 
     def _replaced_bytes(self, tables: Sequence[pb.TableInfo], alone: bool) -> int:
@@ -137,7 +179,10 @@ class Catalog:
         spec = TableSpec.from_message(info.spec)
         try:
             with self.budget.keeping_spare():
-                table = Table(spec, self.shard, self.shards, self.backend)
+                disk = DiskStore(spec, self._disk_for(spec)) if spec.on_disk else None
+                table = Table(spec, self.shard, self.shards, self.backend, disk)
+            if fill and disk:
+                disk.reserve(info.rows)
             if fill:
                 # Other shards on this machine may be filling their sections at the same time.
                 table.fill(self.budget.check_system, blank=blank)
@@ -151,7 +196,7 @@ class Catalog:
     def find_to_load(self, info: pb.TableInfo) -> Table | None:
         """The present table that a load will clear and fill, since two may not fit. It gets room for the rows."""
         table = self.find_matching(dataclasses.replace(TableSpec.from_message(info.spec), tag=None))
-        if table and not table.spec.is_dense:
+        if table and table.spec.grows:
             with self.budget.keeping_spare():
                 table.store.reserve(info.rows)
         return table
@@ -168,7 +213,7 @@ class Catalog:
         for table, batches in writes.items():
             count = sum(map(len, batches))
             working += working_space(table.spec, count)
-            if not table.spec.is_dense:
+            if table.spec.grows:
                 bound = table.nbytes_after(count, count) - self._sizes[table.spec.name]
                 growing.append((table, batches, count, bound))
                 total += bound
@@ -206,7 +251,7 @@ class Catalog:
                 table.reserve([rows], [waits])
             return need
 
-        with contextlib.suppress(MemoryError):
+        with contextlib.suppress(MemoryError, OutOfSpace):
             return reserve()
         table.sweep_all()  # The slots of expired ids are used again.
         try:

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from pserver_kernels.arrays import HostArray, Indices, check_range
-from pserver_kernels.backend import Backend, Contribution, Staged
+from pserver_kernels.backend import Backend, Contribution, RowStore, Staged
 from pserver_kernels.cpu.ids import SHARD_SHIFT, has_repeats
 from pserver_kernels.cpu.index import MAX_SLOTS
 from pserver_kernels.cpu.rounding import rounding_seeds
-from pserver_kernels.cpu.stored import first_state, widened
+from pserver_kernels.cpu.stored import first_rows, first_state, widened
 from pserver_kernels.cpu.threads import FairLock
 from pserver_kernels.cpu.unions import union
 from pserver_kernels.errors import BadValue
@@ -27,6 +27,7 @@ from pserver_proto.tables.placement import Placement
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import Records
 
+from ..disk.store import DiskStore
 from .slot_maps import DenseSlotMap, IndexedSlotMap
 from .traffic import Traffic
 
@@ -57,7 +58,9 @@ class Table:
     Its methods trust their ids, so the caller passes them through `check_ids` first.
     """
 
-    def __init__(self, spec: TableSpec, shard: int, shards: int, backend: Backend) -> None:
+    def __init__(
+        self, spec: TableSpec, shard: int, shards: int, backend: Backend, disk: DiskStore | None = None
+    ) -> None:
         self.spec, self.form = spec, spec.row_format
         self._subject = f"{spec}: ids"
         self._spec_hash = spec.spec_hash(shards)
@@ -81,15 +84,16 @@ class Table:
         """`waiting` counts the steps of ids that have not been admitted yet."""
         self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)
         """By operation."""
-        self.store = backend.store(self.form, self.rows.end if spec.is_dense else None)
+        self.disk = disk
+        self.store: RowStore = disk or backend.store(self.form, None if spec.grows else self.rows.end)
+        self.implied_rows = self._placement.heights[shard] if spec.is_dense and spec.grows else None
+        """The rows of a dense section on the disk tier. Those that have never been written have no slot."""
         wide_row_bytes = (self.form.width + self.form.state_width) * self.form.dtype.itemsize
         self.rows_per_piece = max(1, ROW_FILE_BYTES // (wide_row_bytes + 16))
 
     def _new_slot_maps(self) -> tuple[DenseSlotMap | IndexedSlotMap, IndexedSlotMap | None]:
         spec = self.spec
-        rows = (
-            DenseSlotMap(self._placement, self._shard) if spec.is_dense else IndexedSlotMap(spec.expire_after)
-        )
+        rows = IndexedSlotMap(spec.expire_after) if spec.grows else DenseSlotMap(self._placement, self._shard)
         return rows, IndexedSlotMap(spec.expire_after, counted=True) if spec.admit_after > 1 else None
 
     def set_tag(self, tag: str) -> None:
@@ -104,7 +108,7 @@ class Table:
         self._swept_at = -1
         self.written = True
         self.load = load
-        self._expected = (0, 0) if self.spec.is_dense else (info.rows, info.waiting)
+        self._expected = (info.rows, info.waiting) if self.spec.grows else (0, 0)
 
     def end_load(self) -> None:
         self.load = 0
@@ -134,12 +138,24 @@ class Table:
         waits = self.waiting.end_after(new_waits) if self.waiting else 0
         return max(self.rows.end_after(new_rows), self._expected[0]), max(waits, self._expected[1])
 
+    def count(self, *, exactly: bool = False) -> int:
+        """Unless they are counted exactly, some rows that have expired may be included."""
+        if self.implied_rows is not None:
+            return self.implied_rows
+        return self.rows.count(self.steps) if exactly else self.rows.stored
+
+    def disk_use(self) -> pb.DiskUse | None:
+        if not (disk := self.disk):
+            return None
+        sizes = {"rows": self.rows.stored, "file_bytes": disk.file.size, "cached_bytes": disk.cache.nbytes}
+        return pb.DiskUse(**sizes, hits=disk.hits, misses=disk.misses)
+
     def info(self) -> pb.TableInfo:
         return pb.TableInfo(
             spec=self.spec.to_message(),
             steps=self.steps,
             written=self.written,
-            rows=self.rows.stored,
+            rows=self.count(),
             bytes=footprint(self.spec, *self._slots_after(0, 0)),
             load=self.load,
             generation=self.generation,
@@ -165,7 +181,7 @@ class Table:
             self.store.gather(self.rows.find(ids, self.steps), ids, out)
 
     def contains(self, ids: Indices) -> HostArray:
-        return self.rows.find(ids, self.steps) >= 0
+        return (self.rows.find(ids, self.steps) >= 0) | self.spec.is_dense
 
     def state(self, ids: Indices) -> Records:
         """The optimizer's state by name. An id without a row has the first state."""
@@ -177,6 +193,21 @@ class Table:
         state = first_state(form, len(ids))
         state[slots >= 0] = stored
         return {name: state[:, columns] for name, columns in form.state_columns.items()}
+
+    def track_changes(self) -> pb.Moment:
+        """The present moment, from which on the table knows what changes."""
+        moment = pb.Moment()
+        for slot_map, version in ((self.rows, moment.rows), (self.waiting, moment.waiting)):
+            if slot_map and not slot_map.history:
+                slot_map.start_history()
+            if slot_map and slot_map.history:
+                version.CopyFrom(slot_map.history.version(self.steps))
+        return moment
+
+    def knows_changes(self, since: pb.Moment) -> bool:
+        return self.rows.knows_changes(since.rows) and (
+            not self.waiting or self.waiting.knows_changes(since.waiting)
+        )
 
     def changed_since(self, version: pb.Version, ids: Indices) -> Indices | None:
         """The places of the ids whose rows may read otherwise than at `version`, or None if that is unknown."""
@@ -231,9 +262,11 @@ class Table:
         for start in range(0, len(ids), self.rows_per_piece):
             some = ids[start : start + self.rows_per_piece]
             with self._lock:
-                if isinstance(self.rows, DenseSlotMap):
+                if self.spec.is_dense:
+                    some = some[self.rows.find(some, self.steps) >= 0]
                     self.store.initialize(self._slots_for(some, self.steps), some)
                     continue
+                assert isinstance(self.rows, IndexedSlotMap)
                 if self.waiting:
                     self.waiting.delete(some)
                 if len(slots := self.rows.delete(some)):
@@ -347,26 +380,53 @@ class Table:
             records["values"] = widened(records["values"], form.dtype)
         return records
 
+    def unwritten(self, content: int, start: int, stop: int, slots_then: int) -> tuple[Records, Indices]:
+        """Of this run of `implied_rows`: those that had no slot when there were `slots_then`, and the others' slots.
+
+        A dense table never frees a slot, so the later ones were all given out since.
+        """
+        ids = self._placement.ids_at(self._shard, np.arange(start, stop))
+        slots = self.rows.find(ids, self.steps)
+        written = (slots >= 0) & (slots < slots_then)
+        ids = ids[~written]
+        records = {"ids": ids, "values": widened(first_rows(self.form, ids), self.form.dtype)}
+        if content == pb.Scan.ROWS and self.form.state_width:
+            records["state"] = first_state(self.form, len(ids))
+        return records, slots[written]
+
     def scan(self, content: int, cursor: int) -> tuple[Records, int]:
-        """One piece, and the cursor of the next or 0."""
+        """One piece, with its values in the table's precision, and the cursor of the next or 0."""
         slot_map = self.waiting if content == pb.Scan.WAITING else self.rows
         if slot_map is None:
             return {}, 0
-        start = min(cursor, slot_map.end)
-        stop = min(start + self.rows_per_piece, slot_map.end)
-        records = self.records(content, np.arange(start, stop), self.steps)
+        end = self.implied_rows or slot_map.end
+        start = min(cursor, end)
+        stop = min(start + self.rows_per_piece, end)
+        unwritten, slots = (
+            self.unwritten(content, start, stop, slot_map.end)
+            if self.implied_rows
+            else ({}, np.arange(start, stop))
+        )
+        records = self.records(content, slots, self.steps)
         if "values" in records:
             records["values"] = widened(records["values"], self.form.dtype)
-        return records, stop if stop < slot_map.end else 0
+        records |= {name: np.concatenate([records[name], more]) for name, more in unwritten.items()}
+        return records, stop if stop < end else 0
 
     def check_restorable(self, records: Records) -> None:
         check_records(self.spec, records)
         self.check_ids(records["ids"])
-        if not self.spec.is_dense and has_repeats(records["ids"]):
+        if self.spec.grows and has_repeats(records["ids"]):
             raise BadValue(f"{self.spec}: the records repeat an id")
         touched = records.get("touched")
         if touched is not None and len(touched) and not 0 <= touched.min() <= touched.max() <= self.steps:
             raise BadValue(f"{self.spec}: the records were touched outside steps 0 to {self.steps}")
+
+    def forget(self, content: int, ids: Indices) -> None:
+        """Take back rows or waiting counts that have been restored."""
+        slot_map = self.waiting if content == pb.Scan.WAITING else self.rows
+        assert isinstance(slot_map, IndexedSlotMap)
+        slot_map.delete(ids)
 
     def restore(self, records: Records) -> None:
         """Take records that have passed `check_restorable`. Rows without optimizer state get a fresh one."""

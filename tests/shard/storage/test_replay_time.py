@@ -9,7 +9,7 @@ import pserver
 from pserver.shard.storage import replay_time
 from pserver.shard.storage.replay_time import ReplayTime, replay_limit
 from pserver_proto import shard_pb2 as pb
-from tests.direct import connect, open_storage, take_snapshot
+from tests.direct import catalog, connect, open_storage, take_snapshot
 
 pytestmark = pytest.mark.usefixtures("quick_storage")
 
@@ -73,7 +73,7 @@ def test_filling_tables_counts_but_one_table_is_no_reason_for_a_snapshot(tmp_pat
 
 
 def test_the_default_limit_comes_long_before_256_mib_of_tiny_steps_and_grows_with_the_tables():
-    estimate, step = ReplayTime(0, 1), pb.Request(write=pb.Write(rows=[pb.Rows()]))
+    estimate, step = ReplayTime(catalog()), pb.Request(write=pb.Write(rows=[pb.Rows()]))
     for _ in range(30_000):
         estimate.count(step, 640)
     assert replay_limit(1 << 20) < estimate.seconds < replay_limit(4 << 30)

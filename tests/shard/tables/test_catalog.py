@@ -184,7 +184,7 @@ def test_a_table_that_is_dropped_after_a_snapshot_in_mid_round_is_freed():
     (core,) = cores = new_cores(1)
     client = connect(cores, "job")
     plain_table(client).push([0], [[1]])
-    (_, parts, view), table = core.freeze(), weakref.ref(core.catalog.get("t"))
+    (_, parts, view, _), table = core.freeze(), weakref.ref(core.catalog.get("t"))
     assert parts
     while view.take():
         pass

@@ -20,7 +20,7 @@ _ROOM_FACTOR = 64
 be reserved, so the margin is for other writers, and for a figure that is one reply old."""
 _TRUST_SECONDS = 20.0
 """How long a reservation is relied on. The shards keep it three times as long."""
-_MAY_PASS = (pb.Failure.OUT_OF_SPACE, pb.Failure.JOB_CONFLICT)
+_MAY_PASS = (pb.Failure.OUT_OF_SPACE, pb.Failure.JOB_CONFLICT, pb.Failure.DISK)
 """Refusals that may not last. The same number would be refused again, so the write gets a new one."""
 _NO_VERDICT = (pb.Failure.INTERNAL, pb.Failure.DENIED)
 """Failures that do not say whether an earlier copy of the write was applied."""

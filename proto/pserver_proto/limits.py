@@ -29,6 +29,14 @@ MAX_ROOT_FILES = 8
 """The files of one request."""
 MAX_CHECKED_IDS = 1 << 24
 """The ids in the files of one request."""
+MAX_QUERIES = 1024
+"""The queries of one request for a ranking. A client sends more in several."""
+MAX_QUERY_NUMBERS = 1 << 19
+"""The components of those queries, and also the rows that they ask for, unless there is only one query."""
+
+
+def queries_at_once(width: int, k: int) -> int:
+    return max(1, min(MAX_QUERIES, MAX_QUERY_NUMBERS // max(width, k)))
 
 
 def size_text(size: float) -> str:

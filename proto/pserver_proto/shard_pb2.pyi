@@ -41,7 +41,7 @@ class LookupReply(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[_Union[LookupReply.Row, _Mapping]]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "large_messages", "want_ticket", "brief", "padding", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load", "probe_disk", "inspect", "freeze", "read_view", "close_view", "find_file", "save_view", "check_files", "restore_files")
+    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "large_messages", "want_ticket", "brief", "padding", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load", "probe_disk", "inspect", "freeze", "read_view", "close_view", "find_file", "save_view", "check_files", "restore_files", "rank_view")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -81,6 +81,7 @@ class Request(_message.Message):
     SAVE_VIEW_FIELD_NUMBER: _ClassVar[int]
     CHECK_FILES_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FILES_FIELD_NUMBER: _ClassVar[int]
+    RANK_VIEW_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     payload_size: int
     lineage: int
@@ -120,7 +121,8 @@ class Request(_message.Message):
     save_view: SaveView
     check_files: CheckFiles
     restore_files: RestoreFiles
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., large_messages: bool = ..., want_ticket: bool = ..., brief: bool = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ..., probe_disk: _Optional[_Union[ProbeDisk, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., freeze: _Optional[_Union[Freeze, _Mapping]] = ..., read_view: _Optional[_Union[ReadView, _Mapping]] = ..., close_view: _Optional[_Union[CloseView, _Mapping]] = ..., find_file: _Optional[_Union[FindFile, _Mapping]] = ..., save_view: _Optional[_Union[SaveView, _Mapping]] = ..., check_files: _Optional[_Union[CheckFiles, _Mapping]] = ..., restore_files: _Optional[_Union[RestoreFiles, _Mapping]] = ...) -> None: ...
+    rank_view: RankView
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., large_messages: bool = ..., want_ticket: bool = ..., brief: bool = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ..., probe_disk: _Optional[_Union[ProbeDisk, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., freeze: _Optional[_Union[Freeze, _Mapping]] = ..., read_view: _Optional[_Union[ReadView, _Mapping]] = ..., close_view: _Optional[_Union[CloseView, _Mapping]] = ..., find_file: _Optional[_Union[FindFile, _Mapping]] = ..., save_view: _Optional[_Union[SaveView, _Mapping]] = ..., check_files: _Optional[_Union[CheckFiles, _Mapping]] = ..., restore_files: _Optional[_Union[RestoreFiles, _Mapping]] = ..., rank_view: _Optional[_Union[RankView, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "limit", "ticket", "waited_seconds", "padding", "info", "rows", "records", "cursor", "reserved", "disk_full", "fit", "view", "piece", "saved", "reports")
@@ -772,6 +774,24 @@ class Piece(_message.Message):
     removed: bool
     last: bool
     def __init__(self, table: _Optional[str] = ..., content: _Optional[_Union[Scan.Content, str]] = ..., removed: bool = ..., last: bool = ...) -> None: ...
+
+class RankView(_message.Message):
+    __slots__ = ("key", "piece", "k", "count", "width", "queries_at", "floors_at")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    K_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    QUERIES_AT_FIELD_NUMBER: _ClassVar[int]
+    FLOORS_AT_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    piece: int
+    k: int
+    count: int
+    width: int
+    queries_at: int
+    floors_at: int
+    def __init__(self, key: _Optional[int] = ..., piece: _Optional[int] = ..., k: _Optional[int] = ..., count: _Optional[int] = ..., width: _Optional[int] = ..., queries_at: _Optional[int] = ..., floors_at: _Optional[int] = ...) -> None: ...
 
 class CloseView(_message.Message):
     __slots__ = ("reader",)

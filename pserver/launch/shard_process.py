@@ -53,7 +53,7 @@ def _environment(options: ShardOptions) -> dict[str, str]:
     env = {name: value for name, value in processes.pserver_environment().items() if name not in _PLACES}
     if not any(flag.startswith("--data-dir") for flag in options.flags):
         env.pop("PSERVER_FSYNC", None)  # It goes with the folder, and a shard refuses it without one.
-    # A shard makes no BLAS call, so a thread pool for them would only cost memory.
+    # A shard keeps BLAS to one thread, so a pool of them would only cost memory.
     return env | {"OPENBLAS_NUM_THREADS": "1"}
 
 

@@ -114,6 +114,7 @@ def _open_core(config: Config, threads: int, startup: Startup) -> tuple["ShardCo
     backend.warm_up()
     get_backend("cpu")
     importlib.import_module("pserver_kernels.cpu.halves")
+    importlib.import_module("pserver_kernels.cpu.ranking")
     importlib.import_module("pserver_kernels.cpu.threads").set_threads(threads)
     from .core.shard import ShardCore, new_lineage
     from .disk.store import DiskTier
@@ -193,6 +194,7 @@ async def _run(config: Config, access: Access, root: "CheckpointRoot | None", th
         stack.callback(service.doors.close)
         service.doors.open(config.listen, config.direct_port)
         core, storage = await asyncio.to_thread(_open_core, config, threads, service.startup)
+        from .net.rankings import Rankings
         from .net.root_requests import RootRequests
         from .net.runner import Runner
 
@@ -206,6 +208,8 @@ async def _run(config: Config, access: Access, root: "CheckpointRoot | None", th
         service.runner = runner = Runner(core, storage, stats)
         service.root_requests = RootRequests(runner, root)
         stack.callback(service.root_requests.close)
+        service.rankings = Rankings(runner)
+        stack.callback(service.rankings.close)
         service.startup.finish()
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, runner.stopping.set)

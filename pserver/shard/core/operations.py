@@ -7,7 +7,7 @@ from typing import Any
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import Allocate, Payload
 
-from . import freezing, lifecycle, loads, reads, screens, steps, writes
+from . import freezing, lifecycle, loads, ranking, reads, screens, steps, writes
 from .shard import Apply, Change, ShardCore
 
 
@@ -117,6 +117,8 @@ _TABLE = (
     # Frozen views
     Operation("freeze", answer=freezing.freeze, for_readers=True, slow=True, beside_pulls=True),
     Operation("read_view", answer=freezing.read_view, for_readers=True, slow=True, beside_pulls=True),
+    # A server takes these steps itself, in `net/rankings.py`, so that the core is free during the arithmetic.
+    Operation("rank_view", answer=ranking.rank_view, for_readers=True, slow=True, beside_pulls=True),
     Operation("close_view", answer=freezing.close_view, for_readers=True),
     # Leases and loads
     Operation("pin", loads.check_pin, loads.apply_pin, for_readers=True, logged=False),

@@ -11,6 +11,8 @@ from pserver_proto.errors import Busy
 T = TypeVar("T")
 
 MAX_JOBS = 4
+_SECONDS_WITHOUT_WAIT_MS = 10.0
+"""A client that sets no `wait_ms` is answered when the work is done, if that is soon enough."""
 _UNCLAIMED_SECONDS = 10.0
 _REMEMBERED = 128
 
@@ -18,7 +20,8 @@ _REMEMBERED = 128
 class Jobs(Generic[T]):
     """The jobs that are running or whose outcomes wait for their clients, by a key that a repeat has too."""
 
-    def __init__(self) -> None:
+    def __init__(self, activity: str, limit: int = MAX_JOBS) -> None:
+        self._activity, self._limit = activity, limit
         self._tasks: dict[bytes, asyncio.Task[T]] = {}
         self._remembered: OrderedDict[bytes, asyncio.Task[T]] = OrderedDict()
 
@@ -26,17 +29,18 @@ class Jobs(Generic[T]):
         self, key: bytes, work: Callable[[], Coroutine[Any, Any, T]], seconds: float, *, once: bool
     ) -> T:
         """Start the job or join it, and wait for `seconds` at most. With `once`, its outcome is kept for repeats."""
+        seconds = seconds or _SECONDS_WITHOUT_WAIT_MS
         if key in self._remembered:
             return self._remembered[key].result()
-        if key not in self._tasks and len(self._tasks) >= MAX_JOBS:
+        if key not in self._tasks and len(self._tasks) >= self._limit:
             await asyncio.sleep(min(seconds, 0.05))
-            raise Busy(f"the shard is working on the files of {MAX_JOBS} other requests")
+            raise Busy(f"the shard is {self._activity} for {self._limit} other requests")
         if key not in self._tasks:
             self._tasks[key] = asyncio.create_task(work())
             self._tasks[key].add_done_callback(lambda task: self._ended(key, task, once))
         task = self._tasks[key]
         if not (await asyncio.wait([task], timeout=seconds))[0]:
-            raise Busy("the shard is reading or writing files below its checkpoint root")
+            raise Busy(f"the shard is {self._activity}")
         self._forget(key, task)
         return task.result()
 

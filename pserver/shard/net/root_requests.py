@@ -28,8 +28,6 @@ _THREADS = 4
 _PIECES_AT_ONCE = 8 * MAX_ROOT_FILES
 """Many pieces of an increment are empty, and make no file."""
 _BUSY_WAIT_MS = 1000
-_SECONDS_WITHOUT_WAIT_MS = 10.0
-"""A client that sets no `wait_ms` is answered when the work is done, if that is soon enough."""
 
 
 class _Outcome(NamedTuple):
@@ -46,7 +44,7 @@ class RootRequests:
         self._runner, self._root = runner, root
         self._shard, self._shards = runner.core.catalog.shard, runner.core.catalog.shards
         self._pool = ThreadPoolExecutor(_THREADS, "pserver-files")
-        self._jobs = Jobs[_Outcome]()
+        self._jobs = Jobs[_Outcome]("reading or writing files below its checkpoint root")
 
     def describe(self, info: pb.ShardInfo) -> None:
         info.checkpoint_root = self._root.name if self._root else ""
@@ -59,7 +57,7 @@ class RootRequests:
             outcome = await self._jobs.outcome(
                 operation.name.encode() + hashlib.sha256(message).digest(),
                 self._work_for(request),
-                patience(request) or _SECONDS_WITHOUT_WAIT_MS,
+                patience(request),
                 once=request.HasField("save_view"),
             )
         except REFUSALS as refusal:

@@ -17,6 +17,7 @@ from .startup import Startup
 if TYPE_CHECKING:
     import socket
 
+    from .rankings import Rankings
     from .root_requests import RootRequests
     from .runner import Runner
 
@@ -51,6 +52,8 @@ class Service:
         """Set once the shard has compiled its kernels and recovered its data."""
         self.root_requests: RootRequests | None = None
         """Set along with the runner. It does the part of an operation that needs files."""
+        self.rankings: Rankings | None = None
+        """Set along with the runner."""
         self.startup = Startup()
 
     async def serve(self, path: Path, connection: Connection) -> None:
@@ -113,7 +116,8 @@ class Service:
         try:
             if role is not Role.WRITE:
                 self.access.check_read(request, for_readers=runner.is_for_readers(request))
-            reply, result = await runner.execute(request, payload, allocate)
+            executor = self.rankings if self.rankings and request.HasField("rank_view") else runner
+            reply, result = await executor.execute(request, payload, allocate)
             if (files := self.root_requests) and reply.HasField("info"):
                 files.describe(reply.info)
             elif files and runner.uses_root(request) and not reply.HasField("failure"):

@@ -376,6 +376,11 @@ class Table(TableAttributes):
         """As the blocking `table.changes`, for `async for`. The step is frozen when the iteration begins."""
         return Changes(self._client, lambda: self._blocking.changes(since))
 
+    async def top_k(self, queries: Any, k: int) -> tuple[Indices, HostArray]:
+        handover = _Handover()
+        kept = handover.keep(queries)
+        return await self._client._read(lambda: handover.run(self._blocking.top_k, kept, k))
+
     async def to_dense(self) -> HostArray:
         return await self._client._read(self._blocking.to_dense)
 

@@ -97,8 +97,12 @@ class Connection:
 
     def read(self, operation: Op[T]) -> T:
         """Run an operation that may go on beside others."""
+        return self.read_with_buffers(lambda _: operation)
+
+    def read_with_buffers(self, start: Callable[[Lend], Op[T]]) -> T:
+        """As `read`, for an operation that sends payloads."""
         self._collect_pushes()
-        return self.transport.run(lambda _: operation)
+        return self.transport.run(start)
 
     def write(self, start: Callable[[Lend], Op[T]]) -> T:
         """Run an operation once this process's earlier writes have ended. `start` gets buffers for payloads."""
@@ -153,12 +157,10 @@ class Connection:
         return rows
 
     def contains(self, router: Router, ids: Any) -> HostArray:
-        self._collect_pushes()
-        return self.transport.run(lambda lend: bare_ids.contains(self.shards, router, ids, lend))
+        return self.read_with_buffers(lambda lend: bare_ids.contains(self.shards, router, ids, lend))
 
     def state(self, router: Router, ids: Any) -> dict[str, HostArray]:
-        self._collect_pushes()
-        return self.transport.run(lambda lend: bare_ids.state(self.shards, router, ids, lend))
+        return self.read_with_buffers(lambda lend: bare_ids.state(self.shards, router, ids, lend))
 
     def prefetch(self, ids: Mapping[Any, Any]) -> None:
         self.transport.check_usable()

@@ -15,6 +15,7 @@ from .batches.routing import Router
 from .changes import Changes
 from .connection import Connection, TableHandle
 from .protocol.tables import read_sections, scan
+from .top_k import top_k
 
 _DENSE_CHUNK_BYTES = 64 << 20
 
@@ -91,6 +92,14 @@ class Table(TableHandle, TableAttributes):
         Afterwards its `cursor` is the `since` of the next call. One that cannot be served in full raises CursorExpired.
         """
         return Changes(self._connection, self._router, since)
+
+    def top_k(self, queries: Any, k: int) -> tuple[Indices, HostArray]:
+        """`(ids, scores)` of the stored rows with the largest inner products, best first, all at one step.
+
+        For queries of shape `(..., dim)`, both have shape `(..., min(k, rows))`. Scores are float64, and ties go to
+        the lower id. A complex table's score is `Re(sum(query * conj(row)))`.
+        """
+        return top_k(self._connection, self._spec, queries, k)
 
     def to_dense(self) -> HostArray:
         """The whole of a table that has a height."""

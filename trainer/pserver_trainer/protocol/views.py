@@ -89,6 +89,7 @@ class FrozenView(View):
                 changes_only=all(section.changes_only for section in sections),
                 cursor=_cursor_text([section.moment for section in sections]),
             )
+        self.keys = [view.key for view in views]
         self._unread = deque((shard, pb.ReadView(key=view.key, piece=1)) for shard, view in enumerate(views))
 
     @property
@@ -106,7 +107,7 @@ class FrozenView(View):
         for shard, wanted in asked.items():
             given = answers[shard].reply.piece
             if given.table in self.tables:
-                pieces.append(Piece(given.table, given.content, given.removed, _records(answers[shard])))
+                pieces.append(Piece(given.table, given.content, given.removed, records_of(answers[shard])))
             if not given.last:
                 self._unread.append((shard, pb.ReadView(key=wanted.key, piece=wanted.piece + 1)))
         return pieces
@@ -157,7 +158,7 @@ class HeldView(View):
         answers = yield from self.shards.ask(messages)
         pieces = []
         for shard in asked:
-            scans, records = self._unread[shard], _records(answers[shard])
+            scans, records = self._unread[shard], records_of(answers[shard])
             if len(records.get("ids", ())):
                 pieces.append(Piece(scans[0].table, scans[0].content, False, records))
             scans[0].cursor = answers[shard].reply.cursor
@@ -168,7 +169,7 @@ class HeldView(View):
         return pieces
 
 
-def _records(answer: Answer) -> Records:
+def records_of(answer: Answer) -> Records:
     reply, payload = answer
     return decode_records(reply.records, payload.copy() if reply.in_lane else payload)
 

@@ -51,6 +51,8 @@ def test_saves_exports_and_a_series_work_on_release_1(shards, async_bits, tmp_pa
             assert np.array_equal(weights, table.pull(ids))
         with pytest.raises(pserver.PServerError, match="too old for changes"):
             table.changes()
+        with pytest.raises(pserver.PServerError, match=r"shard 0 .* too old for top_k"):
+            table.top_k(np.ones(table.dim), 1)
 
     assert series.steps() == list(saved)
     with Trainer(shards) as new:

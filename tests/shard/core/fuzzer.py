@@ -41,13 +41,18 @@ WEIGHTS = {
     **dict.fromkeys(["register", "end_load", "create_table", "join", "restore", "pull"], 4),
     **dict.fromkeys(["write", "commit"], 8),
     "part": 16,
-    **dict.fromkeys(["freeze", "read_view", "close_view"], 1),
+    **dict.fromkeys(["freeze", "read_view", "rank_view", "close_view"], 1),
 }
 WEIGHTS_FOR_VIEWS = WEIGHTS | {"freeze": 16, "read_view": 60, "close_view": 3, "write": 50, "create_table": 8}
+WEIGHTS_FOR_RANKINGS = WEIGHTS_FOR_VIEWS | {"read_view": 10, "rank_view": 60}
 
 
 def wrapped(count):
     return count % 2**64
+
+
+def piece_wanted(request):
+    return request.rank_view if request.HasField("rank_view") else request.read_view
 
 
 class Fuzzer:
@@ -59,6 +64,7 @@ class Fuzzer:
         self.numbers = np.random.default_rng(seed)
         self.sent = []
         self.next_pieces = {}  # By the key of each view that has not been read to its end.
+        self.widths = {}  # Of each view's tables, in components.
         self.moments = {name: [pb.Moment()] for name in NAMES}
 
     def hear(self, request, reply):
@@ -66,8 +72,15 @@ class Fuzzer:
             self.next_pieces[reply.view.key] = 1
             for name, table in reply.view.tables.items():
                 self.moments.setdefault(name, []).append(table.moment)
-        elif (key := request.read_view.key) in self.next_pieces:
-            self.next_pieces[key] = max(self.next_pieces[key], request.read_view.piece + 1)
+            self.widths[reply.view.key] = [
+                table.spec.dim << ("complex" in table.spec.dtype)
+                for table in reply.info.tables
+                if table.spec.name in reply.view.tables and table.spec.dim < 100
+            ]
+        elif (key := (wanted := piece_wanted(request)).key) in self.next_pieces:
+            if request.HasField("rank_view") and reply.failure.code == pb.Failure.INVALID:
+                return
+            self.next_pieces[key] = max(self.next_pieces[key], wanted.piece + 1)
             if reply.piece.last or reply.HasField("failure"):
                 del self.next_pieces[key]
 
@@ -227,6 +240,15 @@ class Fuzzer:
         key = self.random.choice([*self.next_pieces] or [0])
         (offset,) = self.random.choices([0, -1, -2, 1], [30, 3, 1, 1])
         return pb.ReadView(key=key, piece=wrapped(self.next_pieces.get(key, 1) + offset))
+
+    def rank_view(self):
+        place, count = self.read_view(), self.random.randint(1, 3)
+        width = self.random.choice(self.widths.get(place.key) or [1])
+        queries = self.values((count, width), "f8")
+        floors = self.values(count, "f8") if self.random.random() < 0.3 else np.full(count, -np.inf)
+        self.payload = np.frombuffer(queries.tobytes() + floors.tobytes(), np.uint8)
+        shape = {"k": self.count(self.random.randint(1, 3)), "count": count, "width": width}
+        return pb.RankView(key=place.key, piece=place.piece, floors_at=queries.nbytes, **shape)
 
     def close_view(self):
         return pb.CloseView(reader=self.count(self.random.randrange(60)))

@@ -12,11 +12,11 @@ from pserver_proto.limits import MAX_MESSAGE_LENGTH
 from pserver_proto.wire.payload import EMPTY
 from tests.direct import contents, open_storage, take_snapshot
 
-from .fuzzer import WEIGHTS, WEIGHTS_FOR_VIEWS, Fuzzer
+from .fuzzer import WEIGHTS, WEIGHTS_FOR_RANKINGS, WEIGHTS_FOR_VIEWS, Fuzzer
 from .view_checker import ViewChecker
 
 REQUESTS = 250
-VIEW_OPERATIONS = ("freeze", "read_view", "close_view")
+VIEW_OPERATIONS = ("freeze", "read_view", "rank_view", "close_view")
 
 
 def open_limited(folder, shards):
@@ -129,3 +129,9 @@ def test_a_view_changes_nothing_and_gives_the_tables_of_its_freeze(
         "view lost",
     ]
     assert [name for name in events if not seen[name]] == []
+
+
+@pytest.mark.parametrize("seeds", VIEW_RUNS, ids=str)
+def test_a_ranking_changes_nothing_and_gives_rows_of_its_piece(seeds, tmp_path, quick_storage):
+    seen = fuzz_each(seeds, tmp_path / "data", weights=WEIGHTS_FOR_RANKINGS, requests=400, restarts=0.003)
+    assert seen["ranking"]

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from pserver.shard.core.dispatch import handle
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.wire.payload import decode_records
+from pserver_proto.wire.payload import EMPTY, decode_records
 from tests.direct import stored_rows
 
 
@@ -29,6 +30,8 @@ class ViewChecker:
                 self._moments[name, table.moment.SerializeToString()] = rows
                 if request.freeze.count:
                     assert table.rows == len(_part(rows, name, values_only=True))
+        elif request.HasField("rank_view"):
+            self._hear_ranking(core, request.rank_view, reply, payload)
         elif request.HasField("read_view") and not reply.HasField("failure"):
             view, piece = self._views[request.read_view.key], _entries(reply, payload)
             self._seen["piece again"] += bool(piece) and request.read_view.piece in view.pieces
@@ -36,6 +39,18 @@ class ViewChecker:
             if reply.piece.last:
                 self._check(view)
                 self._seen["view of tables that have changed"] += view.rows != stored_rows(core)
+
+    def _hear_ranking(self, core, wanted, reply, payload):
+        """A ranking takes a piece without showing it, so the piece is read again for the check of the whole view."""
+        if not (view := self._views.get(wanted.key)) or reply.failure.code == pb.Failure.VIEW_LOST:
+            return
+        again = pb.Request(read_view=pb.ReadView(key=wanted.key, piece=wanted.piece))
+        self.hear(core, again, *handle(core, again, EMPTY, core.now))
+        if reply.piece.table:
+            found = decode_records(reply.records, payload)
+            assert set(found["ids"].tolist()) <= {key for (_, _, key), _ in view.pieces[wanted.piece]}
+            assert found["counts"].sum() == len(found["ids"]) and int(found["counts"].max()) <= wanted.k
+            self._seen["ranking"] += len(found["ids"]) > 0
 
     def _check(self, view):
         entries = [entry for piece in view.pieces.values() for entry in piece]

@@ -67,6 +67,7 @@ def test_a_read_only_token_reads_and_saves_but_changes_nothing(guarded, path, mo
         table.pull([0])
         assert reader.table("t").pull([0, 11]).tolist() == [[-2], [-2]], "and one that a shard has applied"
         reader.save(tmp_path)
+        assert reader.table("t").top_k([-1], 3)[0].tolist() == [0, 11, 1]
         changes = reader.table("t").changes()
         assert sum(len(ids) for ids, _, _ in changes) == 12
         table.push([5], [[1]])

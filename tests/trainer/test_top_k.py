@@ -96,6 +96,7 @@ def hard_cases(rng, dtype):
     yield cancelling, np.ones((1, 8))
     yield rows * float(number.smallest_subnormal) * 4, queries
     yield rows * float(number.tiny) ** 0.5, queries * float(number.tiny) ** 0.5 * float(number.eps)
+    yield abs(rows) * float(number.tiny), abs(queries) * float(number.eps) / 4
     yield rows, queries * 1e-320
     yield rows * 1e-30, queries * 1e300
     yield rows * (float(number.max) / 8), queries * 4
@@ -109,7 +110,7 @@ def test_ties_cancellation_underflow_and_overflow_change_nothing(small_pieces, d
     ids = rng.integers(-(2**63), 2**63, 700)
     for rows, queries in hard_cases(rng, dtype):
         table.assign(ids, rows.astype(dtype))
-        for k in (3, 690):
+        for k in (3, 60, 690):
             check(table, ids, rows.astype(dtype), queries, k)
 
 

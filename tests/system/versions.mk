@@ -12,7 +12,7 @@ TESTS ?= tests/api tests/proto tests/cli/test_commands.py tests/models/test_read
 	$(addprefix tests/kernels/test_,conformance.py hashing.py selected_rows.py) \
 	$(addprefix tests/shard/,net/test_contract.py net/test_security.py storage/test_format_1.py) \
 	$(addprefix tests/trainer/,test_aio.py test_autograd.py test_sync.py checkpoint/test_checkpoints.py) \
-	tests/kernels/test_cache.py tests/trainer/test_missing_elements.py \
+	tests/kernels/test_cache.py tests/trainer/test_missing_elements.py tests/trainer/test_top_k.py \
 	tests/trainer/transport/test_unreachable.py \
 	tests/trainer/transport/test_connections.py::test_the_inner_stream_is_used_and_the_public_one_can_stand_in
 # These are marked slow, and check what differs between versions of grpcio and Numba.

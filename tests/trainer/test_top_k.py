@@ -226,7 +226,7 @@ def test_the_core_is_free_during_the_arithmetic_and_a_repeat_joins_it(monkeypatc
     plain_table(connect(cores), height=3).assign([1], [[2]])
     rank, calls, go_on = ranking.rank, [], threading.Event()
     monkeypatch.setattr(ranking, "rank", lambda *given: calls.append(go_on.wait(60)) or rank(*given))
-    monkeypatch.setattr("pserver_kernels.cpu.blas.use_one_thread", lambda: True)
+    monkeypatch.setattr("pserver.shard.net.rankings._limit_blas", lambda: None)
 
     async def main():
         runner = Runner(core, None, Stats())
@@ -286,8 +286,8 @@ def test_it_starts_again_after_a_restart(tmp_path, monkeypatch, caplog):
 def test_blas_is_kept_to_the_thread_that_calls_it():
     script = """
 import time, numpy as np
-from pserver_kernels.cpu.blas import use_one_thread
-assert use_one_thread()
+from pserver.shard.net.rankings import _limit_blas
+_limit_blas()
 matrix = np.ones((2000, 2000))
 time.sleep(1)  # A new pool's threads spin for a while.
 process, thread = time.process_time(), time.thread_time()

@@ -57,7 +57,7 @@ class Operation:
 _TABLE = (
     # Reads
     Operation("round", for_readers=True),
-    Operation("pull", answer=reads.pull, for_readers=True),
+    Operation("pull", answer=reads.pull, for_readers=True, beside_pulls=True),
     Operation("scan", answer=reads.scan, for_readers=True, slow=True, beside_pulls=True),
     Operation("inspect", answer=reads.inspect, for_readers=True, slow=True, beside_pulls=True),
     Operation("describe", answer=reads.describe, for_readers=True, slow=True, beside_pulls=True),

@@ -2,12 +2,10 @@
 
 import asyncio
 import functools
-import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import xxhash
 
-from pserver_kernels.cpu import blas
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import REFUSALS, to_failure
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload, Records
@@ -17,8 +15,6 @@ from ..core.reads import answer_with
 from ..core.views import MAX_VIEWS
 from .jobs import Jobs
 from .runner import Runner, patience
-
-logger = logging.getLogger("pserver.shard")
 
 
 class Rankings:
@@ -65,7 +61,7 @@ class Rankings:
 
 
 def _limit_blas() -> None:
-    if not blas.use_one_thread():
-        logger.warning(
-            "NumPy's BLAS is of an unknown kind, so top_k may take every core; set OMP_NUM_THREADS=1"
-        )
+    """It runs in the thread that multiplies, since OpenMP's limit is per thread."""
+    from threadpoolctl import threadpool_limits
+
+    threadpool_limits(1, "blas")

@@ -48,8 +48,9 @@ def fill(table, batch, start=0):
         (1, 600_000, {"height": None, "dim": 16, "optimizer": pserver.Adam(), "expire_after": 10**6}),
         (1, 1_000_000, {"height": None, "dim": 16, "admit_after": 5}),
         (30, 0, {"height": 33_000, "dim": 16}),
+        pytest.param(1, 0, {"height": 10**6, "dim": 32, "storage_dtype": "bfloat16"}, marks=pytest.mark.slow),
     ],
-    ids=["tiny tables", "small tables", "narrow rows", "ages", "waiting ids", "dense"],
+    ids=["tiny tables", "small tables", "narrow rows", "ages", "waiting ids", "dense", "16 bits"],
 )
 def test_the_count_is_near_the_resident_memory_that_it_predicts(tables, rows, spec):
     with pserver.LocalCluster(1) as cluster, pserver.connect(cluster.addresses) as client:
@@ -59,6 +60,19 @@ def test_the_count_is_near_the_resident_memory_that_it_predicts(tables, rows, sp
             for ids in np.array_split(np.arange(rows), rows // 5000 + 1):
                 table.push(ids, np.ones((len(ids), table.dim), "f4"))
         counted = reported_bytes(cluster)
+        assert 0.6 * counted < resident(cluster) - before < counted + 6 * MIB
+
+
+@pytest.mark.slow
+def test_tables_on_disk_take_what_they_are_charged_and_the_cache(tmp_path):
+    flags = ["--disk-dir", str(tmp_path), "--cache-memory=64M"]
+    with pserver.LocalCluster(1, serve_args=flags) as cluster, pserver.connect(cluster.addresses) as client:
+        before = resident(cluster)
+        for name in "abc":  # Each in turn fills the cache, and has to give some back.
+            table = plain_table(client, name, height=10**9, dim=64, tier="disk")
+            for ids in np.array_split(np.arange(600_000), 120):
+                table.push(ids, np.ones((len(ids), table.dim), "f4"))
+        counted = reported_bytes(cluster) + 64 * MIB
         assert 0.6 * counted < resident(cluster) - before < counted + 6 * MIB
 
 

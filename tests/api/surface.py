@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import re
+import tempfile
 import urllib.request
 from pathlib import Path
 
@@ -64,11 +65,12 @@ def reports():
     """The metrics and the status of a real shard, once it has had a table, a step and a refusal."""
     address = free_address()
     with (
-        pserver.LocalCluster(1, serve_args=[f"--metrics={address}"]) as cluster,
+        tempfile.TemporaryDirectory() as rows,
+        pserver.LocalCluster(1, serve_args=[f"--metrics={address}", f"--disk-dir={rows}"]) as cluster,
         pserver.connect(cluster.addresses, mode="sync", rank=0, world_size=1) as client,
         contextlib.redirect_stdout(io.StringIO()) as status,
     ):
-        plain_table(client).push([0], [[1]])
+        plain_table(client, tier="disk").push([0], [[1]])
         with contextlib.suppress(pserver.TableNotFound):
             client.table("missing")
         with contextlib.suppress(pserver.StepRefused):

@@ -467,7 +467,7 @@ class Inspect(_message.Message):
     def __init__(self, rows: _Optional[_Union[Rows, _Mapping]] = ..., state: bool = ...) -> None: ...
 
 class Scan(_message.Message):
-    __slots__ = ("table", "content", "cursor", "layout")
+    __slots__ = ("table", "content", "cursor", "layout", "written_only")
     class Content(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         VALUES: _ClassVar[Scan.Content]
@@ -480,11 +480,13 @@ class Scan(_message.Message):
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     CURSOR_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_ONLY_FIELD_NUMBER: _ClassVar[int]
     table: str
     content: Scan.Content
     cursor: int
     layout: int
-    def __init__(self, table: _Optional[str] = ..., content: _Optional[_Union[Scan.Content, str]] = ..., cursor: _Optional[int] = ..., layout: _Optional[int] = ...) -> None: ...
+    written_only: bool
+    def __init__(self, table: _Optional[str] = ..., content: _Optional[_Union[Scan.Content, str]] = ..., cursor: _Optional[int] = ..., layout: _Optional[int] = ..., written_only: bool = ...) -> None: ...
 
 class Register(_message.Message):
     __slots__ = ("writer", "after")
@@ -919,16 +921,18 @@ class SavedFile(_message.Message):
     def __init__(self, table: _Optional[str] = ..., file: _Optional[_Union[ListedFile, _Mapping]] = ..., flaw: _Optional[str] = ...) -> None: ...
 
 class CheckFiles(_message.Message):
-    __slots__ = ("table", "files", "optimizer_state", "allow_non_finite")
+    __slots__ = ("table", "files", "optimizer_state", "allow_non_finite", "target")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_STATE_FIELD_NUMBER: _ClassVar[int]
     ALLOW_NON_FINITE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
     table: TableInfo
     files: _containers.RepeatedCompositeFieldContainer[ListedFile]
     optimizer_state: bool
     allow_non_finite: bool
-    def __init__(self, table: _Optional[_Union[TableInfo, _Mapping]] = ..., files: _Optional[_Iterable[_Union[ListedFile, _Mapping]]] = ..., optimizer_state: bool = ..., allow_non_finite: bool = ...) -> None: ...
+    target: TableSpec
+    def __init__(self, table: _Optional[_Union[TableInfo, _Mapping]] = ..., files: _Optional[_Iterable[_Union[ListedFile, _Mapping]]] = ..., optimizer_state: bool = ..., allow_non_finite: bool = ..., target: _Optional[_Union[TableSpec, _Mapping]] = ...) -> None: ...
 
 class RestoreFiles(_message.Message):
     __slots__ = ("load", "spec", "files", "optimizer_state", "allow_non_finite")

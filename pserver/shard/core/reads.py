@@ -88,7 +88,7 @@ def _changed(
 def scan(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, allocate: Allocate) -> Payload:
     table = shard.usable(request.scan.table)
     table.check_spec_hash(request.scan.layout)
-    records, cursor = table.scan(request.scan.content, request.scan.cursor)
+    records, cursor = table.scan(request.scan.content, request.scan.cursor, request.scan.written_only)
     reply.cursor = cursor
     piece = answer_with(records, request, reply, allocate)
     table.traffic["scan"].sent(len(records.get("ids", ())), len(piece))

@@ -394,17 +394,18 @@ class Table:
             records["state"] = first_state(self.form, len(ids))
         return records, slots[written]
 
-    def scan(self, content: int, cursor: int) -> tuple[Records, int]:
+    def scan(self, content: int, cursor: int, written_only: bool = False) -> tuple[Records, int]:
         """One piece, with its values in the table's precision, and the cursor of the next or 0."""
         slot_map = self.waiting if content == pb.Scan.WAITING else self.rows
         if slot_map is None:
             return {}, 0
-        end = self.implied_rows or slot_map.end
+        implied_rows = None if written_only else self.implied_rows
+        end = implied_rows or slot_map.end
         start = min(cursor, end)
         stop = min(start + self.rows_per_piece, end)
         unwritten, slots = (
             self.unwritten(content, start, stop, slot_map.end)
-            if self.implied_rows
+            if implied_rows
             else ({}, np.arange(start, stop))
         )
         records = self.records(content, slots, self.steps)

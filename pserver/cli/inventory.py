@@ -53,4 +53,6 @@ def _row(entry: dict[str, Any]) -> list[object]:
 
 def _table_row(table: dict[str, Any]) -> list[object]:
     keys = ("height", "dim", "dtype", "optimizer", "steps", "kind", "rows", "removed")
+    storage = f" as {table['storage_dtype']}" if table["storage_dtype"] else ""
+    table = table | {"dtype": table["dtype"] + storage + (" on disk" if table["tier"] == "disk" else "")}
     return [repr(table["name"]), *(table[key] for key in keys), size_text(table["bytes"])]

@@ -12,7 +12,7 @@ import numpy as np
 
 from pserver_kernels.arrays import DType, HostArray, Indices, aligned_bytes
 from pserver_kernels.errors import BadValue
-from pserver_kernels.rules import SUMS_OF_SQUARES
+from pserver_kernels.rules import HALF_DTYPES, SUMS_OF_SQUARES
 
 from ..tables.spec import TableSpec
 from ..wire.payload import IDS, Payload, Records
@@ -102,14 +102,19 @@ def read_ahead(read: Callable[[T], R], listing: Iterable[T]) -> Iterator[R]:
             yield running.popleft().result()
 
 
-def check_records(spec: TableSpec, records: Records) -> None:
-    """Refuse records whose columns do not suit the table. Optimizer state may be missing."""
+def check_records(spec: TableSpec, records: Records, *, any_storage: bool = False) -> None:
+    """Refuse records whose columns do not suit the table. Optimizer state may be missing.
+
+    With `any_storage`, the values may be those of a table with another `storage_dtype`.
+    """
     form, count = spec.row_format, records["ids"].size if "ids" in records else 0
     expected: dict[str, tuple[tuple[int, ...], DType]] = {"ids": ((count,), IDS)}
     if "counts" in records and spec.admit_after > 1:
         expected["counts"] = (count,), IDS
     else:
-        expected["values"] = (count, form.width), form.stored_dtype
+        given = records["values"].dtype if any_storage and "values" in records else form.stored_dtype
+        is_storage = given in (form.dtype, *HALF_DTYPES.values())
+        expected["values"] = (count, form.width), given if is_storage else form.stored_dtype
         if "state" in records and form.state_width:
             expected["state"] = (count, form.state_width), form.dtype
     if "touched" in records and spec.expire_after is not None:

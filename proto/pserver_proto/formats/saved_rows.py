@@ -1,10 +1,11 @@
 """What is done to one of a checkpoint's row files, by a client or by a shard that reads and writes its own."""
 
-from pserver_kernels.arrays import check_range
+from pserver_kernels.arrays import HostArray, check_range
 from pserver_kernels.errors import BadValue
 
 from .. import shard_pb2 as pb
 from ..tables.spec import TableSpec
+from ..tables.stored_values import largest_stored, to_stored
 from ..wire.payload import IDS, Records
 from .row_files import check_contents, check_records
 
@@ -43,6 +44,24 @@ def check_loadable(spec: TableSpec, records: Records, optimizer_state: bool, all
         if "counts" in records:
             raise
         raise BadValue(f"{error}; allow_non_finite=True (--allow-non-finite) loads it anyway") from None
+
+
+def check_convertible(saved: TableSpec, target: TableSpec, records: Records) -> None:
+    """Refuse saved values that are too large for the storage of the table that is to take them."""
+    if largest_stored(target) < largest_stored(saved):
+        in_storage_of(target, records)
+
+
+def in_storage_of(spec: TableSpec, records: Records) -> Records:
+    """The records, with each value as the nearest that this table stores."""
+    if "values" not in records:
+        return records
+    return records | {"values": to_stored(spec, records["ids"], records["values"])}
+
+
+def only(chosen: HostArray | None, records: Records) -> Records:
+    """The rows that a mask or a list of places chooses. None chooses all."""
+    return records if chosen is None else {name: array[chosen] for name, array in records.items()}
 
 
 def without_state(records: Records) -> Records:

@@ -18,7 +18,7 @@ from .. import shard_pb2 as pb
 from ..checks import check_name
 from ..limits import MAX_DIM
 from .initializers import INITIALIZERS, Initializer, first_values, reach
-from .optimizers import OPTIMIZERS, Optimizer, check_precision, rule_of
+from .optimizers import OPTIMIZERS, Optimizer, RowwiseAdam, check_precision, rule_of
 
 S = TypeVar("S")
 
@@ -131,6 +131,16 @@ class TableSpec:
     def grows(self) -> bool:
         """Whether a row takes space only once it is written. On the disk tier, that is so in a dense table too."""
         return self.on_disk or not self.is_dense
+
+    @property
+    def storage_options(self) -> list[str]:
+        """Those of its arguments that release 1 does not know, as a user writes them."""
+        options = {
+            f"storage_dtype={self.storage_dtype!r}": self.storage_dtype is not None,
+            "tier='disk'": self.on_disk,
+            "RowwiseAdam": isinstance(self.optimizer, RowwiseAdam),
+        }
+        return [option for option, is_used in options.items() if is_used]
 
     def section_heights(self, shards: int) -> tuple[int, ...]:
         if self.sections is None:

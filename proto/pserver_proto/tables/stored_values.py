@@ -23,6 +23,10 @@ def check_storable(spec: TableSpec, ids: Indices, values: HostArray) -> None:
         )
 
 
+def largest_stored(spec: TableSpec) -> float:
+    return _LARGEST.get(spec.row_format.storage) or float(np.finfo(spec.precision).max)
+
+
 def to_stored(spec: TableSpec, ids: Indices, values: HostArray) -> HostArray:
     """Components, in the table's precision or in any storage, as the nearest that this table stores."""
     from pserver_kernels.cpu.stored import narrowed, widened

@@ -15,7 +15,15 @@ from pserver_proto.formats.row_files import (
     read_checked,
     read_row_file,
 )
-from pserver_proto.formats.saved_rows import adapted, check_as_listed, check_loadable, flaw_in
+from pserver_proto.formats.saved_rows import (
+    adapted,
+    check_as_listed,
+    check_convertible,
+    check_loadable,
+    flaw_in,
+    in_storage_of,
+    only,
+)
 from pserver_proto.limits import MAX_MESSAGE_LENGTH
 from pserver_proto.tables.placement import Placement
 from pserver_proto.tables.spec import TableSpec
@@ -81,6 +89,8 @@ def check(root: CheckpointRoot, wanted: pb.CheckFiles, spec: TableSpec, listed: 
     try:
         if not listed.removed:
             check_loadable(spec, records, wanted.optimizer_state, wanted.allow_non_finite)
+            if wanted.HasField("target"):
+                check_convertible(spec, TableSpec.from_message(wanted.target), records)
     except ValueError:
         report.flawed = True
     return Checked(report, records["ids"].copy())  # A view would keep the whole file in memory.
@@ -100,7 +110,7 @@ def prepare(
         payload = read_checked(file, listed.checksum)
         saved = parse_row_file(file, payload)
         records = adapted(saved, spec, wanted.optimizer_state)
-        check_records(spec, records)
+        check_records(spec, records, any_storage=True)
         if spec.height is not None:
             check_range(records["ids"], spec.height)
     except ValueError as error:
@@ -112,6 +122,13 @@ def prepare(
         chosen = chosen[kept.view(np.bool_)[chosen]]
     # A file that is wanted whole serves as the payload, as when the count of shards has not changed.
     is_whole = len(chosen) == len(records["ids"]) and len(records) == len(saved)
+    if "values" in records and records["values"].dtype != spec.row_format.stored_dtype:
+        # Rows are chosen first, since one that a later increment hides may be too large to convert.
+        try:
+            records = in_storage_of(spec, only(chosen, records))
+        except ValueError as error:
+            return Prepared(_problem(error))
+        chosen, is_whole = np.arange(len(chosen)), False
     if not (message := locate_records(records, payload) if is_whole else None):
         message, payload = encode_chosen(records, chosen)
     restore = pb.Restore(

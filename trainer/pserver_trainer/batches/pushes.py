@@ -32,6 +32,7 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.footprint import most_growth
 from pserver_proto.tables.gradients import check_gradient, last_of_each
 from pserver_proto.tables.spec import TableSpec
+from pserver_proto.tables.stored_values import check_storable
 from pserver_proto.wire.payload import (
     PayloadPlan,
     components_of,
@@ -309,6 +310,7 @@ def cut_assign(router: Router, ids: Any, given: Any, shards: int, lend: Lend) ->
         raise BadType(f"{spec}: complex values cannot be assigned to a {spec.dtype} table")
     router.check(ids)
     check_finite(values, str(spec))
+    check_storable(spec, ids.reshape(-1), as_real(values))
     flat, values = last_of_each(ids.reshape(-1), values)
     source = _Source(spec, router.spec_hash, router.plan(flat), values, number_of(spec.precision))
     write, (target,) = _lay_out([source], shards, lend)

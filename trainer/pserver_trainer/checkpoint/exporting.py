@@ -1,6 +1,7 @@
 """Writes one table's weights to a single file, piece by piece. docs/storage.md gives the layouts."""
 
 import contextlib
+import dataclasses
 import io
 import json
 import os
@@ -14,6 +15,7 @@ import numpy as np
 from pserver_kernels.arrays import HostArray
 from pserver_proto.errors import CheckpointError, LeaseLost, ViewLost
 from pserver_proto.formats import atomic_files
+from pserver_proto.formats.saved_rows import in_storage_of
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import IDS, Records
 
@@ -21,6 +23,7 @@ from ..copies import Copy
 from ..protocol.shards import Lend, Op
 from ..protocol.views import View, Wanted
 from .chain import open_chain
+from .first_rows import FirstRows
 from .folders import folder_to_read
 from .ordering import RowSorter
 from .places import Remote, place_of
@@ -36,10 +39,15 @@ def export_checkpoint(checkpoint: str, name: str, target: str, seconds: float) -
     with open_chain(folder, seconds) as chain:
         source = Source(chain, [name], optimizer_state=False)
         table = source.tables[0]
+        spec = dataclasses.replace(table.spec, storage_dtype=None, tier="memory")
+        count = (spec.height or 0) if spec.is_dense else source.count(table)
         with _replacing(path) as descriptor:
-            output = _Output(descriptor, path, table.spec, source.count(table))
+            output, unwritten = _Output(descriptor, path, spec, count), FirstRows(table, spec)
             with output.taking() as take:
                 for records in source.records(table):
+                    unwritten.leave_out(records["ids"])
+                    take(in_storage_of(spec, records))
+                for records in unwritten:
                     take(records)
             return output.finish()
 

@@ -18,8 +18,9 @@ def missing_file(manifest: Manifest, sizes: Mapping[str, int]) -> str | None:
         if file.file not in sizes:
             return f"{file.file} is missing"
     for table in manifest.tables:
+        form = table.spec.row_format
         for file in table.row_files:
-            if sizes[file.file] < file.rows * (8 + table.spec.dim * table.spec.dtype.itemsize):
+            if sizes[file.file] < file.rows * (8 + form.width * form.stored_dtype.itemsize):
                 return f"{file.file} is too short for its rows"
     return None
 

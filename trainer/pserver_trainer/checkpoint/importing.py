@@ -12,6 +12,7 @@ from pserver_proto.errors import CheckpointError, PServerError
 from pserver_proto.formats.row_files import ROW_FILE_BYTES, check_contents
 from pserver_proto.jobs import remaining_ranks
 from pserver_proto.tables.spec import TableSpec
+from pserver_proto.tables.stored_values import check_storable
 
 from ..batches.routing import Router
 from ..connection import Connection
@@ -63,6 +64,7 @@ def _verify(file: WeightFile, spec: TableSpec) -> None:
             if spec.height is not None and (outside := ids.view(np.uint64) >= spec.height).any():
                 raise BadValue(f"id {ids[outside][0]} is outside [0, {spec.height})")
             check_contents(spec, {"ids": ids, "values": as_real(rows)})
+            check_storable(spec, ids, as_real(rows))
             finder.add(ids)
             bar.update(len(ids))
         if (repeat := finder.find()) is not None:

@@ -110,6 +110,8 @@ def _table(table: SavedTable, sizes: Mapping[str, int]) -> dict[str, Any]:
         "height": spec.height,
         "dim": spec.dim,
         "dtype": spec.dtype.name,
+        "storage_dtype": spec.storage_dtype,
+        "tier": spec.tier,
         "optimizer": type(spec.optimizer).__name__,
         "steps": table.steps,
         "kind": "increment" if table.changes_only else "full",

@@ -23,7 +23,8 @@ from pserver_proto.tables.spec import TableSpec
 from ..protocol.member import Member, newest_job, successor
 from ..protocol.session import Session, veto_text
 from ..protocol.shards import Answers, Lend, Message, Messages, Op, Shards, unshared
-from .adapting import target_spec, unsaved_ids
+from ..protocol.tables import check_shards_know
+from .adapting import target_spec
 from .chain import open_chain
 from .folders import folder_to_read
 from .restoring import restore_rows
@@ -154,6 +155,7 @@ def _prepare(shards: Shards, verifier: Verifier, *, after_reset: bool = False) -
     for table in source.tables:
         found = TableSpec.from_message(present[table.spec.name]) if table.spec.name in present else None
         specs.append(target_spec(table.spec, found, shards.count, source.optimizer_state))
+        _check_shards_can_hold(shards, infos, specs[-1])
     plans = yield from verifier.verify(specs, Roots(shards, infos))
     number = (max(info.load for info in infos) >> _LOAD_BITS) + 1
     load = number << _LOAD_BITS | secrets.randbits(_LOAD_BITS)
@@ -164,13 +166,10 @@ def _prepare(shards: Shards, verifier: Verifier, *, after_reset: bool = False) -
         records = len(source.stored(table, with_waiting=True)) + 1
         # Adam's bias correction belongs with its moments, so both start anew; ages then start anew too.
         steps = table.steps if source.optimizer_state else 0
-        heights = spec.section_heights(shards.count) if unsaved_ids(table.spec, spec) else None
         for begin, info, rows, waiting in zip(
             begins, infos, plan.rows.tolist(), plan.waiting.tolist(), strict=True
         ):
             begin.tables.add(spec=spec.to_message(), steps=steps, rows=rows, waiting=waiting)
-            if heights:
-                rows = heights[info.index]
             by_disk[info.disk] += (
                 rows * (spec.row_format.row_bytes + 16) + waiting * 24 + records * _RECORD_BYTES
             )
@@ -180,6 +179,19 @@ def _prepare(shards: Shards, verifier: Verifier, *, after_reset: bool = False) -
     for begin in begins:
         begin.check_only = False
     return begins
+
+
+def _check_shards_can_hold(shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec) -> None:
+    try:
+        check_shards_know(shards, infos, spec)
+    except PServerError as error:
+        raise CheckpointError(f"{error}, or first create the table without that, and load into it") from None
+    for info in infos if spec.on_disk else ():
+        if not info.has_disk_tier:
+            raise CheckpointError(
+                f"{spec} was saved with tier='disk', but {shards.name(info.index)} has no disk tier; start it on "
+                "the CPU with --disk-dir, or first create the table with tier='memory', and load into it"
+            )
 
 
 def _check_shared_memory(shards: Shards, answers: Answers) -> None:

@@ -24,7 +24,7 @@ from ..protocol.views import check_cursor
 from .places import Remote, names_in
 
 FORMAT = 2
-"""Only an increment has it. A full checkpoint has format 1, which release 1 reads."""
+"""That of an increment, and of a checkpoint with storage options. Any other has format 1, which release 1 reads."""
 NAME = "manifest.json"
 SAVE = re.compile(r"(\d{6,18})-step-(\d{1,19})")
 """The name of a checkpoint's folder in a series."""
@@ -81,6 +81,13 @@ class SavedTable:
     removed_waiting: list[File] = field(default_factory=list)
     cursor: str = ""
     """In a series, what the next save asks the shards for the changes since."""
+    written_only: bool = False
+    """Whether the table is dense, and the files leave out rows that have their first values and first state."""
+
+    @property
+    def has_every_row(self) -> bool:
+        """Whether its chain holds a row for each id below the height."""
+        return self.spec.is_dense and not self.written_only
 
     def listing(self, content: "pb.Scan.Content", *, removed: bool = False) -> list[File]:
         if content == pb.Scan.WAITING:
@@ -135,14 +142,22 @@ class Manifest:
         if self.extra:
             yield self.extra
 
+    @property
+    def format(self) -> int:
+        """The lowest whose readers understand all of it."""
+        is_new = self.base or any(table.written_only or table.spec.storage_options for table in self.tables)
+        return FORMAT if is_new else 1
+
     def to_bytes(self) -> bytes:
-        body: dict[str, Any] = {"kind": _KIND, "format": FORMAT if self.base else 1} | dataclasses.asdict(
-            self
-        )
+        body: dict[str, Any] = {"kind": _KIND, "format": self.format} | dataclasses.asdict(self)
         _drop_empty(body, "base", "keep")
         for entry, table in zip(body["tables"], self.tables, strict=True):
             entry["parts"] = entry.pop("row_files")
-            _drop_empty(entry, "cursor", *(() if self.base else _OF_INCREMENTS))
+            _drop_empty(entry, "cursor", "written_only", *(() if self.base else _OF_INCREMENTS))
+            # Release 1 takes any key of a spec that it does not know for damage.
+            _drop_empty(entry["spec"], "storage_dtype")
+            if not table.spec.on_disk:
+                del entry["spec"]["tier"]
             if tag := entry["spec"].pop("tag"):
                 entry["tag"] = tag  # Beside the spec, a reader that knows no tags passes over it.
             entry["spec"]["dtype"] = table.spec.dtype.name
@@ -243,9 +258,12 @@ def _table(entry: dict[str, Any]) -> SavedTable:
         [File(**file) for file in entry.get("removed", ())],
         [File(**file) for file in entry.get("removed_waiting", ())],
         entry.get("cursor", ""),
+        bool(entry.get("written_only")),
     )
     if table.cursor != "":
         check_cursor(table.cursor, str(table.spec))
-    if table.spec.is_dense and not table.changes_only and table.rows != table.spec.height:
+    if table.written_only and not table.spec.is_dense:
+        raise ValueError(f"{table.spec} is written_only, but is not a table that stores every row")
+    if table.has_every_row and not table.changes_only and table.rows != table.spec.height:
         raise ValueError(f"{table.spec} has {table.rows} rows, expected {table.spec.height}")
     return table

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from pserver_kernels.arrays import HostArray, Indices, as_ids, check_range
-from pserver_kernels.cpu.first_values import fill_first_values
+from pserver_kernels.cpu.stored import first_rows, widened
 from pserver_proto.checks import as_number
 
 from ..attributes import TableAttributes
@@ -69,7 +69,7 @@ class CheckpointTable(TableAttributes):
         self._spec = table.spec
         form = table.spec.row_format
         ids = np.empty(source.count(table), np.int64)
-        values = np.empty((len(ids), form.width), form.dtype)
+        values = np.empty((len(ids), form.width), form.stored_dtype)
         done = 0
         for records in source.records(table):
             place = slice(done, done + len(records["ids"]))
@@ -82,25 +82,23 @@ class CheckpointTable(TableAttributes):
 
     def contains(self, ids: Any) -> HostArray:
         """Whether each id has a stored row."""
-        return self._find(self._checked(ids))[1]
+        return self._find(self._checked(ids))[1] | self._spec.is_dense
 
     def pull(self, ids: Any) -> HostArray:
         """The rows of `ids`, as the shards would give them: an id that is not stored has its first values."""
         given = self._checked(ids)
         flat, form = given.reshape(-1), self._spec.row_format
         places, stored = self._find(flat)
-        first = np.empty((np.count_nonzero(~stored), form.width), form.dtype)
-        fill_first_values(form.first, flat[~stored], first)
-        rows = np.empty((len(flat), form.width), form.dtype)
+        rows = np.empty((len(flat), form.width), form.stored_dtype)
         rows[stored] = self._values[places[stored]]
-        rows[~stored] = first
-        return rows.view(self.dtype).reshape(*given.shape, self.dim)
+        rows[~stored] = first_rows(form, flat[~stored])
+        return widened(rows, form.dtype).view(self.dtype).reshape(*given.shape, self.dim)
 
     def to_dense(self) -> HostArray:
         """The whole of a table that has a height."""
         if self.height is None:
             raise ValueError(f"{self._spec} has no height, so it has no dense form; use pull")
-        if self._spec.is_dense:
+        if len(self._ids) == self.height and not self.storage_dtype:
             return self._values.view(self.dtype).copy()
         return self.pull(np.arange(self.height))
 

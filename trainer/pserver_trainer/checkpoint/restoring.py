@@ -7,21 +7,19 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.formats.saved_rows import adapted
+from pserver_proto.formats.saved_rows import adapted, in_storage_of, only
 from pserver_proto.limits import MAX_ROOT_FILES
 from pserver_proto.tables.placement import Placement
 from pserver_proto.wire.payload import Records, encode_chosen
 
 from ..protocol.shards import Lend, Message, Op
-from .adapting import unsaved_ids
 from .progress import progress
-from .source import only
 from .verifying import TablePlan, Verified, Verifier
 
 
 def restore_rows(verifier: Verifier, load: int, lend: Lend) -> Op[None]:
     plans = verifier.plans
-    rows = sum(max(int(plan.rows.sum()), unsaved_ids(plan.table.spec, plan.target).stop) for plan in plans)
+    rows = sum(int(plan.rows.sum()) for plan in plans)
     with progress("loading", rows) as bar:
         for plan in plans:
             yield from _TableFiller(verifier, plan, load, lend, bar.update).fill()
@@ -79,7 +77,8 @@ class _TableFiller:
                     self._count_rows(files[i].shares[shard] if files[i].stored.content == pb.Scan.ROWS else 0)
 
     def _send(self, records: Records, lacking: Collection[int]) -> Op[None]:
-        wanted = adapted(records, self._plan.target, self._source.optimizer_state)
+        target = self._plan.target
+        wanted = in_storage_of(target, adapted(records, target, self._source.optimizer_state))
         _, order, counts = self._placement.route(wanted["ids"])
         messages = {}
         for shard, own in enumerate(np.split(order, np.cumsum(counts[:-1]))):
@@ -87,7 +86,7 @@ class _TableFiller:
             columns, payload = encode_chosen(wanted, chosen, functools.partial(self._lend, shard))
             restore = pb.Restore(
                 load=self._load,
-                table=self._plan.target.name,
+                table=target.name,
                 records=columns,
                 allow_non_finite=self._source.allow_non_finite,
             )

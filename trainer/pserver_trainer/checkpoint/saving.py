@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import CheckpointError, LeaseLost, ViewLost
 from pserver_proto.formats.row_files import checksum_of, encode_row_file
-from pserver_proto.formats.saved_rows import flaw_in
+from pserver_proto.formats.saved_rows import flaw_in, in_storage_of
 from pserver_proto.tables.spec import TableSpec
 
 from ..copies import Copy
@@ -59,6 +59,7 @@ def _write_rows(folder: Destination, in_series: bool, view: View, lend: Lend) ->
             table.steps,
             changes_only=table.changes_only,
             cursor=table.cursor if in_series else "",
+            written_only=table.written_only,
         )
         for name, table in view.tables.items()
     }
@@ -146,9 +147,11 @@ class _RowFileWriter:
         self._count_rows(len(piece.records.get("values", ())))
 
     def _write(self, number: int, spec: TableSpec, piece: Piece) -> File:
-        if not piece.removed and (flaw := flaw_in(spec, piece.records)):
+        # A scan, or a view of values alone, has widened 16-bit values. Narrowing them again is exact.
+        records = in_storage_of(spec, piece.records)
+        if not piece.removed and (flaw := flaw_in(spec, records)):
             self.flaw = flaw
-        pieces, checksum = encode_row_file(piece.records)
+        pieces, checksum = encode_row_file(records)
         file = File(f"{self._rows_folder}/{number:06d}.safetensors", checksum, len(piece.records["ids"]))
         self._folder.write(file.file, pieces)
         return file

@@ -18,7 +18,8 @@ from pserver_proto.formats.row_files import (
     read_checked,
     read_row_file,
 )
-from pserver_proto.formats.saved_rows import check_as_listed, check_loadable
+from pserver_proto.formats.saved_rows import check_as_listed, check_convertible, check_loadable, only
+from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import IDS, Records
 
 from ..protocol.session import fingerprint_of
@@ -65,10 +66,6 @@ class NewerIds:
             return None
         kept: HostArray = self._sorted.take(np.searchsorted(self._sorted, ids), mode="clip") != ids
         return None if kept.all() else kept
-
-
-def only(kept: HostArray | None, records: Records) -> Records:
-    return records if kept is None else {name: array[kept] for name, array in records.items()}
 
 
 def _renamed(tables: Sequence[SavedTable], renames: Mapping[str, str]) -> list[SavedTable]:
@@ -123,9 +120,13 @@ class Source:
         except ValueError as error:
             raise CheckpointError(str(error)) from None
 
+    def as_saved(self, table: SavedTable) -> SavedTable:
+        """One of `tables` under the name that it was saved with, which its first values depend on."""
+        return self.manifest.table(self._saved_names.get(table.spec.name, table.spec.name))
+
     def stored(self, table: SavedTable, *, with_waiting: bool = False) -> list[Stored]:
         """The files of its rows and then of its waiting ids, each from the newest link to the oldest."""
-        name, links = self._saved_names.get(table.spec.name, table.spec.name), []
+        name, links = self.as_saved(table).spec.name, []
         for folder, manifest in self._chain:
             links.append((folder.place, manifest.table(name)))
             if not links[-1][1].changes_only:
@@ -140,13 +141,13 @@ class Source:
 
     def most_rows(self, table: SavedTable) -> int:
         """The exact count, unless a chain hides some rows of a table that does not store them all."""
-        if table.spec.is_dense and table.spec.height:
+        if table.has_every_row and table.spec.height:
             return table.spec.height
         return sum(each.file.rows for each in self.stored(table) if not each.removed)
 
     def count(self, table: SavedTable) -> int:
-        """Its rows, which for an increment may take reading them."""
-        if table.spec.is_dense or not table.changes_only:
+        """The rows in its files, which for an increment may take reading them."""
+        if table.has_every_row or not table.changes_only:
             return self.most_rows(table)
         return sum(len(records["ids"]) for records in self.files(table))
 
@@ -179,7 +180,7 @@ class Source:
             ) from error
         if repeat is not None:
             raise CheckpointError(f"{str(self.folder)!r} is damaged: {table.spec} has id {repeat} twice")
-        if table.spec.is_dense and found != table.spec.height:
+        if table.has_every_row and found != table.spec.height:
             raise CheckpointError(
                 f"{str(self.folder)!r} is damaged: {table.spec} has {found} rows, expected {table.spec.height}"
             )
@@ -196,9 +197,10 @@ class Source:
         """All that these files hold, hidden or not."""
         return read_ahead(lambda each: self._read_rows(table, each), stored)
 
-    def check_loadable(self, table: SavedTable, each: Stored, visible: Records) -> None:
+    def check_loadable(self, table: SavedTable, target: TableSpec, each: Stored, visible: Records) -> None:
         with _naming(each):
             check_loadable(table.spec, visible, self.optimizer_state, self.allow_non_finite)
+            check_convertible(table.spec, target, visible)
 
     def _read_rows(self, table: SavedTable, each: Stored) -> Records:
         with _naming(each):

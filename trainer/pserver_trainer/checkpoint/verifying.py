@@ -11,17 +11,18 @@ import numpy as np
 
 from pserver_kernels.arrays import HostArray, Indices
 from pserver_proto import shard_pb2 as pb
+from pserver_proto.formats.saved_rows import only
 from pserver_proto.limits import MAX_CHECKED_IDS, MAX_ROOT_FILES
 from pserver_proto.tables.placement import Placement
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import decode_records
 
 from ..protocol.shards import Message, Op
-from .adapting import FirstRows
+from .first_rows import FirstRows
 from .manifest import SavedTable
 from .progress import progress
 from .roots import Roots
-from .source import NewerIds, Source, Stored, only
+from .source import NewerIds, Source, Stored
 
 _MOST_ROWS = MAX_CHECKED_IDS // MAX_ROOT_FILES
 """A file with more ids is not offered to a shard, so that no request can pass the limit. No save makes one."""
@@ -48,7 +49,7 @@ class Verified(NamedTuple):
 
 @dataclass
 class TablePlan:
-    """All that will be restored into one table. `rows` and `waiting` count the saved ids of each shard."""
+    """All that will be restored into one table. `rows` and `waiting` count the ids that each shard gets."""
 
     table: SavedTable
     target: TableSpec
@@ -107,12 +108,11 @@ class Verifier:
             NewerIds(),
             Placement(target, count),
         )
-        plan = TablePlan(
-            table, target, np.zeros(count, np.int64), np.zeros(count, np.int64), FirstRows(table.spec, target)
-        )
+        first_rows = FirstRows(source.as_saved(table), target)
+        plan = TablePlan(table, target, np.zeros(count, np.int64), np.zeros(count, np.int64), first_rows)
         with source.checking_ids(table, stored) as add_ids:
             for batch in _batches(stored, count * MAX_ROOT_FILES) if self._shards_read else [stored]:
-                vouched = yield from self._let_shards_check(table, batch)
+                vouched = yield from self._let_shards_check(table, target, batch)
                 others = source.read(table, [each for i, each in enumerate(batch) if i not in vouched])
                 for i, each in enumerate(batch):
                     records = {"ids": vouched[i]} if i in vouched else next(others)
@@ -121,12 +121,14 @@ class Verifier:
                         continue
                     visible = only(kept, records)
                     if i not in vouched:
-                        source.check_loadable(table, each, visible)
+                        source.check_loadable(table, target, each, visible)
                     add_ids(visible["ids"])
                     self._add(plan, each, kept, placement.route(visible["ids"]).counts)
                     if each.content == pb.Scan.ROWS:
-                        plan.first_rows.leave_out(visible["ids"])
+                        first_rows.leave_out(visible["ids"])
                         count_rows(len(visible["ids"]))
+        first_rows.check_storable()
+        plan.rows = first_rows.totals(plan.rows)
         return plan
 
     def _add(self, plan: TablePlan, each: Stored, kept: HostArray | None, counts: Indices) -> None:
@@ -136,7 +138,9 @@ class Verifier:
             bits = b"" if kept is None else np.packbits(kept).tobytes()
             plan.files.append(Verified(each, bits, shares, bool(self._paths(each))))
 
-    def _let_shards_check(self, table: SavedTable, batch: Sequence[Stored]) -> Op[dict[int, Indices]]:
+    def _let_shards_check(
+        self, table: SavedTable, target: TableSpec, batch: Sequence[Stored]
+    ) -> Op[dict[int, Indices]]:
         """The ids of the files that a shard has found sound, by their places in the batch."""
         shards, source = self.roots.shards, self.source
         places: dict[int, list[int]] = {}
@@ -148,6 +152,7 @@ class Verifier:
                         table=pb.TableInfo(spec=table.spec.to_message(), steps=table.steps),
                         optimizer_state=source.optimizer_state,
                         allow_non_finite=source.allow_non_finite,
+                        target=target.to_message(),
                     )
                     messages[shard], places[shard] = Message(pb.Request(check_files=check)), []
                 messages[shard].request.check_files.files.append(each.listed(paths[shard]))

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import ClusterMismatch, OutOfSpace, TableConflict, TableNotFound
+from pserver_proto.errors import ClusterMismatch, OutOfSpace, PServerError, TableConflict, TableNotFound
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import Records, decode_records
 
@@ -20,6 +20,15 @@ def no_table(infos: Sequence[pb.ShardInfo], name: str) -> TableNotFound:
     """The list leaves out `name`, which may be on some shards while it is created or dropped."""
     names = sorted({table.spec.name for table in infos[0].tables} - {name})
     return TableNotFound(f"there is no table {name!r}; the shards have {names[:20] or 'none'}")
+
+
+def check_shards_know(shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec) -> None:
+    """A shard that is too old for a storage option would make the table without it, and say nothing."""
+    for info in infos if spec.storage_options else ():
+        if not info.takes_storage_options:
+            raise PServerError(
+                f"{spec}: {shards.name(info.index)} is too old for {' and '.join(spec.storage_options)}; upgrade it"
+            )
 
 
 def open_table(shards: Shards, name: str, wanted: TableSpec | None, *, may_create: bool) -> Op[TableSpec]:
@@ -71,6 +80,7 @@ def _create(shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec) -> O
         return {i.index: Message(pb.Request(create_table=create(generation=i.generation))) for i in some}
 
     spec.section_heights(shards.count)
+    check_shards_know(shards, infos, spec)
     yield from shards.ask(creates(infos, check_only=True))
     # Of two specs that are sent at once, shard 0 picks one.
     yield from shards.ask(creates(infos[:1]))

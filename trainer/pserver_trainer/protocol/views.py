@@ -31,6 +31,11 @@ class Wanted:
     track: bool = False
     since: Mapping[str, str] = field(default_factory=dict)
     """A cursor for each table whose changes are enough."""
+    written_only: bool = False
+
+    @property
+    def leaves_out_unwritten(self) -> bool:
+        return self.written_only or not self.values_only
 
 
 class ViewedTable(NamedTuple):
@@ -41,6 +46,8 @@ class ViewedTable(NamedTuple):
     rows: int
     changes_only: bool = False
     cursor: str = ""
+    written_only: bool = False
+    """Whether the table is dense, and the view leaves out the rows that have never been written."""
 
 
 class Piece(NamedTuple):
@@ -55,16 +62,11 @@ class Piece(NamedTuple):
 class View:
     """Tables at one step, to be read once. `infos` is what the shards said of themselves at that step."""
 
-    def __init__(self, shards: Shards, infos: Sequence[pb.ShardInfo], names: Sequence[str] | None) -> None:
+    def __init__(self, shards: Shards, infos: Sequence[pb.ShardInfo], wanted: Wanted) -> None:
         self.shards, self.infos = shards, infos
         self.step = infos[0].job.step
         self.tables = {
-            name: ViewedTable(
-                TableSpec.from_message(sections[0].spec),
-                max(section.steps for section in sections),
-                sum(section.rows for section in sections),
-            )
-            for name, sections in _whole_tables(infos, names).items()
+            name: _viewed(sections, wanted) for name, sections in _whole_tables(infos, wanted.names).items()
         }
 
     @property
@@ -79,8 +81,8 @@ class View:
 class FrozenView(View):
     """A view that each shard keeps while writes go on. Reading it raises ViewLost if one of them has ended it."""
 
-    def __init__(self, shards: Shards, answers: Answers, names: Sequence[str] | None) -> None:
-        super().__init__(shards, infos_of(answers), names)
+    def __init__(self, shards: Shards, answers: Answers, wanted: Wanted) -> None:
+        super().__init__(shards, infos_of(answers), wanted)
         views = [answers[shard].reply.view for shard in range(shards.count)]
         for name, table in self.tables.items():
             sections = [view.tables[name] for view in views]
@@ -136,11 +138,15 @@ class HeldView(View):
     """The tables themselves, while a lease makes writers wait. It needs no memory, and release 1's shards serve it."""
 
     def __init__(self, shards: Shards, infos: Sequence[pb.ShardInfo], wanted: Wanted, lease: int) -> None:
-        super().__init__(shards, infos, wanted.names)
+        super().__init__(shards, infos, wanted)
         self._lease = lease
         contents = [pb.Scan.VALUES] if wanted.values_only else [pb.Scan.ROWS, pb.Scan.WAITING]
         self._unread = {
-            shard: deque(pb.Scan(table=name, content=content) for name in self.tables for content in contents)
+            shard: deque(
+                pb.Scan(table=name, content=content, written_only=table.written_only)
+                for name, table in self.tables.items()
+                for content in contents
+            )
             for shard in range(shards.count if self.tables else 0)
         }
 
@@ -169,6 +175,13 @@ class HeldView(View):
         return pieces
 
 
+def _viewed(sections: Sequence[pb.TableInfo], wanted: Wanted) -> ViewedTable:
+    spec = TableSpec.from_message(sections[0].spec)
+    written_only = spec.is_dense and spec.on_disk and wanted.leaves_out_unwritten
+    rows = sum(section.disk.rows if written_only else section.rows for section in sections)
+    return ViewedTable(spec, max(section.steps for section in sections), rows, written_only=written_only)
+
+
 def records_of(answer: Answer) -> Records:
     reply, payload = answer
     return decode_records(reply.records, payload.copy() if reply.in_lane else payload)
@@ -189,6 +202,7 @@ class Reader:
             values_only=wanted.values_only,
             track=wanted.track,
             count=wanted.count,
+            written_only=wanted.written_only,
         )
         for name, cursor in wanted.since.items():
             check_cursor(cursor, f"table {name!r}")
@@ -209,7 +223,7 @@ class Reader:
             if partly := [n for n in since if len({view.tables[n].changes_only for view in views}) > 1]:
                 since = {name: moments for name, moments in since.items() if name not in partly}
             elif tries <= 0 or _have_whole_pushes(infos_of(answers), wanted.names):
-                return FrozenView(self._shards, answers, wanted.names)
+                return FrozenView(self._shards, answers, wanted)
 
     def close(self) -> Op[None]:
         yield from self._shards.ask(self._shards.each(close_view=pb.CloseView(reader=self._id)), check=False)

@@ -33,7 +33,7 @@ def new_table(shards, **changes):
     ],
 )
 def test_a_loaded_table_is_as_if_it_had_had_its_new_spec_from_the_start(tmp_path, monkeypatch, saved, target):
-    monkeypatch.setattr("pserver_trainer.checkpoint.adapting.ROW_FILE_BYTES", 100)
+    monkeypatch.setattr("pserver_trainer.checkpoint.first_rows.ROW_FILE_BYTES", 100)
     (saver, before), (loader, loaded), (_, twin) = (
         new_table(2, **saved),
         new_table(3, **target),

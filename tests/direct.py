@@ -104,6 +104,18 @@ def without_views(client):
     return client
 
 
+def without_storage_options(cores, old):
+    """A `before` with which one shard describes itself as release 1's do."""
+
+    def describe(shard, request):
+        if shard == old and request.HasField("describe"):
+            reply, _ = handle(cores[shard], request, EMPTY, time.monotonic())
+            reply.info.takes_storage_options = reply.info.has_disk_tier = False
+            return reply
+
+    return describe
+
+
 def take_snapshot(storage, between=lambda: None):
     writer = storage.begin_snapshot()
     try:

@@ -27,6 +27,7 @@ from tests.direct import (
     open_storage,
     recovered,
     train,
+    without_storage_options,
 )
 from tests.support import plain_table
 
@@ -118,6 +119,46 @@ def test_steps_deletes_and_expiries_arrive_in_one_round_for_each_poll(source, ta
     assert (pair.progress.loads, pair.progress.comparisons) == (2, 0)
     assert not any(table.form.state_width for core in pair.target for table in core.catalog)
     assert all(len(core.rounds.job.recent) + len(core.rounds.job.setup) == 2 for core in pair.target)
+
+
+@pytest.mark.parametrize(("height", "disks"), [(10**9, 3), (40, 2)])
+def test_a_narrow_table_on_disk_is_served_from_disk_if_every_shard_has_one(tmp_path, height, disks):
+    source, target = new_cores(2, tmp_path / "from"), new_cores(3, tmp_path / "to")
+    target[disks:] = new_cores(3)[disks:]
+    client, ids = connect(source), [*range(30), height - 1]
+    options = {"storage_dtype": "bfloat16", "init": pserver.Normal(), "optimizer": pserver.RowwiseAdam()}
+    table = client.table("t", height=height, dim=3, tier="disk", **options)
+    client.table("small", height=None, dim=3, **options).push([1], np.ones((1, 3)))
+
+    def assert_level_after_a_poll(follower):
+        follower.poll()
+        for name in ("t", "small"):
+            assert connect(target).table(name).pull(ids).tobytes() == client.table(name).pull(ids).tobytes()
+
+    table.push([1, 2, height - 1], np.ones((3, 3)))
+    client.save(tmp_path / "c")
+    assert_level_after_a_poll(follower := follower_of(source, target))
+    table.push([2, 3, 4], np.ones((3, 3)))
+    table.delete([1, 5])
+    assert_level_after_a_poll(follower)
+    client.load(tmp_path / "c")  # Ids 3 and 4 are unwritten again, so the source does not show them.
+    assert_level_after_a_poll(follower)
+    assert (follower.progress.loads, follower.progress.comparisons) == (2, 2)
+    assert_level_after_a_poll(follower := follower_of(source, target))
+    assert (follower.progress.loads, follower.progress.rows) == (0, 0)
+
+    served = connect(target).table("t")
+    assert (served.storage_dtype, served.tier) == ("bfloat16", "disk" if disks == 3 else "memory")
+    assert connect(target).table("small").tier == "memory"
+    assert sum(core.catalog.get("t").rows.stored for core in target) == (5 if disks == 3 else height)
+
+
+def test_serving_shards_that_would_ignore_the_storage_type_are_refused():
+    source, target = new_cores(1), new_cores(1)
+    connect(source).table("t", height=4, dim=1, storage_dtype="float16")
+    with pytest.raises(CannotFollow, match=r"--addresses: .* too old for storage_dtype='float16'"):
+        follower_of(source, target, before=without_storage_options(target, 0)).poll()
+    assert not list(target[0].catalog)
 
 
 def test_an_idle_source_costs_no_round_and_no_lag():

@@ -36,7 +36,13 @@ class _Reading:
         }
         self._loaded = set(plan.load)
         self.comparisons = {
-            name: Comparison(serving, router, sum(s.rows for s in served.sections[name]), self.difference)
+            name: Comparison(
+                serving,
+                router,
+                view.tables[name].written_only,
+                sum(s.rows for s in served.sections[name]),
+                self.difference,
+            )
             for name, router in self.routers.items()
             if name not in self._loaded and not view.tables[name].changes_only
         }
@@ -101,7 +107,8 @@ class Follower:
         served, origin = Served(self._serving.look()), origin_of(self._source.shards.lineages)
         usable = () if load_all else served.sections.keys() - served.unreadable
         since = {n: c for n, c in self._cursors.items() if n in usable and served.origins.get(n) == origin}
-        wanted, reader = Wanted(values_only=True, track=True, since=since), Reader(self._source.shards)
+        wanted = Wanted(values_only=True, track=True, since=since, written_only=True)
+        reader = Reader(self._source.shards)
         frozen_at = time.monotonic()
         with contextlib.ExitStack() as stack:
             try:
@@ -118,6 +125,7 @@ class Follower:
                 if any(view.tables[name].changes_only for name in plan.load):
                     view = self._freeze(reader, dataclasses.replace(wanted, since={}))
                     plan = make_plan(view, served, self._kept, load_all=load_all)
+                self._serving.check_can_hold(served.infos, plan.specs.values())
                 reading = _Reading(self._serving, served, view, plan, self._buffer)
                 folder = stack.enter_context(temporary_folder()) if plan.load or served.needs_load else None
                 self._read(view, plan, reading, folder)

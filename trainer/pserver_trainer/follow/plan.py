@@ -22,17 +22,19 @@ def origin_of(lineages: Sequence[int]) -> int:
     return fingerprint_of(struct.pack(f"<{len(lineages)}Q", *lineages))
 
 
-def serving_spec(spec: TableSpec, shards: int) -> TableSpec:
+def serving_spec(spec: TableSpec, shards: int, has_disk_tier: bool) -> TableSpec:
     """Plain SGD has no state. `expire_after` keeps a table sparse, and never acts where there are no steps."""
     fits = spec.sections is not None and len(spec.sections) == shards
-    return dataclasses.replace(spec, optimizer=SGD(), sections=spec.sections if fits else None)
+    tier = spec.tier if has_disk_tier else "memory"
+    return dataclasses.replace(spec, optimizer=SGD(), sections=spec.sections if fits else None, tier=tier)
 
 
 class Served:
     """What the serving shards hold."""
 
     def __init__(self, infos: Sequence[pb.ShardInfo]) -> None:
-        self.shards = len(infos)
+        self.infos, self.shards = infos, len(infos)
+        self.has_disk_tier = all(info.has_disk_tier for info in infos)
         self.step = infos[0].job.step
         self.origins = {noted.table: noted.marks[0] for noted in infos[0].job.recent if noted.table}
         self.sections: dict[str, list[pb.TableInfo]] = {}
@@ -74,7 +76,12 @@ class Plan:
 
 
 def make_plan(view: View, served: Served, kept: set[str], *, load_all: bool) -> Plan:
-    plan = Plan({name: serving_spec(table.spec, served.shards) for name, table in view.tables.items()})
+    plan = Plan(
+        {
+            name: serving_spec(table.spec, served.shards, served.has_disk_tier)
+            for name, table in view.tables.items()
+        }
+    )
     plan.drop = sorted(served.sections.keys() - plan.specs.keys() - kept)
     for name, spec in plan.specs.items():
         present = [TableSpec.from_message(section.spec) for section in served.sections.get(name, ())]

@@ -1,15 +1,16 @@
 """The follower's hold on the serving cluster, where it is the only rank of a synchronous job."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from pserver_kernels.arrays import HostArray, Indices, as_real
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import JobConflict
+from pserver_proto.errors import JobConflict, PServerError
 from pserver_proto.jobs import describe_job, first_attempt_after, is_running
 from pserver_proto.limits import MAX_COUNT
 from pserver_proto.tables.spec import TableSpec
+from pserver_proto.wire.payload import Records
 
 from ..batches.bare_ids import contains
 from ..batches.pulls import pull
@@ -17,7 +18,7 @@ from ..batches.routing import Router
 from ..checkpoint.loading import load
 from ..protocol.session import Seat, Session
 from ..protocol.shards import Message, Op, random_id
-from ..protocol.tables import open_table, scan
+from ..protocol.tables import check_shards_know, open_table, scan
 from ..tally import Tally
 from .clusters import CannotFollow, Cluster
 from .difference import Difference
@@ -166,8 +167,16 @@ class Serving:
     def contains(self, router: Router, ids: Indices) -> HostArray:
         return self._cluster.run(lambda lend: contains(self.shards, router, ids, lend))
 
-    def stored_ids(self, name: str) -> Iterator[Indices]:
-        return (records["ids"].copy() for records in scan(self.shards, self._cluster.do, name))
+    def stored_rows(self, name: str) -> Iterator[Records]:
+        """Those that take space. Each piece may be overwritten by the next."""
+        return scan(self.shards, self._cluster.do, name, written_only=True)
+
+    def check_can_hold(self, infos: Sequence[pb.ShardInfo], specs: Iterable[TableSpec]) -> None:
+        try:
+            for spec in specs:
+                check_shards_know(self.shards, infos, spec)
+        except PServerError as error:
+            raise CannotFollow(f"--addresses: {error}") from None
 
     def apply(self, difference: Difference, origin: int, step: int) -> None:
         """One round, which also records `origin` for each table that the difference names."""

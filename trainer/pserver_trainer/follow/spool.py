@@ -13,7 +13,7 @@ from pserver_proto.tables.spec import TableSpec
 from ..checkpoint.folders import folder_at
 from ..checkpoint.saving import saving
 from ..protocol.shards import Lend, Op
-from ..protocol.views import Piece, View, ViewedTable, Wanted
+from ..protocol.views import Piece, View, Wanted
 from .clusters import Cluster
 
 _PREFIX = "pserver-follow-spool-"
@@ -49,7 +49,7 @@ class _ServingView(View):
 
     def __init__(self, view: View, specs: Mapping[str, TableSpec], see: Callable[[Piece], None]) -> None:
         super().__init__(view.shards, view.infos, Wanted([]))
-        self.tables = {name: ViewedTable(spec, 0, view.tables[name].rows) for name, spec in specs.items()}
+        self.tables = {name: view.tables[name]._replace(spec=spec, steps=0) for name, spec in specs.items()}
         self._view, self._see = view, see
 
     @property

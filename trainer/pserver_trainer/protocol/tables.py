@@ -124,11 +124,16 @@ def read_sections(shards: Shards, name: str, *, count: bool = False) -> Op[list[
 
 
 def scan(
-    shards: Shards, run: Callable[[Op[Answers]], Answers], name: str, layout: int = 0
+    shards: Shards,
+    run: Callable[[Op[Answers]], Answers],
+    name: str,
+    layout: int = 0,
+    *,
+    written_only: bool = False,
 ) -> Iterator[Records]:
     """A table's ids and values, a piece at a time. Each is read by `run` when it is needed, at whatever step."""
     for shard in range(shards.count):
-        piece = pb.Scan(table=name, layout=layout)
+        piece = pb.Scan(table=name, layout=layout, written_only=written_only)
         while True:
             reply, payload = run(shards.ask(shards.each([shard], scan=piece)))[shard]
             yield decode_records(reply.records, payload)

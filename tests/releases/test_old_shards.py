@@ -10,6 +10,7 @@ import pytest
 import pserver
 from pserver_proto import shard_pb2 as pb
 from pserver_trainer.connection import connection_of
+from tests.direct import connect, new_cores
 from tests.support import column, free_address, plain_table, stub
 
 from .installs import RELEASES, TODAY, killed_afterwards
@@ -31,6 +32,27 @@ def test_release_1_refuses_delete_contains_and_state(mode, tmp_path):
             table.delete([0])
         table.push([1], [[1]])
         assert column(table) == [1, 0]
+
+
+def test_release_1_is_given_no_storage_option_and_refuses_a_checkpoint_with_one(tmp_path):
+    addresses = [free_address()]
+    options = {"storage_dtype": "bfloat16", "tier": "disk", "optimizer": pserver.RowwiseAdam()}
+    saver = connect(new_cores(2, tmp_path / "disk"))
+    saved = saver.table("t", height=9, dim=1, init=pserver.Normal(), **options)
+    saved.push([1], [[1]])
+    saver.save(tmp_path / "c")
+    with RELEASES[0].shards(addresses, tmp_path / "data"), pserver.connect(addresses) as client:
+        for key, value in options.items():
+            with pytest.raises(pserver.PServerError, match=f"too old for ({key}|RowwiseAdam)"):
+                client.table("t", height=9, dim=1, **{key: value})
+        with pytest.raises(pserver.CheckpointError, match="too old for storage_dtype"):
+            client.load(tmp_path / "c")
+        done = RELEASES[0].attempt("-m", "pserver", "load", tmp_path / "c", "--addresses", *addresses)
+        assert done.returncode == 1 and "has format 2, newer than 1" in done.stderr
+        assert client.tables() == []
+        table = plain_table(client, height=9)
+        client.load(tmp_path / "c", optimizer_state=False)
+        assert column(table) == column(saved)
 
 
 def test_saves_exports_and_a_series_work_on_release_1(shards, async_bits, tmp_path):

@@ -16,6 +16,7 @@ import pserver.aio
 from pserver_trainer.batches.early_rows import EarlyRows
 from pserver_trainer.connection import connection_of, router_of
 from pserver_trainer.look_ahead import MAX_PER_TABLE, MAX_WRITES
+from tests.direct import connect, new_cores
 from tests.reference import random_values, same_bits
 from tests.support import plain_table, run_ranks, wait_until
 
@@ -121,6 +122,17 @@ def test_a_pull_fetches_what_another_client_has_written_since(client):
         table.push([3, 4], [[1], [1]])
         table.assign([9], [[5]])
         assert pulled(reader, seen, [0, 3, 8, 9]) == ([0, -1, 0, 5], 2)
+
+
+def test_a_pull_shows_the_first_write_to_a_narrow_row_on_disk_and_leaves_unwritten_ones(tmp_path):
+    with connect(cores := new_cores(2, tmp_path)) as client:
+        table = plain_table(client, init=pserver.Normal(), storage_dtype="bfloat16", tier="disk")
+        other = connect(cores).table("t")
+        other.push([1, 2], [[1], [1]])
+        prefetched(client, table)
+        other.push([3], [[1]])
+        other.delete([2, 4])
+        assert pulled(client, table, ALL) == (other.pull(ALL)[:, 0].tolist(), 2)
 
 
 def test_a_pull_shows_that_a_row_has_been_admitted_or_has_expired_since_its_prefetch(client):

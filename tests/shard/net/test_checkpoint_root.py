@@ -37,7 +37,7 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cluster(root, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shards")
-    flags = [f"--checkpoint-root={root}"]
+    flags = [f"--checkpoint-root={root}", f"--disk-dir={folder / 'disk'}"]
     for flag, token in (("token-file", WRITE), ("read-token-file", READ)):
         (folder / flag).write_text(token)
         flags.append(f"--{flag}={folder / flag}")
@@ -189,6 +189,34 @@ def test_a_load_into_another_name_and_spec_is_as_through_the_client(
         table.push(ids, np.ones((len(ids), 1)))
         found.append(table.pull(ids))
     assert same_bits(*found)
+
+
+@pytest.mark.parametrize(("storage", "tier"), [("bfloat16", "disk"), (None, "disk"), ("float16", "memory")])
+def test_shards_keep_the_stored_bits_and_convert_them_for_another_table(
+    client, folder, routes, storage, tier
+):
+    saved = plain_table(client, init=pserver.Zeros(), storage_dtype="bfloat16", tier="disk")
+    saved.assign(np.arange(12), np.arange(12)[:, None] / 3)
+    client.save(folder)
+    expected = saved.to_dense()
+    table = client.table("u", height=12, dim=1, optimizer=saved.optimizer, storage_dtype=storage, tier=tier)
+    client.load(folder, tables={"t": "u"})
+    assert not routes and same_bits(table.to_dense(), expected)
+
+
+def test_a_value_that_the_table_cannot_store_changes_nothing_and_may_be_hidden_later(client, folder, caplog):
+    series, saved = pserver.Checkpoints(folder), plain_table(client, dim=64)
+    for value in (1e5, 2):
+        saved.push([0], np.zeros((1, 64)))
+        saved.assign([11], np.full((1, 64), value))
+        series.save(client)
+    table = client.table("u", height=12, dim=64, optimizer=saved.optimizer, storage_dtype="float16")
+    table.assign([0], np.ones((1, 64)))
+    with pytest.raises(pserver.CheckpointError, match="id 11 is given 100000, past 65504"):
+        client.load(series.path(1), tables={"t": "u"})
+    assert table.pull([0, 11])[:, 0].tolist() == [1, 0]
+    client.load(series.path(2), tables={"t": "u"})
+    assert table.pull([0, 11])[:, 0].tolist() == [0, 2] and "pass through" not in caplog.text
 
 
 def test_the_ranks_of_a_job_load_together(cluster, client, folder, routes):

@@ -10,9 +10,9 @@ import safetensors
 
 import pserver
 from pserver.cli import main
-from pserver.shard.core.dispatch import handle
-from pserver_proto.wire.payload import EMPTY
-from tests.direct import connect, new_cores, stored_rows, without_views
+from tests.direct import connect, new_cores, stored_rows, without_storage_options, without_views
+
+pytestmark = pytest.mark.usefixtures("quick_storage")
 
 HEIGHT = 40
 IDS = np.arange(HEIGHT)
@@ -81,20 +81,20 @@ def test_training_goes_on_with_the_same_bits_on_other_shards(shards, tmp_path, s
     assert (other.table("t").storage_dtype, other.table("t").tier) == (table.storage_dtype, table.tier)
 
 
-def test_every_storage_and_tier_loads_into_every_other(shards, tmp_path):
-    kinds = list(itertools.product(STORAGES, TIERS))
-    for storage, tier in kinds:
-        client = connect(shards())
-        saved = step(make(client, storage_dtype=storage, tier=tier))
-        client.save(tmp_path / "c")
-        for new_storage, new_tier in kinds:
-            other = connect(cores := shards(3))
-            table = step(make(other, storage_dtype=new_storage, tier=new_tier), [5])
-            other.load(tmp_path / "c")
-            assert table.pull(IDS).tobytes() == nearest(saved.pull(IDS), new_storage).tobytes()
-            assert table.state(IDS)["v"].tobytes() == saved.state(IDS)["v"].tobytes()
-            stays_small = tier == new_tier == "disk" and storage in (None, new_storage)
-            assert rows_on_disk(cores) == (len(WRITTEN) if stays_small else HEIGHT)
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("tier", [pytest.param("memory", marks=pytest.mark.slow), "disk"])
+def test_every_storage_and_tier_loads_into_every_other(shards, tmp_path, storage, tier):
+    client = connect(shards())
+    saved = step(make(client, storage_dtype=storage, tier=tier))
+    client.save(tmp_path / "c")
+    for new_storage, new_tier in itertools.product(STORAGES, TIERS):
+        other = connect(cores := shards(3))
+        table = step(make(other, storage_dtype=new_storage, tier=new_tier), [5])
+        other.load(tmp_path / "c")
+        assert table.pull(IDS).tobytes() == nearest(saved.pull(IDS), new_storage).tobytes()
+        assert table.state(IDS)["v"].tobytes() == saved.state(IDS)["v"].tobytes()
+        stays_small = tier == new_tier == "disk" and storage in (None, new_storage)
+        assert rows_on_disk(cores) == (len(WRITTEN) if stays_small else HEIGHT)
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -105,7 +105,8 @@ def test_every_storage_and_tier_loads_into_every_other(shards, tmp_path):
 )
 def test_unwritten_rows_load_as_they_read_at_the_save(shards, tmp_path, tier, change):
     def note_rows(shard, request):
-        announced.update({shard: table.rows for table in request.begin_load.tables})
+        for table in request.begin_load.tables:
+            announced[shard] = table.rows
 
     announced, cores = {}, shards(3)
     client, other = connect(shards()), connect(cores, before=note_rows)
@@ -239,14 +240,7 @@ def test_shards_that_would_ignore_an_option_are_refused_by_name(shards, tmp_path
     client, cores = connect(shards()), shards()
     saved = step(make(client, **{"optimizer": pserver.SGD()} | spec))
     client.save(tmp_path / "c")
-
-    def describe_as_an_old_shard(shard, request):
-        if shard == 1 and request.HasField("describe"):
-            reply, _ = handle(cores[shard], request, EMPTY, 0)
-            reply.info.takes_storage_options = reply.info.has_disk_tier = False
-            return reply
-
-    other = connect(cores, before=describe_as_an_old_shard)
+    other = connect(cores, before=without_storage_options(cores, 1))
     with pytest.raises(pserver.PServerError, match=f"shard 1 .* is too old for {name}; upgrade it"):
         other.table("t", height=4, dim=2, **spec)
     with pytest.raises(pserver.CheckpointError, match=f"shard 1 .* is too old for {name}; .*first create"):

@@ -16,7 +16,7 @@ from pserver_proto.errors import DiskError, OutOfSpace, PServerError
 from pserver_proto.formats import atomic_files
 from pserver_proto.limits import size_text
 
-from .reader import Reader
+from .reader import reader_of
 
 BLOCK = 4096
 """Direct I/O takes offsets, sizes and addresses that are multiples of this."""
@@ -31,7 +31,7 @@ class Folder:
         self.path = path
         self._buffer = np.empty(0, np.uint8)
         try:
-            self.reader = Reader()
+            self.reader = reader_of(os.getpid())
             path.mkdir(parents=True, exist_ok=True)
             self._remove_leftovers()
             WorkingFile(self, "").close()

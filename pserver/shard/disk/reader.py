@@ -6,9 +6,10 @@ the read. Python has no binding of these calls, and containers usually forbid `i
 
 import ctypes
 import errno
+import functools
 import os
 import platform
-import weakref
+import threading
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from pserver_kernels.arrays import Indices, address_of
 
 _IN_FLIGHT = 128
 _SYSTEM_CALLS = {
-    "x86_64": {"setup": 206, "destroy": 207, "getevents": 208, "submit": 209},
-    "aarch64": {"setup": 0, "destroy": 1, "submit": 2, "getevents": 4},
+    "x86_64": {"setup": 206, "getevents": 208, "submit": 209},
+    "aarch64": {"setup": 0, "submit": 2, "getevents": 4},
 }
 _REQUEST = np.dtype(
     [
@@ -45,7 +46,7 @@ def _call(name: str, *arguments: int) -> int:
 
 
 class Reader:
-    """A queue of reads, for one thread at a time."""
+    """A queue of reads. It lasts as long as its process, since the system takes long to remove one."""
 
     def __init__(self) -> None:
         if platform.machine() not in _SYSTEM_CALLS:
@@ -53,7 +54,7 @@ class Reader:
         context = ctypes.c_long()
         _call("setup", _IN_FLIGHT, ctypes.addressof(context))
         self._context = context.value
-        weakref.finalize(self, _call, "destroy", self._context).atexit = False
+        self._lock = threading.Lock()
 
     def read(self, descriptor: int, offsets: Indices, sizes: Indices, addresses: Indices) -> None:
         """Fill the memory at each address, or raise OSError. Either way, no read is in flight afterwards."""
@@ -62,20 +63,30 @@ class Reader:
         requests["descriptor"], requests["address"] = descriptor, addresses
         requests["size"], requests["offset"] = sizes, offsets
         pointers = requests.ctypes.data + _REQUEST.itemsize * np.arange(count)
+        with self._lock:
+            self._run(pointers, events)
+        if (code := -int(events[:, _RESULT].min(initial=0))) > 0:
+            raise OSError(code, os.strerror(code))
+        if events[:, _RESULT].sum() != sizes.sum():
+            raise OSError(errno.EIO, "it has been cut short")
+
+    def _run(self, pointers: Indices, events: Indices) -> None:
         sent = done = 0
         try:
-            while sent < count:
-                batch = min(count - sent, _IN_FLIGHT - (sent - done), _IN_FLIGHT // 4)
+            while sent < len(pointers):
+                batch = min(len(pointers) - sent, _IN_FLIGHT // 4)
                 sent += _call("submit", self._context, batch, address_of(pointers[sent:]))
                 if sent - done > _IN_FLIGHT * 3 // 4:
                     done += self._collect(_IN_FLIGHT // 4, events[done:sent])
         finally:
             while done < sent:
                 done += self._collect(sent - done, events[done:sent])
-        if (code := -int(events[:, _RESULT].min(initial=0))) > 0:
-            raise OSError(code, os.strerror(code))
-        if events[:, _RESULT].sum() != sizes.sum():
-            raise OSError(errno.EIO, "it has been cut short")
 
     def _collect(self, at_least: int, events: Indices) -> int:
         return _call("getevents", self._context, at_least, len(events), address_of(events), 0)
+
+
+@functools.cache
+def reader_of(pid: int) -> Reader:
+    """A forked child cannot use its parent's."""
+    return Reader()

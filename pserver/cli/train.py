@@ -21,7 +21,7 @@ _JOB_FLAGS = (*_LOCAL_SHARD_FLAGS, "trainers", "max_restarts")
 # What a rank is told; every other flag is about the processes.
 _RANK_FLAGS = (
     *("data", "train", "test", "label", "numeric", "out", "save_every"),
-    *("model", "rank", "epochs", "batch_size", "regularization", "lr", "seed"),
+    *("model", "rank", "epochs", "batch_size", "regularization", "lr", "seed", "storage_dtype"),
 )
 
 
@@ -73,6 +73,12 @@ def _add_shared_flags(
             flag, type=kind, default=default, metavar=letter, help=f"{text} (default: {default})"
         )
     parser.add_argument(
+        "--storage-dtype",
+        choices=["float32", "float16", "bfloat16"],
+        default="float32",
+        help="how the shards keep the weights; 16 bits halve their memory (default: float32)",
+    )
+    parser.add_argument(
         "--out",
         type=Path,
         metavar="DIR",
@@ -114,19 +120,21 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _read_task(args: argparse.Namespace) -> Task:
+    storage = None if args.storage_dtype == "float32" else args.storage_dtype
     if args.task == "kge":
         from pserver.models.kge.model import MODELS, KgeSettings
         from pserver.models.kge.task import GraphTask
 
         weight = MODELS[args.model].regularization if args.regularization is None else args.regularization
         return GraphTask(
-            args.data, KgeSettings(args.model, args.rank, args.batch_size, weight, args.lr, args.seed)
+            args.data,
+            KgeSettings(args.model, args.rank, args.batch_size, weight, args.lr, args.seed, storage),
         )
     from pserver.models.ctr.model import CtrSettings
     from pserver.models.ctr.task import ClickTask
 
     numeric = None if args.numeric is None else [name for name in args.numeric.split(",") if name]
-    settings = CtrSettings(args.model, args.rank, args.batch_size, args.lr, args.seed)
+    settings = CtrSettings(args.model, args.rank, args.batch_size, args.lr, args.seed, storage)
     return ClickTask(args.train, args.test, args.label, numeric, settings)
 
 

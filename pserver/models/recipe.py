@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import xxhash
+
+_IMPLIED = {"storage_dtype": "float32"}
+"""What a setting is where a recipe leaves it out."""
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,20 @@ class Recipe:
         """Say what this run has that `wanted` does not, or nothing if they are the same."""
         if self.task != wanted.task:
             return f"`train {self.task}`, not `train {wanted.task}`"
+        ours, theirs = _IMPLIED | self.settings, _IMPLIED | wanted.settings
         found = [
-            f"--{name.replace('_', '-')} {_as_typed(value)}, not {_as_typed(wanted.settings.get(name))}"
-            for name, value in self.settings.items()
-            if value != wanted.settings.get(name)
+            f"--{name.replace('_', '-')} {_as_typed(value)}, not {_as_typed(theirs.get(name))}"
+            for name, value in ours.items()
+            if value != theirs.get(name)
         ]
         if parts := [name for name, value in self.data.items() if value != wanted.data.get(name)]:
             found.append(f"other data ({', '.join(parts)})")
         return ", and ".join(found)
+
+
+def settings_of(flags: Any) -> dict[str, Any]:
+    """A dataclass's fields but those that are None, so that a run which leaves a flag unset keeps its digest."""
+    return {name: value for name, value in asdict(flags).items() if value is not None}
 
 
 def digest(value: object) -> str:

@@ -165,6 +165,7 @@ def test_another_run_is_refused_with_its_difference_and_changes_nothing(ring, co
     before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     for change, difference in [
         (["--rank", 4, "--trainers", 2], "with --rank 8, not 4, and --trainers 1, not 2;"),
+        (["--storage-dtype", "bfloat16"], "with --storage-dtype float32, not bfloat16;"),
         (["--data", write_ring(tmp_path / "reversed", -1)], "with other data (train, valid, test);"),
     ]:
         assert difference in command("train", *words, *change, "--out", folder, fails=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -31,6 +32,7 @@ class CtrSettings:
     batch_size: int
     lr: float
     seed: int
+    storage_dtype: Literal["float16", "bfloat16"] | None = None
 
 
 class Ctr:
@@ -47,7 +49,14 @@ class Ctr:
         ]
         self.tables = [
             client.table(
-                name, height=None, dim=dim, optimizer=Adagrad(lr=lr), init=init, reduce="sum", tag=tag
+                name,
+                height=None,
+                dim=dim,
+                optimizer=Adagrad(lr=lr),
+                init=init,
+                reduce="sum",
+                tag=tag,
+                storage_dtype=settings.storage_dtype,
             )
             for name, (dim, lr, init) in zip(TABLE_NAMES[settings.model], specs, strict=False)
         ]

@@ -1,13 +1,12 @@
 """What `train ctr` reads, builds and measures."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pserver import Client
 from pserver.models.ctr.features import open_clicks
 from pserver.models.ctr.model import TABLE_NAMES, Ctr, CtrSettings
-from pserver.models.recipe import Recipe
+from pserver.models.recipe import Recipe, settings_of
 
 
 class ClickTask:
@@ -27,7 +26,7 @@ class ClickTask:
     def recipe(self, trainers: int) -> Recipe:
         data = self._train
         settings = {
-            **asdict(self._settings),
+            **settings_of(self._settings),
             "trainers": trainers,
             "label": data.file.label,
             "numeric": data.numeric,

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Literal
 
 import numpy as np
 
@@ -36,6 +37,7 @@ class KgeSettings:
     regularization: float
     lr: float
     seed: int
+    storage_dtype: Literal["float16", "bfloat16"] | None = None
 
 
 class Kge(ABC):
@@ -93,6 +95,7 @@ class Kge(ABC):
             init=init,
             reduce="sum",
             tag=self._tag,
+            storage_dtype=self.settings.storage_dtype,
         )
 
     def _penalty(self, *factors: Tensor) -> list[Tensor]:

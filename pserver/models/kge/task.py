@@ -1,13 +1,12 @@
 """What `train kge` reads, builds and measures."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from pserver import Client
 from pserver.models.kge.model import MODELS, Kge, KgeSettings
 from pserver.models.readers.triples import read_graph
-from pserver.models.recipe import Recipe
+from pserver.models.recipe import Recipe, settings_of
 
 
 class GraphTask:
@@ -24,7 +23,7 @@ class GraphTask:
         )
 
     def recipe(self, trainers: int) -> Recipe:
-        return Recipe("kge", {**asdict(self._settings), "trainers": trainers}, self._graph.digests())
+        return Recipe("kge", {**settings_of(self._settings), "trainers": trainers}, self._graph.digests())
 
     def build(self, client: Client, tag: str) -> Kge:
         self._model = MODELS[self._settings.model](client, self._graph, self._settings, tag)

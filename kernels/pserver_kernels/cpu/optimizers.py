@@ -163,8 +163,9 @@ def _update_row(real: Any, rule: int, k: Any, width: int, p: int, state: int, g:
         _divided_step((*k, np.sqrt(s[0]) + eps), width, (p, g))
     else:
         v = pointer(second if rule == _ROWWISE_ADAM else state, real)
-        # An infinite v would never decay, and times a beta2 of zero it would be NaN.
-        v[0] = min(beta2 * v[0] + rest2 * _mean_square(real, width, g, scale), largest)
+        mean = beta2 * v[0] + rest2 * _mean_square(real, width, g, scale)
+        # An infinite v would never decay. A loaded one times a beta2 of zero is NaN, which `min` would keep.
+        v[0] = mean if mean <= largest else largest
         if rule == _ROWWISE_ADAM:
             _rowwise_adam((*k, np.sqrt(v[0]) + eps), width, (p, state, g))
         else:

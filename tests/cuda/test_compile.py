@@ -72,11 +72,12 @@ def test_packed_kernels_move_sixteen_bytes_at_a_time(file):
     bodies = {body.partition("(")[0]: body for body in ptx.split(".entry ")[1:]}
     for name, symbol in symbols.items():
         # The compiler leaves out the imaginary half of each complex128, so only stores are wide there.
-        access = "st" if name == "real_part<double,2>" else "ld"
+        # A widened pack has 16 bytes only when it is stored.
+        access = "st" if name.startswith(("real_part<double,2>", "gather_widened")) else "ld"
         wide = re.search(rf"\b{access}\S*\.(v4\.[fub]32|v2\.[fub]64)", bodies[symbol])
-        assert bool(wide) == bool(re.search(r"<\w+,[24]", name)), name
+        assert bool(wide) == bool(re.search(r"<\w+,[248]", name)), name
         # The flat kernels have a tail of single elements, and a row has one mean square.
-        if wide and file != "flat.cu" and not name.startswith("add_mean_squares"):
+        if wide and file != "flat.cu" and "mean_squares" not in name:
             assert all(".v" in store for store in re.findall(r"\bst\.\S*", bodies[symbol])), name
 
 
@@ -91,6 +92,7 @@ def test_packed_kernels_move_sixteen_bytes_at_a_time(file):
         ("Real<float>{a}.magnitude().value", "fabsf(a)"),
         ("__uint_as_float(Real<float>{a} <= Real<float>{b})", "__uint_as_float(a <= b)"),
         ("exact::rounded<float>(c)", "float(c)"),
+        ("__int_as_float(__double2hiint(exact::extended<double>(a)))", "__int_as_float(__double2hiint(a))"),
     ],
 )
 def test_the_inline_ptx_is_what_the_host_runs_in_its_place(exact, plain):

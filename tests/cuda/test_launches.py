@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 from pserver_kernels.backend import Contribution
+from pserver_kernels.cpu.stored import narrowed
 from pserver_kernels.cuda import open_device
 from pserver_kernels.cuda.sources import KERNELS
 from pserver_kernels.devices import get_backend
-from pserver_kernels.rules import Coefficients, Distribution, FirstValues, RowFormat, Rule
+from pserver_kernels.rules import Coefficients, Distribution, FirstValues, RowFormat, Rule, Storage
 from tests.reference import random_values, same_bits
 
 NAMED_DEVICE = os.environ.get("PSERVER_TEST_DEVICE")
@@ -22,28 +23,30 @@ NUMBERS = Coefficients(1 / 3, 0.99, 0.1, 1e-8, 0.9, 0.99, 0.1, 0.01, 0.05, 0.2)
 CPU = get_backend("cpu")
 
 
-def train(backend, dtype, width, rule, height, *, grow=False):
+def train(backend, dtype, width, rule, height, storage=Storage.EXACT, *, grow=False):
     """Use every call of a store, and return all that can be seen of it."""
     rng = np.random.default_rng(width)
-    form = RowFormat(np.dtype(dtype), width, rule, NORMAL, 0.5)
+    form = RowFormat(np.dtype(dtype), width, rule, NORMAL, 0.5, storage)
     store, slots, seen = backend.store(form, None if grow else height), rng.permutation(height), []
     for end in (height // 3, height):
         store.reserve(end)
         store.initialize(np.arange(end), rng.integers(-(2**63), 2**63, end))
     some = slots[: height // 2]
     state = np.abs(random_values(rng, (len(some), form.state_width), dtype))
-    store.write(some, random_values(rng, (len(some), width), dtype), state)
+    store.write(some, narrowed(form, random_values(rng, (len(some), width), dtype)), state)
+    seeds = rng.integers(2**32, size=height, dtype=np.uint32) if storage else None
     kinds = [dtype, np.promote_types(dtype, "complex64")]
     staged = [store.stage(random_values(rng, (height, width), kind)) for kind in kinds]
     for gradient in staged:
-        store.update(slots, [Contribution(gradient)], NUMBERS)
+        store.update(slots, [Contribution(gradient)], NUMBERS, seeds)
     few = Contribution(store.stage(random_values(rng, (len(some), width), dtype)), some)
     nothing = Contribution(store.stage(np.zeros((0, width), dtype)), slots[:0])
     parts = [few, Contribution(staged[0]), nothing, Contribution(staged[1], slots)]
-    store.update(np.where(slots % 5, slots, -1), parts, NUMBERS)
+    store.update(np.where(slots % 5, slots, -1), parts, NUMBERS, seeds)
     seen += [np.empty((height, columns), dtype) for columns in (width, form.state_width)]
     store.gather(np.where(slots % 7, slots, -1), slots, seen[0])
-    store.read(slots, None, seen[1])
+    seen.append(np.empty((height, width), form.stored_dtype))
+    store.read(slots, seen[2], seen[1])
     return [*seen, np.array([gradient.peak for gradient in staged])]
 
 
@@ -81,8 +84,8 @@ def test_every_instantiation_runs_and_gives_the_bits_of_the_cpu(gpu, monkeypatch
     monkeypatch.setattr(gpu.device, "launch", lambda name, *rest: (launched.add(name), launch(name, *rest)))
     for dtype, width in itertools.product(["float32", "float64"], [3, 8]):
         assert_same(compute(gpu, dtype, width, 700), compute(CPU, dtype, width, 700))
-        for rule in Rule:
-            assert_same(train(gpu, dtype, width, rule, 101), train(CPU, dtype, width, rule, 101))
+        for rule, storage in itertools.product(Rule, Storage):
+            assert_same(*(train(each, dtype, width, rule, 101, storage) for each in (gpu, CPU)))
     assert launched == set(itertools.chain(*KERNELS.values()))
 
 
@@ -93,8 +96,10 @@ def test_small_grids_pieces_and_blocks_change_nothing(gpu, monkeypatch, rule, wi
     monkeypatch.setattr("pserver_kernels.cuda.pipeline.PIECE_BYTES", 8200)
     monkeypatch.setattr("pserver_kernels.cuda.rows.BLOCK_BYTES", 3000)
     small, height = open_device(gpu.device.number), 1501 if width < 100 else 23
-    for grow in (False, True):
-        assert_same(*(train(each, "float32", width, rule, height, grow=grow) for each in (small, CPU)))
+    for storage, grow in itertools.product([Storage.EXACT, Storage(1 + rule % 2)], [False, True]):
+        assert_same(
+            *(train(each, "float32", width, rule, height, storage, grow=grow) for each in (small, CPU))
+        )
 
 
 @pytest.mark.parametrize("width", [1, 3, 8, 1028])
@@ -107,6 +112,11 @@ def test_array_kernels_stride_over_a_small_grid(gpu, monkeypatch, width):
 @pytest.mark.parametrize(("width", "height"), [(128, 20_000), (400_000, 3)], ids=["many rows", "wide rows"])
 def test_calls_larger_than_a_piece(gpu, width, height):
     assert_same(*(train(each, "float32", width, Rule.ADAM, height) for each in (gpu, CPU)))
+
+
+def test_a_row_that_is_larger_than_a_piece_only_when_widened(gpu):
+    fresh = open_device(gpu.device.number)
+    assert_same(*(train(each, "float64", 600_000, Rule.SGD, 3, Storage.BFLOAT16) for each in (fresh, CPU)))
 
 
 @pytest.mark.parametrize("position", [0, 1_044_479, 1_044_480, 2_500_000])

@@ -24,13 +24,14 @@ SHAPES = [
 
 
 def open_tables(client):
-    """Each optimizer in each dtype, with the kinds of table in turn."""
+    """Each optimizer in each dtype, with the kinds of table and of storage in turn."""
     return [
         client.table(
             f"{name}-{k}-{dtype}",
             dtype=dtype,
             optimizer=getattr(pserver, name)(**hyper),
             init=pserver.Normal(std=0.5, seed=k) if k % 2 else pserver.Uniform(-1, 1, seed=k),
+            storage_dtype=[None, "float16", "bfloat16"][(k + j) % 3],
             **SHAPES[(k + j) % len(SHAPES)],
         )
         for (k, (name, hyper)), (j, dtype) in itertools.product(enumerate(OPTIMIZERS), enumerate(DTYPES))

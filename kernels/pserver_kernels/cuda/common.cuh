@@ -4,6 +4,7 @@
 typedef long long i64;
 typedef unsigned long long u64;
 typedef unsigned int u32;
+typedef unsigned short u16;
 
 #define INLINE __device__ __forceinline__
 
@@ -20,6 +21,7 @@ template <class T> INLINE T root(T a) { return sqrt(a); }
 template <class T> INLINE T magnitude(T a) { return fabs(a); }
 template <class T> INLINE bool at_most(T a, T b) { return a <= b; }
 template <class T> INLINE T rounded(double a) { return a; }
+template <class T> INLINE T extended(float a) { return a; }
 
 #ifdef __CUDA_ARCH__
 #define UNARY(name, instruction)                        \
@@ -48,6 +50,11 @@ template <> INLINE bool at_most(float a, float b) {
 template <> INLINE float rounded<float>(double a) {
     float r;
     asm("cvt.rn.f32.f64 %0, %1;" : "=f"(r) : "d"(a));
+    return r;
+}
+template <> INLINE double extended<double>(float a) {
+    double r;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(r) : "f"(a));
     return r;
 }
 #endif
@@ -105,8 +112,9 @@ template <class T, int N> INLINE void operator+=(Reals<T, N>& total, Reals<T, N>
 }
 
 // Slot s is row s % 2^shift of block s / 2^shift, and `blocks` holds each block's address.
-template <class T> INLINE T* locate(const i64* blocks, i64 shift, i64 width, i64 slot) {
-    return reinterpret_cast<T*>(blocks[slot >> shift]) + (slot & ((i64(1) << shift) - 1)) * width;
+// Rows start `pitch` elements apart.
+template <class T> INLINE T* locate(const i64* blocks, i64 shift, i64 pitch, i64 slot) {
+    return reinterpret_cast<T*>(blocks[slot >> shift]) + (slot & ((i64(1) << shift) - 1)) * pitch;
 }
 
 // ---- The grid ----

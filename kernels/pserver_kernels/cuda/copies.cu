@@ -3,9 +3,14 @@
 // Each thread has this many rows in flight, so that the wait for one overlaps the wait for the others.
 constexpr int ROWS_AT_ONCE = 4;
 
-// out[i] = the row at source_of(index[i]), except where index[i] is negative.
-template <class W, int N, class Source>
-INLINE void copy_rows(Source source_of, const i64* index, i64 count, i64 width, W* out) {
+struct Unchanged {
+    template <class P> INLINE P operator()(P words) const { return words; }
+};
+
+// out[i] = the row at source_of(index[i]), with each pack converted, except where index[i] is negative.
+template <class W, int N, class Source, class Out, class Convert = Unchanged>
+INLINE void copy_rows(Source source_of, const i64* index, i64 count, i64 width, Out* out, Convert convert = {}) {
+    using Converted = decltype(convert(Pack<W, N>{}));
     const i64 packs = width / N;
     EACH_ROW(group, (count + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE) {
         const i64 first = group * ROWS_AT_ONCE;
@@ -22,7 +27,7 @@ INLINE void copy_rows(Source source_of, const i64* index, i64 count, i64 width, 
                 if (sources[k]) words[k] = reinterpret_cast<const Pack<W, N>*>(sources[k])[c];
 #pragma unroll
             for (int k = 0; k < ROWS_AT_ONCE; ++k)
-                if (sources[k]) reinterpret_cast<Pack<W, N>*>(out)[(first + k) * packs + c] = words[k];
+                if (sources[k]) reinterpret_cast<Converted*>(out)[(first + k) * packs + c] = convert(words[k]);
         }
     }
 }
@@ -34,15 +39,24 @@ __global__ void take(const void* values, const i64* index, i64 count, i64 width,
 }
 
 template <class T, int N>
-__global__ void gather(const i64* blocks, i64 shift, const i64* slots, i64 count, i64 width, T* out) {
-    const auto source_of = [=](i64 slot) { return locate<const T>(blocks, shift, width, slot); };
+__global__ void gather(const i64* blocks, i64 shift, i64 pitch, const i64* slots, i64 count, i64 width, T* out) {
+    const auto source_of = [=](i64 slot) { return locate<const T>(blocks, shift, pitch, slot); };
     copy_rows<T, N>(source_of, slots, count, width, out);
 }
 
 template <class T, int N>
-__global__ void scatter(const i64* blocks, i64 shift, const i64* slots, i64 count, i64 width, const T* rows) {
+__global__ void gather_widened(
+    const i64* blocks, i64 shift, const i64* slots, i64 count, i64 width, i64 brain, T* out) {
+    const auto source_of = [=](i64 slot) { return locate<const u16>(blocks, shift, width, slot); };
+    const auto widen = [=](Pack<u16, N> halves) { return widened_pack<T, N>(halves, brain); };
+    copy_rows<u16, N>(source_of, slots, count, width, out, widen);
+}
+
+template <class T, int N>
+__global__ void scatter(
+    const i64* blocks, i64 shift, i64 pitch, const i64* slots, i64 count, i64 width, const T* rows) {
     EACH_ROW(i, count) {
-        T* target = locate<T>(blocks, shift, width, slots[i]);
+        T* target = locate<T>(blocks, shift, pitch, slots[i]);
         EACH_COLUMN(c, width, N) store<N>(target + c, load<N>(rows + i * width + c));
     }
 }

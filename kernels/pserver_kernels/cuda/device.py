@@ -102,7 +102,7 @@ def pinned_bytes(size: int) -> HostArray:
 
 
 def c_type(dtype: DType) -> str:
-    return {"f": "float", "d": "double"}[dtype.char]
+    return {"f": "float", "d": "double", "e": "u16", "H": "u16"}[dtype.char]
 
 
 def pack_size(itemsize: int, width: int, *arrays: Array) -> int:

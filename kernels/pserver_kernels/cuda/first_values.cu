@@ -33,35 +33,39 @@ INLINE double normal(u64 bits) {
     return sqrt(-2.0 * logarithm) * sine;
 }
 
-template <class T>
-INLINE void draw_row(T* row, i64 width, i64 id, i64 distribution, i64 key, double offset, double spread) {
+// Calls put(column, value) with each value as it is stored.
+template <class T, class S, class Put>
+INLINE void draw_row(
+    Put put, i64 width, i64 id, i64 distribution, i64 key, double offset, double spread, bool brain) {
     const u64 seed = mix(mix(u64(id)) ^ u64(key));
     EACH_COLUMN(c, width, 1) {
         const u64 bits = mix(seed + u64(c + 1) * 0x9E3779B97F4A7C15ull);
         const double draw = distribution == NORMAL ? normal(bits) : double(bits >> 11) * 0x1p-53;
-        row[c] = distribution == ZEROS ? T(0) : exact::rounded<T>(offset + spread * draw);
+        put(c, narrowed<S>(distribution == ZEROS ? T(0) : exact::rounded<T>(offset + spread * draw), brain));
     }
 }
 
 // Fill the rows of `out` that gather skipped.
-template <class T>
+template <class T, class S>
 __global__ void draw_unseen(
     const i64* slots, const i64* ids, i64 count, i64 width, i64 distribution, i64 key, double offset,
-    double spread, T* out) {
-    EACH_ROW(i, count)
-        if (slots[i] < 0) draw_row(out + i * width, width, ids[i], distribution, key, offset, spread);
+    double spread, i64 brain, T* out) {
+    EACH_ROW(i, count) {
+        const auto put = [=](i64 c, S value) { out[i * width + c] = widened<T>(value, brain); };
+        if (slots[i] < 0) draw_row<T, S>(put, width, ids[i], distribution, key, offset, spread, brain);
+    }
 }
 
-template <class T>
+template <class T, class S>
 __global__ void initialize(
     const i64* value_blocks, const i64* state_blocks, i64 shift, const i64* slots, const i64* ids, i64 count,
-    i64 width, i64 distribution, i64 key, double offset, double spread, i64 state_width,
+    i64 width, i64 distribution, i64 key, double offset, double spread, i64 brain, i64 state_pitch,
     i64 accumulator_width, T accumulator) {
     EACH_ROW(i, count) {
-        draw_row(
-            locate<T>(value_blocks, shift, width, slots[i]), width, ids[i], distribution, key, offset,
-            spread);
-        T* state = locate<T>(state_blocks, shift, state_width, slots[i]);
-        EACH_COLUMN(c, state_width, 1) state[c] = c < accumulator_width ? accumulator : T(0);
+        S* row = locate<S>(value_blocks, shift, width, slots[i]);
+        const auto put = [=](i64 c, S value) { row[c] = value; };
+        draw_row<T, S>(put, width, ids[i], distribution, key, offset, spread, brain);
+        T* state = locate<T>(state_blocks, shift, state_pitch, slots[i]);
+        EACH_COLUMN(c, state_pitch, 1) state[c] = c < accumulator_width ? accumulator : T(0);
     }
 }

@@ -11,6 +11,14 @@ ROWS_AT_ONCE = 4
 
 _REALS = ("float", "double")
 _PACKS = ("float,4", "float,1", "double,2", "double,1")
+_COPIES = (*_PACKS, "u16,8", "u16,1")
+_STORED = ("float,float", "float,u16", "double,double", "double,u16")
+_UPDATES = tuple(
+    f"{pack},{int(rule)},{stored}"
+    for pack in _PACKS
+    for rule in Rule
+    for stored in (pack.split(",")[0], "u16")
+)
 
 
 def _instances(name: str, arguments: tuple[str, ...]) -> list[str]:
@@ -20,8 +28,9 @@ def _instances(name: str, arguments: tuple[str, ...]) -> list[str]:
 KERNELS = {
     "copies.cu": [
         *_instances("take", ("u32,4", "u32,1", "char,1")),
-        *_instances("gather", _PACKS),
-        *_instances("scatter", _PACKS),
+        *_instances("gather", _COPIES),
+        *_instances("gather_widened", _PACKS),
+        *_instances("scatter", _COPIES),
     ],
     "flat.cu": [
         *_instances("add", _PACKS),
@@ -36,10 +45,11 @@ KERNELS = {
         *_instances("sum_short_runs", _PACKS),
         *_instances("sum_hot_runs", _REALS),
     ],
-    "first_values.cu": [*_instances("draw_unseen", _REALS), *_instances("initialize", _REALS)],
+    "first_values.cu": [*_instances("draw_unseen", _STORED), *_instances("initialize", _STORED)],
     "optimizers.cu": [
-        *_instances("update", tuple(f"{pack},{int(rule)}" for pack in _PACKS for rule in Rule)),
+        *_instances("update", _UPDATES),
         *_instances("add_mean_squares", _PACKS),
+        *_instances("average_mean_squares", _PACKS),
     ],
 }
 
@@ -47,4 +57,7 @@ KERNELS = {
 def source_of(file: str) -> str:
     """One whole translation unit. CuPy's cache would not notice a change in an included file."""
     folder = resources.files(__package__)
-    return "".join(f'#line 1 "{name}"\n{(folder / name).read_text("utf-8")}' for name in ("common.cuh", file))
+    return "".join(
+        f'#line 1 "{name}"\n{(folder / name).read_text("utf-8")}'
+        for name in ("common.cuh", "halves.cuh", file)
+    )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..arrays import HostArray, Indices, as_real
+from ..arrays import Array, HostArray, Indices, as_real
 from ..backend import Contribution, Staged
 from ..rules import Coefficients, RowFormat
 from . import flat
@@ -13,6 +13,7 @@ from .pipeline import Pipeline, StagingStream
 from .rows import Plane, Rows, Terms, tagged_address
 
 _INDEX_BYTES = 8
+_SEED_BYTES = 4
 
 
 class CudaStore:
@@ -28,7 +29,8 @@ class CudaStore:
         self._pipeline = pipeline
         self._staging = staging
         self._format = form
-        pipeline.prepare(form.row_bytes + 2 * _INDEX_BYTES)
+        # A gathered row is widened, so it may be larger than a stored one.
+        pipeline.prepare(max(form.row_bytes, form.width * form.dtype.itemsize) + 2 * _INDEX_BYTES)
         staging.prepare(PACK_BYTES)
         device.use()
         self._rows = Rows(device, form, capacity)
@@ -53,7 +55,7 @@ class CudaStore:
     def gather(self, slots: Indices, ids: Indices, out: HostArray) -> None:
         def queue(staging: StagingStream, piece: slice) -> None:
             chosen, rows = staging.send(slots[piece]), staging.blank(out[piece])
-            self._rows.values.read(chosen, rows)
+            self._rows.gather(chosen, rows)
             if slots[piece].min() < 0:
                 self._rows.draw_unseen(chosen, staging.send(ids[piece]), rows)
             staging.receive(rows, out[piece])
@@ -62,7 +64,7 @@ class CudaStore:
 
     def read(self, slots: Indices, values: HostArray | None, state: HostArray | None) -> None:
         if values is not None:
-            self._read(self._rows.values, slots, values)
+            self._read(self._rows.values, slots, _as_the_kernels_take(values))
         if state is not None:
             self._read(self._rows.state, slots, state)
 
@@ -76,7 +78,7 @@ class CudaStore:
             self._pipeline.run(len(slots), _INDEX_BYTES + out[0].nbytes, queue)
 
     def write(self, slots: Indices, values: HostArray, state: HostArray | None = None) -> None:
-        self._write(self._rows.values, slots, values)
+        self._write(self._rows.values, slots, _as_the_kernels_take(values))
         if state is not None:
             self._write(self._rows.state, slots, state)
 
@@ -118,12 +120,17 @@ class CudaStore:
         coefficients: Coefficients,
         seeds: HostArray | None = None,
     ) -> None:
+        def update(staging: StagingStream, piece: slice, chosen: Array, terms: Terms) -> None:
+            self._rows.update(
+                chosen, terms, coefficients, None if seeds is None else staging.send(seeds[piece])
+            )
+
         if len(contributions) == 1 and contributions[0].positions is None:
 
             def queue(staging: StagingStream, piece: slice) -> None:
                 chosen = staging.send(slots[piece])
                 terms = Terms.one_row_per_slot(contributions[0].gradient.values[piece], chosen)
-                self._rows.update(chosen, terms, coefficients)
+                update(staging, piece, chosen, terms)
 
         else:
             bounds, addresses = _list_terms(len(slots), contributions, self._format.width)
@@ -133,9 +140,13 @@ class CudaStore:
                 terms = Terms(
                     0, staging.send(ends - ends[0]), staging.send(addresses[ends[0] : ends[-1] + 1])
                 )
-                self._rows.update(staging.send(slots[piece]), terms, coefficients)
+                update(staging, piece, staging.send(slots[piece]), terms)
 
-        self._pipeline.run(len(slots), (2 + len(contributions)) * _INDEX_BYTES, queue)
+        self._pipeline.run(len(slots), (2 + len(contributions)) * _INDEX_BYTES + _SEED_BYTES, queue)
+
+
+def _as_the_kernels_take(stored: HostArray) -> HostArray:
+    return stored.view(np.uint16) if stored.itemsize == 2 else stored
 
 
 def _list_terms(count: int, contributions: Sequence[Contribution], width: int) -> tuple[Indices, Indices]:

@@ -27,6 +27,8 @@ template <class To, class From> To same_bits(From from) {
     std::memcpy(&to, &from, sizeof to);
     return to;
 }
+inline unsigned __float_as_uint(float x) { return same_bits<unsigned>(x); }
+inline float __uint_as_float(unsigned x) { return same_bits<float>(x); }
 inline long long __double_as_longlong(double x) { return same_bits<long long>(x); }
 inline double __longlong_as_double(long long x) { return same_bits<double>(x); }
 

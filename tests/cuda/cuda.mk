@@ -12,4 +12,5 @@ $(CUDA_VENV)/installed: pyproject.toml tests/cuda/cuda.mk
 test-cuda: $(CUDA_VENV)/installed
 	$(CUDA_VENV)/bin/pytest -q tests/cuda/test_compile.py
 	PYTHONPATH=$(CURDIR)/tests/cuda/host PSERVER_TEST_DEVICE=cuda $(CUDA_VENV)/bin/pytest -q -n 2 \
-		tests/kernels/test_conformance.py $(filter-out %/test_compile.py,$(wildcard tests/cuda/test_*.py))
+		tests/kernels/test_conformance.py tests/kernels/test_halves.py \
+		$(filter-out %/test_compile.py,$(wildcard tests/cuda/test_*.py))

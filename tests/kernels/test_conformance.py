@@ -6,7 +6,7 @@ import pytest
 from pserver_kernels.backend import Contribution
 from pserver_kernels.devices import get_backend
 from pserver_kernels.rules import Coefficients, Distribution, FirstValues, RowFormat, Rule
-from tests.reference import OPTIMIZERS, merged, power, random_values, same_bits, summed, update_row
+from tests.reference import OPTIMIZERS, merged, power, random_values, same_bits, splitmix, summed, update_row
 
 REALS = ["float32", "float64"]
 WIDTHS = [1, 3, 4, 8, 13, 16, 70]
@@ -16,13 +16,15 @@ NORMAL = FirstValues(Distribution.NORMAL, -123456789, 0.0, 0.5)
 def rule_of(name, hyper):
     if name == "SGD":
         return Rule.MOMENTUM if "momentum" in hyper else Rule.SGD
+    if name == "RowwiseAdam":
+        return Rule.ROWWISE_ADAM if hyper["betas"][0] else Rule.ROWWISE_ADAM_WITHOUT_MOMENTUM
     return Rule.ROWWISE_ADAGRAD if name == "RowwiseAdagrad" else Rule[name.upper()]
 
 
 def coefficients_of(name, hyper, t, scale):
     b1, b2 = hyper.get("betas", (hyper.get("momentum", 0), 0))
     lr = hyper["lr"]
-    rate = lr * np.sqrt(1 - power(b2, t)) / (1 - power(b1, t)) if name == "Adam" else lr
+    rate = lr * np.sqrt(1 - power(b2, t)) / (1 - power(b1, t)) if "betas" in hyper else lr
     keep, eps = 1 - lr * hyper.get("decay", 0), hyper.get("eps", 0)
     return Coefficients(
         scale, keep, rate, eps, b1, b2, 1 - b1, 1 - b2, hyper.get("l1", 0), 2 * hyper.get("l2", 0)
@@ -249,12 +251,6 @@ def test_a_store_keeps_values_and_state_while_it_grows(backend, rule):
     assert same_bits(values_of(store, far, form), first_values(backend, NORMAL, np.array([99]), 5, "float32"))
     assert same_bits(found[:2], state)
     assert found[2].tolist() == ([0.25] * 5 + [0] * 5)[: form.state_width]
-
-
-def splitmix(x):
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    return x ^ x >> 31
 
 
 def test_first_values_follow_their_definition(backend):

@@ -25,7 +25,7 @@ from tests.support import column, plain_table, run_ranks
     ],
 )
 def test_every_sharding_gives_the_bits_of_a_single_process(shared_cluster, shards, layout):
-    dtypes = ["float32", "complex64", "float64", "complex128", "float32", "float32"]
+    dtypes = ["float32", "complex64", "float64", "complex128", "float32", "float32", "complex64", "float32"]
 
     def batch(step, rank, k):
         rng = np.random.default_rng([step, rank, k])

@@ -25,14 +25,19 @@ sys.path[:0] = SOURCES
 import pserver  # noqa: E402
 from pserver_kernels.devices import get_backend  # noqa: E402
 from pserver_kernels.errors import DeviceError  # noqa: E402
-from pserver_kernels.rules import FirstValues, RowFormat, Rule  # noqa: E402
-from pserver_proto.tables.optimizers import coefficients  # noqa: E402
+from pserver_kernels.rules import FirstValues, RowFormat, Rule, Storage  # noqa: E402
+from pserver_proto.tables.optimizers import coefficients, rule_of  # noqa: E402
 
-TESTS = ["tests/kernels/test_conformance.py"]
+TESTS = [f"tests/kernels/test_{name}.py" for name in ("conformance", "halves")]
 TESTS += [f"tests/cuda/test_{name}.py" for name in ("launches", "arrays", "shards")]
 TESTS += ["tests/torch/test_devices.py"]
 IDS, DIM, ROWS_PER_ID = 1 << 20, 128, 4
 ADAM = pserver.Adam(lr=0.01)
+OPTIMIZERS = {
+    "Adam": ADAM,
+    "RowwiseAdam": pserver.RowwiseAdam(lr=0.01),
+    "RowwiseAdam without m": pserver.RowwiseAdam(lr=0.01, betas=(0.0, 0.999)),
+}
 GATHER_TARGET, ADAM_TARGET = 0.7, 3.0
 
 
@@ -94,6 +99,32 @@ def time_kernels(gpu, batches, gradient, height):
     return times, out.get()
 
 
+def time_options(gpu, ids, gradient, height):
+    """Gather in each storage, and an update of distinct rows by each optimizer, with everything on the GPU."""
+    from pserver_kernels.cuda.rows import Rows, Terms
+
+    xp, wait, times = gpu.xp, gpu.device.wait, {}
+    distinct = np.unique(ids)
+    seeds = xp.asarray(np.random.default_rng(0).integers(2**32, size=len(distinct), dtype=np.uint32))
+    ids, slots, gradient, everything = map(xp.asarray, (ids, distinct, gradient, np.arange(height)))
+    out, terms = xp.empty(gradient.shape, gradient.dtype), Terms.one_row_per_slot(gradient, slots)
+
+    def time_one(storage, name, optimizer):
+        form = RowFormat(gradient.dtype, DIM, rule_of(optimizer), FirstValues(), storage=storage)
+        rows, numbers = Rows(gpu.device, form, height), coefficients(optimizer, optimizer.lr, 1, 1.0)
+        rows.initialize(everything, everything)
+        kind = storage.name.lower() if storage else "float32"
+        if optimizer is ADAM:
+            times[f"gather, {kind}"] = milliseconds(lambda: rows.gather(ids, out), wait)
+        times[f"update by {name}, {kind}"] = milliseconds(
+            lambda: rows.update(slots, terms, numbers, seeds if storage else None), wait
+        )
+
+    for storage, (name, optimizer) in itertools.product(Storage, OPTIMIZERS.items()):
+        time_one(storage, name, optimizer)
+    return times
+
+
 def time_torch(device, batches, gradient, height):
     """The same steps as `time_kernels` takes."""
     import torch
@@ -145,6 +176,7 @@ def benchmark(gpu, count, torch_device):
     print(f"\n{card}: {count:,} uniform ids of {height:,} rows, dim {DIM}, float32")
     times, ours = time_kernels(gpu, batches, gradient, height)
     report(times)
+    report(time_options(gpu, batches[0], gradient, height))
     gpu.xp.get_default_memory_pool().free_all_blocks()
     baseline, theirs = time_torch(torch_device, batches, gradient, height)
     report({"torch Embedding and SparseAdam": baseline})

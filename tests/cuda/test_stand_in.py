@@ -181,3 +181,9 @@ def test_the_benchmark_times_the_steps_that_a_cpu_shard_takes(gpu):
         for ids in np.tile(batches, (15, 1)):
             table.push(ids, gradient)
         assert_same([rows], [table.pull(batches[0])])
+
+
+def test_the_benchmark_times_every_storage_and_optimizer(gpu):
+    script = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu_check.py"))
+    times = script["time_options"](gpu, np.array([3, 1, 3]), np.ones((3, script["DIM"]), np.float32), 4)
+    assert {"gather, float16", "update by RowwiseAdam without m, bfloat16"} < times.keys()

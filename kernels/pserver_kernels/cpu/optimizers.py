@@ -172,6 +172,33 @@ def _update_row(real: Any, rule: int, k: Any, width: int, p: int, state: int, g:
             _divided_step((*k, np.sqrt(v[0]) + eps), width, (p, g))
 
 
+@helper
+def _update_rows(
+    block_table: Indices,
+    slots: Indices,
+    gradient: HostArray,
+    seeds: HostArray,
+    rule: int,
+    storage: int,
+    state_offset: int,
+    n: HostArray,
+    wide: HostArray,
+) -> None:
+    real, width, brain = gradient.dtype.type, gradient.shape[1], storage == _BFLOAT16
+    k = (n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10])
+    for i in range(len(slots)):
+        look_ahead(block_table, slots, i, block_table[1])
+        if slots[i] < 0:
+            continue
+        row, g = locate(block_table, slots[i]), start_of(gradient) + i * width * gradient.itemsize
+        p = start_of(wide) if storage else row
+        if storage:
+            widen_row(real, brain, width, p, row)
+        _update_row(real, rule, k, width, p, row + state_offset, g)
+        if storage:
+            round_row(real, brain, width, p, row, seeds[i])
+
+
 @kernel(
     *(
         NONE(reads(I64), reads(I64), reads(T, 2), reads(types.uint32), I64, I64, I64, reads(T), writes(T))
@@ -193,18 +220,9 @@ def update(
 
     With 16-bit storage, each row is widened into `wide`, updated there, and rounded back with its seed.
     """
-    real = gradient.dtype.type
-    width = gradient.shape[1]
-    n, brain = numbers, storage == _BFLOAT16
-    k = (n[0], n[1], n[2], n[3], n[4], n[5], n[6], n[7], n[8], n[9], n[10])
-    for i in range(len(slots)):
-        look_ahead(block_table, slots, i, block_table[1])
-        if slots[i] < 0:
-            continue
-        row, g = locate(block_table, slots[i]), start_of(gradient) + i * width * gradient.itemsize
-        p = start_of(wide) if storage else row
-        if storage:
-            widen_row(real, brain, width, p, row)
-        _update_row(real, rule, k, width, p, row + state_offset, g)
-        if storage:
-            round_row(real, brain, width, p, row, seeds[i])
+    # Called with a constant, the loop of a table that does not round is compiled without the code that does.
+    # For a plain 0, Numba would translate the helper a second time.
+    if storage:
+        _update_rows(block_table, slots, gradient, seeds, rule, storage, state_offset, numbers, wide)
+    else:
+        _update_rows(block_table, slots, gradient, seeds, rule, np.int64(0), state_offset, numbers, wide)  # type: ignore[arg-type]

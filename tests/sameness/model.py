@@ -95,6 +95,7 @@ class ModelTable(ReferenceTable):
             "Adagrad": {"s": start},
             "RowwiseAdagrad": {"s": start},
             "Adam": {"m": 0, "v": 0},
+            "RowwiseAdam": {"m": 0, "v": 0} if self.hyper.get("betas", [0])[0] else {"v": 0},
             "FTRL": {"n": start, "z": 0},
         }[self.name]
         found = {}
@@ -102,7 +103,7 @@ class ModelTable(ReferenceTable):
             part = np.empty((len(ids), self.spec.dim), self.spec.dtype)
             for row, key in zip(real(part), ids.tolist(), strict=True):
                 row[:] = self.state.get(key, {}).get(name, value)
-            found[name] = real(part)[:, 0] if self.name == "RowwiseAdagrad" else part
+            found[name] = real(part)[:, 0] if self.name.startswith("Rowwise") and name != "m" else part
         return found
 
     def forget_optimizer_state(self):

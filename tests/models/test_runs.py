@@ -201,6 +201,21 @@ def test_another_runs_checkpoint_is_refused(ring, command, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_run_in_16_bits_is_continued_with_the_same_bits_and_predicts(ring, command, tmp_path):
+    words = [*ring[0], "--storage-dtype", "float16"]
+    assert metrics(*words, "--out", tmp_path / "whole")["mrr"] == 1
+    metrics(*words, "--epochs", 3, "--out", tmp_path / "parts")
+    metrics(*words, "--shards", 2, "--out", tmp_path / "parts")
+    tables = stored(tmp_path / "parts")
+    np.testing.assert_equal(tables, stored(tmp_path / "whole"))
+    assert {table["values"].dtype.name for table in tables.values()} == {"float16"}
+    question = ["--head", "7", "--relation", "-> next", "--top", 1, "--json"]
+    assert json.loads(command("predict", tmp_path / "parts", *question))[0]["tail"] == "007"
+    refusal = command("train", *ring[0], "--out", tmp_path / "parts", fails=True)
+    assert "with --storage-dtype float16, not float32;" in refusal
+
+
 def test_a_run_on_shared_shards_harms_no_other_and_is_harmed_by_none(ring, tmp_path):
     with pserver.LocalCluster(1) as cluster:
         words = [*ring[0], "--addresses", cluster.addresses[0]]

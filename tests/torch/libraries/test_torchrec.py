@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 from torchrec import (
+    DataType,
     EmbeddingBagCollection,
     EmbeddingBagConfig,
     EmbeddingCollection,
@@ -69,6 +70,26 @@ def test_a_collection_takes_one_message_per_shard_and_trains_as_a_local_one(clie
     assert [sorted(messages) for (messages,) in asked] == [[0, 1], [0, 1]]
     close(onload(remote).state_dict(), local.state_dict())
     close(loss_of(copy.deepcopy(remote), 9), loss_of(local, 9), 1e-3)
+
+
+@pytest.mark.parametrize(("data_type", "is_drop_in"), [("FP32", False), ("FP32", True), ("FP16", True)])
+def test_a_collection_trains_in_16_bits_with_rowwise_adam(client, data_type, is_drop_in):
+    local = EmbeddingBagCollection(configs(EmbeddingBagConfig, data_type=DataType[data_type]))
+    remote = offload(
+        copy.deepcopy(local),
+        client,
+        optimizer=pserver.RowwiseAdam(lr=0.125),
+        options={"*": {"storage_dtype": "float16"}},
+        drop_in=is_drop_in,
+    )
+    assert {client.table(name).storage_dtype for name in client.tables()} == {"float16"}
+    optimizer = sgd(remote) if is_drop_in else Optimizer(client, remote)
+    for model in (local, remote):
+        model(features(0)).values().sum().backward()
+    optimizer.step()
+    # A row's gradient is the same in every column, so the first step moves each by the rate.
+    expected = {name: each - 0.125 * each.grad.sign() for name, each in local.named_parameters()}
+    close(dict(onload(remote).state_dict()), expected, 1e-3)
 
 
 def test_its_dlrm_trains_with_some_tables_local(client):

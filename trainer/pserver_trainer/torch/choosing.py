@@ -20,7 +20,8 @@ Patterns: TypeAlias = str | Iterable[str]
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _HALVES = (torch.float16, torch.bfloat16)
 _OPTIONS = (
-    "optimizer", "init", "height", "sections", "reduce", "placement", "admit_after", "expire_after", "tag", "wire_dtype"
+    "optimizer", "init", "height", "sections", "reduce", "placement", "admit_after", "expire_after", "tag",
+    "storage_dtype", "tier", "wire_dtype",
 )  # fmt: skip
 
 

@@ -1,9 +1,13 @@
 """Brings a model's tables back from the shards, as plain torch modules."""
 
+import os
 from typing import TypeVar
 
 from torch import nn
 
+from pserver_proto.limits import size_text
+
+from ..table import Table
 from . import rows, torchrec
 from .collection import EmbeddingCollection, LocalCollection, features_of
 from .drop_in import stepping
@@ -56,6 +60,7 @@ def _weights(modules: list[Remote]) -> dict[Remote, nn.Parameter]:
             raise ValueError(
                 f"{source.subject} its module belongs to FSDP2; build a plain model, and load the state dict into it"
             )
+        _check_fits(module.table, module.table.height)
         heights[module] = module.table.height
     shared: dict[object, nn.Parameter] = {}
     weights = {}
@@ -75,6 +80,15 @@ def _weights(modules: list[Remote]) -> dict[Remote, nn.Parameter]:
             )
         weights[module] = shared[key]
     return weights
+
+
+def _check_fits(table: Table, height: int) -> None:
+    size = height * table.dim * table.dtype.itemsize
+    if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
+        raise MemoryError(
+            f"table {table.name!r}: as a weight it takes {size_text(size)}, over this machine's "
+            f"{size_text(memory)}; leave it on the shards, or write it to a file with client.export"
+        )
 
 
 def _plain(module: RemoteModule, weight: nn.Parameter) -> nn.Module:

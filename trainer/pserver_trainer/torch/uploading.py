@@ -17,8 +17,15 @@ from .selections import to_host
 
 logger = logging.getLogger("pserver")
 
-_UNFINISHED = float(np.float32(1.2345678e-30))
-"""Fills the last row while an upload of several chunks is under way, so that one that was cut off is made again."""
+_UNFINISHED = {
+    None: float(np.float32(1.2345678e-30)),
+    "bfloat16": float.fromhex("0x1.92p-100"),
+    "float16": float.fromhex("-0x3p-24"),
+}
+"""Fills the last row while an upload of several chunks is under way, so that one that was cut off is made again.
+
+Each is an unlikely weight that its `storage_dtype` holds exactly.
+"""
 
 
 def upload(client: Client, choices: Sequence[Choice], tables: Sequence[Table]) -> None:
@@ -43,7 +50,8 @@ def upload(client: Client, choices: Sequence[Choice], tables: Sequence[Table]) -
 
 
 def _is_unfinished(table: Table, height: int) -> bool:
-    return height > 0 and bool((rows.exact(table).pull(height - 1) == _UNFINISHED).all())
+    marker = _UNFINISHED[table.storage_dtype]
+    return height > 0 and bool((rows.exact(table).pull(height - 1) == marker).all())
 
 
 def _upload(client: Client, choice: Choice, table: Table) -> None:
@@ -59,6 +67,6 @@ def _upload(client: Client, choice: Choice, table: Table) -> None:
         return
     chunks = list(rows.chunks(table, 0, len(weight)))
     if len(chunks) > 1:
-        assign(np.array([len(weight) - 1]), np.full((1, table.dim), _UNFINISHED))
+        assign(np.array([len(weight) - 1]), np.full((1, table.dim), _UNFINISHED[table.storage_dtype]))
     for chunk in chunks:
         assign(np.arange(chunk.start, chunk.stop), to_host(weight[chunk] if client.rank == 0 else weight[:0]))

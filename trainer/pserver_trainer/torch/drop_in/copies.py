@@ -51,6 +51,8 @@ class RowsCopy(Watcher):
         finally:
             self._seen = self.tensor._version
         rows.write_changes(self._table, start, touched)
+        if self._table.storage_dtype:  # The shards have rounded what was written.
+            touched.copy_(rows.read(self._table, start, stop))
         if was_current:
             self._writes = connection_of(self._table).writes
         return result

@@ -101,6 +101,18 @@ def test_one_process_resumes_on_empty_shards(main, shared_cluster, tmp_path, tex
     assert "resuming at step 5" in resumed and held_out_loss(resumed) == held_out_loss(whole)
 
 
+def test_its_own_shard_gives_the_same_bits_on_the_disk_tier(main, monkeypatch, tmp_path, text):
+    main(text, "--checkpoint", tmp_path / "memory")
+    monkeypatch.delenv("PSERVER_ADDRESSES")
+    main(text, "--checkpoint", tmp_path / "disk", "--tier=disk", "--disk-dir", tmp_path / "rows")
+    tables = []
+    for tier in ("memory", "disk"):
+        with pserver.open_checkpoint(tmp_path / tier) as checkpoint:
+            tables.append(checkpoint.table("ngrams"))
+        assert tables[-1].tier == tier
+    assert tables[0].to_dense().tobytes() == tables[1].to_dense().tobytes()
+
+
 def test_what_another_run_has_left_is_refused(main, tmp_path, text):
     main(text, "--checkpoint", tmp_path / "run", "--steps=1")
     with pytest.raises(SystemExit, match="is of a run with batch=2, not 3; name another --checkpoint"):

@@ -84,13 +84,32 @@ def test_options_and_rules_reach_only_the_tables_that_they_name(client, storage,
     close(weights(model.user), local.user.weight.detach(), 0)
 
 
-def test_offload_asks_for_the_tier(client, monkeypatch):
-    def refuse(client, name, **spec):
-        raise LookupError(spec["tier"])
+def test_the_disk_tier_needs_shards_that_have_a_folder_for_it(client):
+    model = Recommender()
+    with pytest.raises((ValueError, pserver.PServerError), match="--disk-dir"):
+        offload(model, client, optimizer=RULE, options={"*": {"tier": "disk"}})
+    assert type(model.user) is nn.Embedding
 
-    monkeypatch.setattr(pserver.Client, "table", refuse)
-    with pytest.raises(LookupError, match="disk"):
-        offload(nn.Embedding(3, 2), client, optimizer=RULE, options={"*": {"tier": "disk"}})
+
+@pytest.mark.parametrize("is_drop_in", [False, True])
+@pytest.mark.parametrize("storage", [None, "bfloat16"])
+def test_the_disk_tier_changes_no_bit(shared_cluster, tmp_path_factory, storage, is_drop_in):
+    local, results = Recommender(), []
+    for tier in ("memory", "disk"):
+        addresses = shared_cluster(2, "--disk-dir", str(tmp_path_factory.getbasetemp() / "rows"))
+        with pserver.connect(addresses) as client:
+            settings = {"optimizer": RULE, "options": stored_as(storage, tier=tier), "drop_in": is_drop_in}
+            model = offload(copy.deepcopy(local), client, **settings)
+            assert client.table("item").tier == tier
+            uploaded = weights(model.item)
+            close(weights(offload(Recommender(), client, **settings).item), uploaded, 0)
+            train(model, sgd(model) if is_drop_in else Optimizer(client, model), range(3))
+            assert not torch.equal(weights(model.item), uploaded)
+            if is_drop_in:
+                model.user.weight.data[3] = 0.1
+                model.load_state_dict(model.state_dict())
+            results.append(dict(onload(model).state_dict()))
+    close(*results, 0)
 
 
 @pytest.mark.parametrize(

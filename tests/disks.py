@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from tests.direct import read_tree, write_tree
 
-_CALLS = ("pwrite", "fsync", "replace", "ftruncate", "unlink", "rmdir", "mkdir")
+_CALLS = ("pwrite", "fsync", "replace", "ftruncate", "unlink", "rmdir", "mkdir", "link")
 _BLOCK = 4096
 
 

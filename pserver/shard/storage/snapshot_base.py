@@ -28,14 +28,19 @@ class SnapshotBase:
     def __init__(self, path: Path, files: Sequence[pb.Snapshot.File], moments: dict[str, pb.Moment]) -> None:
         self.path, self._moments = path, moments
         self.files = [file for file in files if file.table in moments]
-        self._sizes: Counter[str] = Counter()
+        self._sizes = self._measure()
+
+    def _measure(self) -> Counter[str]:
+        sizes: Counter[str] = Counter()
         for file in self.files:
-            self._sizes[file.table] += size_of(path / file.name) + _COST_OF_A_FILE
+            sizes[file.table] += size_of(self.path / file.name) + _COST_OF_A_FILE
+        return sizes
 
     def worth_building_on(self, catalog: Catalog) -> dict[str, pb.Moment]:
-        worth = {}
+        """Not a table whose files have been removed or cut since, or no later snapshot of it could be read."""
+        worth, present = {}, self._measure()
         for name, moment in self._moments.items():
-            if table := catalog.find(name):
+            if (table := catalog.find(name)) and present[name] == self._sizes[name]:
                 ids = table.rows.stored + (table.waiting.stored if table.waiting else 0)
                 whole = table.rows.stored * table.form.row_bytes + ids * _ID_AND_AGE_BYTES
                 if self._sizes[name] <= _MOST_GROWTH * (whole + 2 * _COST_OF_A_FILE):

@@ -10,6 +10,7 @@ from pserver.shard.core.dispatch import handle
 from pserver.shard.core.shard import ShardCore, new_lineage
 from pserver.shard.disk.store import DiskTier
 from pserver.shard.storage.data_dir import DataDir
+from pserver.shard.storage.log_format import RecordReader
 from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.arrays import aligned_bytes
 from pserver_kernels.devices import get_backend
@@ -128,14 +129,19 @@ def take_snapshot(storage, between=lambda: None):
         storage.core.abandon_frozen_view()
 
 
-def stored_rows(core):
+def is_vast(table):
+    """Whether it is a dense table on the disk tier whose unwritten rows are too many to list."""
+    return (table.implied_rows or 0) > 100_000
+
+
+def stored_rows(core, *, written_only=False):
     """Every column of every live row and waiting count, by table and id."""
     found = {}
     for table in core.catalog:
         for content in (pb.Scan.ROWS, pb.Scan.WAITING) if not table.load else ():
             cursor = None
             while cursor != 0:
-                records, cursor = table.scan(content, cursor or 0)
+                records, cursor = table.scan(content, cursor or 0, written_only or is_vast(table))
                 for i, key in enumerate(records.get("ids", ())):
                     found[table.spec.name, content, int(key)] = {
                         k: v[i].tobytes() for k, v in records.items()
@@ -152,6 +158,16 @@ def contents(core):
         table.rows = table.bytes = 0
     parts = {rank: (each.part, each.payload.tobytes()) for rank, each in core.rounds.parts.items()}
     return info, core.writers.numbers(), parts, core.rounds.ready, stored_rows(core)
+
+
+def drop_tables(core):
+    """A core that is done with gives up its files and its share of the cache, without waiting for the collector."""
+    for table in core.catalog:
+        core.catalog.drop(table.spec.name)
+
+
+def files_of_snapshot(path):
+    return pb.Snapshot.FromString(next(iter(RecordReader(path / "state")))[0]).files
 
 
 def recovered(folder, *place):

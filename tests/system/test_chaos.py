@@ -14,7 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import pserver
+from pserver.shard.storage.log_format import StorageError
 from pserver_trainer.connection import connection_of
+from pserver_trainer.survey import reports
+from tests.direct import files_of_snapshot
 from tests.paths import PATHS
 
 from . import chaos_processes
@@ -43,6 +46,7 @@ class Job:
         self.addresses, self.processes = [free_address() for _ in range(SHARDS)], {}
         self.series = pserver.Checkpoints(folder / "series", keep=20)
         self._lives = Counter()
+        self.has_made_increments = False
         self.end_at(10**9)
         for name in PROCESSES:
             self.start(name)
@@ -89,6 +93,12 @@ class Job:
         for _ in range(2):
             self.series.save(self._watcher)
 
+    def look_for_increments(self):
+        """Written whole, a table of this size is one file."""
+        for path in self._folder.glob("shard-*/snapshot-*[0-9]"):
+            with contextlib.suppress(StorageError, FileNotFoundError):  # The next one has replaced it.
+                self.has_made_increments |= sum(file.table == "large" for file in files_of_snapshot(path)) > 1
+
     def has_used_every_path(self):
         return all((self._folder / path.name).exists() for path in PATHS)
 
@@ -116,6 +126,7 @@ def disturb(job, rng):
     ):
         job.wait_for_steps(3)
         job.save()
+        job.look_for_increments()
         with job.paused(rng.choice(PROCESSES)):
             # Now and then for longer than a keepalive takes to give up on a peer.
             time.sleep(11 if len(kills) > 100 and rng.random() < 0.05 else rng.uniform(0, 0.2))
@@ -127,46 +138,57 @@ def disturb(job, rng):
             job.start(victim)
             kills.append((victim, step))
     job.wait_for_steps(3)
+    job.look_for_increments()
     return kills
 
 
-def result(addresses):
+def values(table):
+    return (table.to_dense() if table.height else table.pull(KEYS)).tobytes()
+
+
+def result(addresses, tier):
     with pserver.connect(addresses, mode="read") as client:
-        dense, sparse = chaos_processes.open_tables(client)
-        return dense.to_dense().tobytes(), sparse.pull(KEYS).tobytes(), sparse.count()
+        return {each.name: (values(each), each.count()) for each in chaos_processes.open_tables(client, tier)}
 
 
-def saved_result(path):
+def saved_result(path, names):
     with pserver.open_checkpoint(path) as checkpoint:
-        dense, sparse = checkpoint.table("dense"), checkpoint.table("sparse")
-    return dense.to_dense().tobytes(), sparse.pull(KEYS).tobytes(), sparse.contains(KEYS).sum()
+        tables = {name: checkpoint.table(name) for name in names}
+    return {name: (values(each), each.height or each.contains(KEYS).sum()) for name, each in tables.items()}
 
 
 @pytest.mark.timeout(300 + 20 * KILLS)
 def test_kills_and_pauses_end_in_the_bits_of_an_undisturbed_run(shared_cluster, tmp_path):
+    """The undisturbed run has all its tables in memory."""
     with contextlib.closing(Job(tmp_path)) as job:
         kills = disturb(job, random.Random(SEED))
-        last, disturbed = job.finish(), result(job.addresses)
+        last, disturbed = job.finish(), result(job.addresses, "disk")
+        uses = [table["disk"] for table in next(reports(job.addresses, 60))["tables"] if table["disk"]]
+        assert len(uses) == 2 and all(use["misses"] > use["hits"] for use in uses)
+        assert len(list((tmp_path / "rows").iterdir())) == 2 * SHARDS, "the killed shards' files are gone"
+    assert job.has_made_increments
     assert all(0 < step < last - 20 for _, step in kills), "every kill has landed in the middle of training"
     snapshots = [int(max(tmp_path.glob(f"shard-{i}/snapshot-*[0-9]")).name[-8:]) for i in range(SHARDS)]
     assert min(snapshots) > 1
     calm = shared_cluster(3)
     saved, steps = (
-        {step: saved_result(job.series.path(step)) for step in job.series.steps()},
+        {step: saved_result(job.series.path(step), disturbed) for step in job.series.steps()},
         itertools.count(),
     )
     assert len(saved) > 2
 
     def compare_between_steps():
         if (step := next(steps)) in saved:
-            same[step] = saved[step] == result(calm)
+            same[step] = saved[step] == result(calm, "memory")
         return last
 
     same, last_steps = {}, [compare_between_steps, *[lambda: last] * (RANKS - 1)]
     with ThreadPoolExecutor(RANKS) as pool:
-        list(pool.map(lambda rank: chaos_processes.train(calm, rank, last_steps[rank]), range(RANKS)))
+        list(
+            pool.map(lambda rank: chaos_processes.train(calm, rank, last_steps[rank], "memory"), range(RANKS))
+        )
     assert same == dict.fromkeys(saved, True)
-    assert disturbed == result(calm)
+    assert disturbed == result(calm, "memory")
     print(
         f"\nkills: {dict(Counter(kind for (kind, _), _ in kills))}, steps: {last}, snapshots begun: {snapshots}"
     )

@@ -5,6 +5,8 @@ import os
 import resource
 import signal
 import subprocess
+import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,9 +14,13 @@ import pytest
 
 import pserver
 from pserver.launch.processes import PSERVER
+from pserver_proto.tables.footprint import SEGMENT_BYTES
 from pserver_trainer.connection import connection_of
+from pserver_trainer.survey import reports
+from tests import direct
 from tests.direct import make_tables, train
 from tests.paths import GRPC, SERVE
+from tests.support import wait_until
 
 from .relay import Relay, SocketRelay
 
@@ -94,6 +100,54 @@ def test_a_second_shard_on_one_folder_stops_with_one_line(durable, folder):
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert f"{folder / 'shard-0'}' is in use by another shard" in done.stderr
+
+
+def large_tables(client, tier):
+    common = {"dim": 128, "optimizer": pserver.RowwiseAdam(), "init": pserver.Normal(std=1), "tier": tier}
+    return (
+        client.table("dense", height=20_000, storage_dtype="bfloat16", **common),
+        client.table("sparse", height=None, admit_after=2, expire_after=6, storage_dtype="float16", **common),
+    )
+
+
+@pytest.mark.slow
+def test_tables_far_larger_than_the_cache_come_through_kills_with_the_bits_of_tables_in_memory(tmp_path):
+    def has_an_increment():
+        """Rows that were written before this life are in a snapshot that was begun in it."""
+        with contextlib.suppress(FileNotFoundError):
+            files = (tmp_path / "shard-0").glob("snapshot-*[0-9]/*.safetensors")
+            times = [file.stat().st_mtime_ns for file in files]
+            return times and min(times) < born < max(times)
+
+    def bits(tables):
+        ids = np.arange(20_000)
+        arrays = [[table.pull(ids), table.contains(ids), *table.state(ids).values()] for table in tables]
+        return [zlib.crc32(array.tobytes()) for each in arrays for array in each]
+
+    flags = [f"--disk-dir={tmp_path / 'rows'}", "--cache-memory=256K", "--log-limit=1M"]
+    with (
+        pserver.LocalCluster(1, data_dir=tmp_path, serve_args=flags) as cluster,
+        pserver.connect(cluster.addresses, mode="sync", timeout=120) as client,
+        direct.connect(direct.new_cores(2), "job") as twin,
+    ):
+        tables = {client: large_tables(client, "disk"), twin: large_tables(twin, "memory")}
+        for each in tables:
+            train(each, tables[each], range(5), count=10_000)
+        wait_until(lambda: len(list((tmp_path / "shard-0").glob("log-*"))) == 1)
+        for life in range(1, 3):
+            kill_and_restart(cluster, 0)
+            born = time.time_ns()
+            for each in tables:
+                for table in tables[each]:
+                    table.delete(np.arange(life, 2000, 7))
+                train(each, tables[each], range(5 * life, 5 * life + 2), count=1000)
+            wait_until(has_an_increment)
+        kill_and_restart(cluster, 0)
+        assert bits(tables[client]) == bits(tables[twin])
+        for table in next(reports(cluster.addresses, 60))["tables"]:
+            use = table["disk"]
+            assert use["misses"] > 10 * use["hits"] and use["file_bytes"] > 2 * SEGMENT_BYTES
+        assert len(list((tmp_path / "rows").iterdir())) == 2, "the killed processes' files are gone"
 
 
 def refuses_everything(client, tables):

@@ -14,7 +14,6 @@ import pytest
 import pserver
 from pserver.shard.core import frozen_view
 from pserver.shard.core.shard import ShardBroken, ShardCore
-from pserver.shard.storage.log_format import RecordReader
 from pserver.shard.storage.progress import Progress
 from pserver.shard.storage.snapshots import read_snapshot
 from pserver.shard.tables import history, table
@@ -25,6 +24,8 @@ from tests.direct import (
     catalog,
     connect,
     contents,
+    drop_tables,
+    files_of_snapshot,
     new_cores,
     open_storage,
     small_tier,
@@ -68,10 +69,8 @@ def disk(disk, monkeypatch):
 
 
 def last_contents(core):
-    """`contents`, after which the core's files and its share of the cache are given up."""
     found = contents(core)
-    for each in core.catalog:
-        core.catalog.drop(each.spec.name)
+    drop_tables(core)
     return found
 
 
@@ -98,7 +97,7 @@ class Shard:
     def _snapshot_files(self):
         """The listed files of the newest snapshot, by what tells a file from a copy."""
         for path in sorted(self.folder.glob("snapshot-*[0-9]"))[-1:]:
-            for file in pb.Snapshot.FromString(next(iter(RecordReader(path / "state")))[0]).files:
+            for file in files_of_snapshot(path):
                 yield (path / file.name).stat().st_ino, path / file.name, file
 
     def snapshot(self, between=lambda: None):
@@ -315,7 +314,7 @@ def run_history(seed, folder, tier, monkeypatch):
             shard.restart()
         assert stored_rows(shard.core) == stored_rows(story.twin[0])
     shard.storage.close()
-    last_contents(shard.core)
+    drop_tables(shard.core)
     return seen
 
 
@@ -435,7 +434,7 @@ def test_an_error_at_any_point_of_an_increment_loses_nothing_and_spoils_no_later
             disk.watch = lambda name: None
         shard.restart()
         shard.storage.close()
-        last_contents(shard.core)
+        drop_tables(shard.core)
         shutil.rmtree(shard.folder)
         if not fired:
             break

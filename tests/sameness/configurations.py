@@ -3,7 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from pserver_trainer.survey import reports
+
 LOG_LIMIT = 4096
+LEAST_CACHED_ROW = 26
+"""The bytes of cache for a row of one 16-bit number and no state."""
 
 
 @dataclass
@@ -20,6 +24,8 @@ class Configuration:
     """Further arguments of `pserver.connect`."""
     look_ahead: bool = False
     """Whether the clients prefetch, and push with `wait=False`."""
+    on_disk: bool = False
+    """Whether the shards have a `--disk-dir`, and every table is on that tier."""
     evidence: Callable = lambda runner: True
     """Whether the feature has really been at work. It must come true before each kill, and at the end."""
     quick: bool = False
@@ -55,6 +61,20 @@ def rows_came_early_and_directly(runner):
     return rows_came_early(runner) and paths_are_direct(runner)
 
 
+def cache_overflows(runner):
+    """Every table is on the disk tier, and the cache is too small to hold their rows."""
+    uses = [table["disk"] for table in next(reports(runner.cluster.addresses, 60))["tables"]]
+    return all(uses) and sum(use["rows"] * LEAST_CACHED_ROW - use["cached_bytes"] for use in uses) > 0
+
+
+def cache_overflows_and_snapshots_are_recent(runner):
+    return cache_overflows(runner) and snapshots_are_recent(runner)
+
+
+def cache_overflows_and_rows_came_early(runner):
+    return cache_overflows(runner) and rows_came_early(runner)
+
+
 NO_SHARED_MEMORY = {"connect_args": {"shared_memory": False}}
 LOG = {"durable": True}
 FSYNC = {"durable": True, "serve_args": ["--fsync"]}
@@ -62,6 +82,13 @@ SNAPSHOTS = {"durable": True, "serve_args": [f"--log-limit={LOG_LIMIT}"], "evide
 DIRECT = {"serve_args": ["--direct-port=0"], **NO_SHARED_MEMORY, "evidence": paths_are_direct}
 LOOK_AHEAD = {"look_ahead": True, "evidence": rows_came_early}
 DIRECT_LOOK_AHEAD = DIRECT | LOOK_AHEAD | {"evidence": rows_came_early_and_directly}
+DISK = {"on_disk": True, "serve_args": ["--cache-memory=512"]}
+DISK_SNAPSHOTS = DISK | {
+    "durable": True,
+    "serve_args": DISK["serve_args"] + SNAPSHOTS["serve_args"],
+    "evidence": cache_overflows_and_snapshots_are_recent,
+}
+DISK_LOOK_AHEAD = DISK | LOOK_AHEAD | {"evidence": cache_overflows_and_rows_came_early}
 
 CONFIGURATIONS = [
     Configuration("1-memory", shards=1, quick=True),
@@ -73,4 +100,6 @@ CONFIGURATIONS = [
     Configuration("2-log-look-ahead", shards=2, **LOG, **LOOK_AHEAD, quick=True),
     Configuration("1-memory-grpc-look-ahead", shards=1, **NO_SHARED_MEMORY, **LOOK_AHEAD),
     Configuration("3-memory-direct-look-ahead", shards=3, **DIRECT_LOOK_AHEAD),
+    Configuration("2-snapshots-disk", shards=2, **DISK_SNAPSHOTS),
+    Configuration("1-log-disk-look-ahead", shards=1, **LOG, **DISK_LOOK_AHEAD),
 ]

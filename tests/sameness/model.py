@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tests.reference import ReferenceTable, real, summed
+from tests.reference import ReferenceTable, nearest_half, real, summed
 from tests.sameness.operations import (
     REFUSED,
     Assign,
@@ -29,6 +29,7 @@ from tests.sameness.operations import (
     SaveToSeries,
     Scan,
     State,
+    TopK,
 )
 
 
@@ -36,14 +37,30 @@ class ModelTable(ReferenceTable):
     """A reference table with admission, expiry, assigns and a rate per step."""
 
     def __init__(self, spec, first_values):
-        first = dict(zip(spec.ids.tolist(), first_values, strict=True))
-        super().__init__(*spec.optimizer, first.get, spec.reduce)
         self.spec = spec
+        first = dict(zip(spec.ids.tolist(), self.nearest(first_values), strict=True))
+        super().__init__(
+            *spec.optimizer, first.get, spec.reduce, storage=spec.storage_dtype, table=spec.table
+        )
         self.default_hyper = self.hyper
         self.waiting = {}  # For each id that is not yet admitted, the number of steps that have touched it.
         self.touched = {}  # For each stored or waiting id, the step that last touched it.
         if spec.stores_every_row:
             self.rows = dict(first)
+
+    def nearest(self, values):
+        """First values and assigns, as the table stores them."""
+        storage = self.spec.storage_dtype
+        return nearest_half(real(values), storage).view(values.dtype) if storage else values
+
+    def top_k(self, queries, k):
+        """Scores are summed in float64, column by column. Ties go to the lower id."""
+        ids = np.array(sorted(self.rows), np.int64)
+        rows, scores = real(self.read(ids.tolist())).astype(float), np.zeros((len(queries), len(ids)))
+        for of_queries, of_rows in zip(real(queries).astype(float).T, rows.T, strict=True):
+            scores += np.outer(of_queries, of_rows)
+        order = np.argsort(-scores, kind="stable")[:, :k]
+        return {"ids": ids[order], "scores": np.take_along_axis(scores, order, 1)}
 
     def read(self, ids):
         return self.pull(ids).astype(self.spec.dtype).reshape(len(ids), self.spec.dim)
@@ -76,7 +93,7 @@ class ModelTable(ReferenceTable):
 
     def assign(self, rows):
         """An assign admits its ids at once and renews their age. It keeps their optimizer state."""
-        for key, row in zip(rows.ids.tolist(), rows.values, strict=True):
+        for key, row in zip(rows.ids.tolist(), self.nearest(rows.values), strict=True):
             self.rows[key] = row
             self.touched[key] = self.steps
             self.waiting.pop(key, None)
@@ -165,6 +182,8 @@ class Model:
             case Scan(table):
                 stored = sorted(self.tables[table].rows)
                 return {"ids": np.array(stored, np.int64), "values": self.tables[table].read(stored)}
+            case TopK(table, queries, k):
+                return self.tables[table].top_k(queries, k)
             case Count(table):
                 return len(self.tables[table].rows)
             case Save(checkpoint, extra):

@@ -45,6 +45,7 @@ class Create(Operation):
     reduce: str
     admit_after: int
     expire_after: int | None
+    storage_dtype: str | None
     ids: np.ndarray = field(repr=False)
     """Every id that the program may use in this table."""
 
@@ -132,6 +133,15 @@ class Scan(Operation):
     """Read all the stored rows of a table. Gives their `ids`, in ascending order, and their `values`."""
 
     table: str
+
+
+@dataclass
+class TopK(Operation):
+    """Gives, for each query, the `ids` and `scores` of the stored rows with the `k` largest inner products."""
+
+    table: str
+    queries: np.ndarray = field(repr=False)
+    k: int
 
 
 @dataclass

@@ -28,6 +28,7 @@ from tests.sameness.operations import (
     SaveToSeries,
     Scan,
     State,
+    TopK,
 )
 
 RANKS = {"async": 1, "sync": 2}
@@ -40,6 +41,7 @@ LIFETIMES = [(1, None), (1, None), (1, None), (3, None), (1, 2), (2, 5), (3, 3)]
 """Pairs of `admit_after` and `expire_after`."""
 LAYOUTS = [(None, "hash"), (None, "hash"), (60, "hash"), (23, "range"), (50, "range"), (2, "range")]
 """Pairs of `height` and `placement`. A height of 2 leaves one of three shards without rows."""
+STORAGE_DTYPES = [None, None, "float16", "bfloat16"]
 LOADS = [("all", True), ("all", False), ("some", True), ("some", False)]
 """Which tables a load restores, and whether with their optimizer state."""
 KEPT = 3
@@ -72,9 +74,11 @@ class Author:
         self.rng = np.random.default_rng(seed)
         self.ahead_rng = np.random.default_rng([seed, 1])  # Prefetches do not shift the other draws.
         self.delete_rng = np.random.default_rng([seed, 2])  # Nor do deletes.
+        self.ranking_rng = np.random.default_rng([seed, 4])  # Nor do rankings.
         self.ranks = ranks
         self.optimizers = self.deck(OPTIMIZERS)
         self.dtypes = self.deck(DTYPES)
+        self.storage_dtypes = self.deck(STORAGE_DTYPES)
         self.layouts = self.deck(LAYOUTS)
         self.lifetimes = self.deck(LIFETIMES)
         self.loads = self.deck(LOADS)
@@ -115,6 +119,8 @@ class Author:
             yield from method()
             if self.delete_rng.random() < 0.4:
                 yield from self.delete(self.delete_rng.choice(list(self.tables)).item())
+            if self.ranking_rng.random() < 0.2:
+                yield from self.top_k()
             yield from (pull() for pull in due[position])
             if position in restart_at:
                 yield from self.restart()
@@ -169,6 +175,14 @@ class Author:
 
     def scan(self):
         yield Scan(self.pick(self.tables))
+
+    def top_k(self):
+        """With a query of zeros, every row ties. `k` may be more than the table has rows."""
+        rng = self.ranking_rng
+        name = rng.choice(list(self.tables)).item()
+        queries = random_values(rng, (3, self.tables[name].dim), self.tables[name].dtype)
+        queries[0] = 0
+        yield TopK(name, queries, k=int(rng.choice([1, 5, 70])))
 
     def count(self):
         yield Count(self.pick(self.tables))
@@ -238,6 +252,7 @@ class Author:
             reduce=self.pick(["mean", "sum"]),
             admit_after=admit_after,
             expire_after=expire_after,
+            storage_dtype=next(self.storage_dtypes),
             ids=ids,
         )
 

@@ -39,6 +39,7 @@ from tests.sameness.operations import (
     SaveToSeries,
     Scan,
     State,
+    TopK,
 )
 from tests.sameness.program import KEPT, TABLES
 from tests.support import wait_until
@@ -107,9 +108,10 @@ class Series:
 class Rank:
     """One client, and its share of each operation."""
 
-    def __init__(self, client, checkpoints, series, look_ahead):
+    def __init__(self, client, checkpoints, series, look_ahead, disk_dir):
         self.client = client
         self.look_ahead = look_ahead
+        self.disk_dir = disk_dir  # If there is one, every table is on the disk tier.
         self.checkpoints = checkpoints
         self.series = series
         self.handles = {}
@@ -156,6 +158,9 @@ class Rank:
                 return {table.name: rows for table, rows in found.items()}
             case Scan(table):
                 return self.scan(self.table(table))
+            case TopK(table, queries, k):
+                ids, scores = self.table(table).top_k(queries, k)
+                return {"ids": ids, "scores": scores}
             case Count(table):
                 return self.table(table).count()
             case Save(checkpoint, extra):
@@ -175,8 +180,10 @@ class Rank:
                     self.client, self.series.steps[-1 - back] if back else None
                 )
             case Elsewhere(shards, operations):
-                with direct.connect(direct.new_cores(shards)) as client:
-                    other = Rank(client, self.checkpoints, self.series, look_ahead=False)
+                with direct.connect(direct.new_cores(shards, self.disk_dir)) as client:
+                    other = Rank(
+                        client, self.checkpoints, self.series, look_ahead=False, disk_dir=self.disk_dir
+                    )
                     return {index: other.run(each)._asdict() for index, each in enumerate(operations)}
             case Follow(table):
                 return self.follow(self.table(table))
@@ -204,6 +211,8 @@ class Rank:
             reduce=spec.reduce,
             admit_after=spec.admit_after,
             expire_after=spec.expire_after,
+            storage_dtype=spec.storage_dtype,
+            tier="disk" if self.disk_dir else "memory",
         )
 
     def start_push(self, push):
@@ -260,8 +269,10 @@ class Runner:
         self.configuration = configuration
         self.checkpoints = folder / "checkpoints"
         self.data_dir = folder / "data" if configuration.durable else None
+        self.disk_dir = folder / "rows" if configuration.on_disk else None
+        flags = [f"--disk-dir={self.disk_dir}"] if self.disk_dir else []
         self.cluster = pserver.LocalCluster(
-            configuration.shards, data_dir=self.data_dir, serve_args=configuration.serve_args
+            configuration.shards, data_dir=self.data_dir, serve_args=[*configuration.serve_args, *flags]
         )
         self.pids_seen = set(self.cluster.pids)
         self.ranks = []
@@ -292,8 +303,9 @@ class Runner:
             for rank in range(program.ranks):
                 seat = {"job": f"seed-{program.seed}", "rank": rank, "world_size": program.ranks}
                 client = self.connect(mode="sync", **seat) if program.mode == "sync" else self.connect()
+                stack.enter_context(client)
                 self.ranks.append(
-                    Rank(stack.enter_context(client), self.checkpoints, series, self.configuration.look_ahead)
+                    Rank(client, self.checkpoints, series, self.configuration.look_ahead, self.disk_dir)
                 )
             with series.opened():
                 yield

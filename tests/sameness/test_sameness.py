@@ -22,7 +22,7 @@ from tests.sameness.operations import (
     Push,
     Restart,
 )
-from tests.sameness.program import Program
+from tests.sameness.program import STORAGE_DTYPES, Program
 from tests.sameness.runner import Runner, build
 
 QUICK = [Program(0, "async", length=50, restarts=0), Program(1, "sync", length=50, restarts=1)]
@@ -127,6 +127,8 @@ def test_the_programs_leave_nothing_out(programs):
     tables = [operation for operation in operations if isinstance(operation, Create)]
     assert all(any(table.optimizer == optimizer for table in tables) for optimizer in OPTIMIZERS)
     assert {table.dtype for table in tables} == set(DTYPES)
+    assert {table.storage_dtype for table in tables} == set(STORAGE_DTYPES)
+    assert {"complex" in table.dtype for table in tables if table.storage_dtype} == {False, True}
     assert {table.reduce for table in tables} == {"mean", "sum"}
     assert {table.placement for table in tables if table.height} == {"range", "hash"}
     assert any(table.stores_every_row for table in tables)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pserver_trainer.survey import reports
 
 LOG_LIMIT = 4096
-LEAST_CACHED_ROW = 26
-"""The bytes of cache for a row of one 16-bit number and no state."""
+FRAME_OVERHEAD = 24
+"""The bytes that the disk tier's cache counts for each row, beside the row."""
 
 
 @dataclass
@@ -62,9 +62,12 @@ def rows_came_early_and_directly(runner):
 
 
 def cache_overflows(runner):
-    """Every table is on the disk tier, and the cache is too small to hold their rows."""
-    uses = [table["disk"] for table in next(reports(runner.cluster.addresses, 60))["tables"]]
-    return all(uses) and sum(use["rows"] * LEAST_CACHED_ROW - use["cached_bytes"] for use in uses) > 0
+    """Every table is on the disk tier, and some have more rows than their cache could hold even without state."""
+    tables = next(reports(runner.cluster.addresses, 60))["tables"]
+    return all(table["disk"] for table in tables) and any(
+        table["disk"]["rows"] * (2 * table["dim"] + FRAME_OVERHEAD) > table["disk"]["cached_bytes"]
+        for table in tables
+    )
 
 
 def cache_overflows_and_snapshots_are_recent(runner):

@@ -8,6 +8,7 @@ import numpy as np
 
 import pserver
 from pserver.shard.core import frozen_view
+from pserver.shard.core.shard import ShardCore, new_lineage
 from pserver.shard.tables import history, table
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import ViewLost
@@ -20,7 +21,7 @@ from pserver_trainer.checkpoint.series_folder import NextInSeries, SeriesFolder
 from pserver_trainer.protocol.shards import unshared
 from pserver_trainer.protocol.tables import open_table
 from pserver_trainer.protocol.views import Reader, Wanted
-from tests.direct import connect, new_cores, stored_rows
+from tests.direct import catalog, connect, drop_tables, stored_rows
 
 from .invariants import Invariant, require
 from .ledger import FLOAT, again, outcome_of
@@ -90,7 +91,8 @@ def _run(world, root, *, forgetful):
     size, pick = world.random.randint(1, 2), world.random.choice
     lifetime = {"admit_after": pick([1, 1, 2]), "expire_after": pick([None, None, 3])}
     height, optimizer = pick([None, IDS + STEPS]), pserver.SGD(lr=1, momentum=0.5)
-    spec = TableSpec("copied", height, 1, FLOAT, optimizer, pserver.Zeros(), placement="hash", **lifetime)
+    options = {"placement": "hash", **lifetime, **world.storage()}
+    spec = TableSpec("copied", height, 1, FLOAT, optimizer, pserver.Zeros(), **options)
     router, series = Router(spec, world.count, pb.FLOAT64), pserver.Checkpoints(root, keep=KEEP)
 
     def set_up(session):
@@ -119,9 +121,10 @@ def _run(world, root, *, forgetful):
                 yield from session.shards.ask(session.shards.each())
 
     def check_checkpoint(step, earliest):
-        client = connect(cores := new_cores(1))
+        client = connect([core := ShardCore(catalog(disk=world.tier), new_lineage())])
         series.load(client, step)
-        rounds.check(stored_rows(cores[0]), client.step, earliest)
+        rounds.check(stored_rows(core), client.step, earliest)
+        drop_tables(core)
         return client.step
 
     def saver(session):

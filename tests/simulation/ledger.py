@@ -5,7 +5,6 @@ a new token whenever it is computed again, so a row tells exactly which attempts
 """
 
 import contextlib
-import itertools
 from collections import defaultdict
 
 import numpy as np
@@ -45,7 +44,8 @@ def sharded(world, values, fingerprint=0):
 
 def _spec(world, name):
     dim = STEPS * RANKS if name == "ledger" else 1
-    return TableSpec(name, world.count, dim, FLOAT, pserver.SGD(lr=1), pserver.Zeros(), reduce="sum")
+    options = {"reduce": "sum", **world.storage("float16")}
+    return TableSpec(name, world.count, dim, FLOAT, pserver.SGD(lr=1), pserver.Zeros(), **options)
 
 
 def create_tables(world, session, names=("ledger", "counter")):
@@ -119,7 +119,10 @@ def outcome_of(operation, session):
 
 class Ledger:
     def __init__(self, world):
-        self.world, self._tokens = world, itertools.count(10_000)
+        self.world, self._tokens = (
+            world,
+            iter(range(1024, 2048)),
+        )  # Exact in float16, and none is a sum of others.
         self.sent, self.acknowledged, self.readings = defaultdict(set), {}, []
         self._ahead = defaultdict(lambda: Ahead(world, _spec(world, "ledger"), np.arange(world.count)))
 

@@ -4,9 +4,9 @@ import contextlib
 from unittest import mock
 
 import numpy as np
-from safetensors.numpy import load_file
 
 import pserver
+from pserver.shard.disk.store import DiskTier
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import ViewLost
 from pserver_proto.tables.spec import TableSpec
@@ -23,6 +23,7 @@ from pserver_trainer.protocol.session import Seat
 from pserver_trainer.protocol.shards import unshared
 from pserver_trainer.protocol.tables import open_table
 from pserver_trainer.protocol.views import Reader
+from tests.direct import drop_tables
 
 from .invariants import Invariant, require
 from .ledger import (
@@ -135,10 +136,10 @@ def training(world, folders):
             assert world.seen["shard kill"] >= HELD_TRIES, "only restarts may stop a save"
             return
         manifest = read_manifest(folders.scratch)
-        for table in manifest.tables:
-            if table.spec.name == "ledger":
-                rows = [load_file(folders.scratch / part.file)["values"] for part in table.row_files]
-                saved.append((manifest.step, one_row(np.concatenate(rows)).reshape(STEPS, RANKS)))
+        if any(table.spec.name == "ledger" for table in manifest.tables):
+            with pserver.open_checkpoint(folders.scratch) as checkpoint:
+                rows = checkpoint.table("ledger").to_dense()
+            saved.append((manifest.step, one_row(rows).reshape(STEPS, RANKS)))
 
     saved = []
     for me in range(size):
@@ -182,8 +183,8 @@ def _set_up(world):
     world.alone(create, mode="async")
 
 
-def write_checkpoint(folder, shards):
-    world = World(0, shards, calm=True)
+def write_checkpoint(folder, shards, tier):
+    world = World(0, shards, calm=True, tier=tier)
 
     def script(session):
         yield from session.open()
@@ -385,7 +386,11 @@ def looking_ahead(world, folders):
     """Ranks fetch rows before a step and pull them after it, while ids are admitted and expire."""
     size, pick = world.random.randint(1, 2), world.random.choice
     lifetime = {"admit_after": pick([1, 2]), "expire_after": pick([None, 1, 2])}
-    spec = TableSpec("fleeting", pick([None, 6]), 2, FLOAT, pserver.SGD(lr=1), pserver.Zeros(), **lifetime)
+    optimizer, options = (
+        pserver.RowwiseAdam() if world.tier else pserver.SGD(lr=1),
+        lifetime | world.storage(),
+    )
+    spec = TableSpec("fleeting", pick([None, 6]), 2, FLOAT, optimizer, pserver.Zeros(), **options)
 
     def some_ids(count):
         return np.array(world.random.choices(range(6), k=count), np.int64)
@@ -417,7 +422,9 @@ def deleting(world, folders):
     mode, height = world.random.choice(["async", "sync", "sync"]), world.random.choice([None, None, 8])
     size, ids = world.random.randint(1, 2) if mode == "sync" else 1, np.arange(8)
     # With a momentum of 1, `u` counts an id's steps since it was last new.
-    spec = TableSpec("pruned", height, 1, FLOAT, pserver.SGD(lr=1, momentum=1), pserver.Zeros())
+    spec = TableSpec(
+        "pruned", height, 1, FLOAT, pserver.SGD(lr=1, momentum=1), pserver.Zeros(), **world.storage()
+    )
     doomed = [[0, 7], [7, 3]][:size]
 
     def trainer(session):
@@ -473,17 +480,19 @@ SCENARIOS = [
 
 
 class Folders:
-    def __init__(self, root):
+    def __init__(self, root, *, on_disk=False):
+        # A table's cache holds a row or two, and so does a segment.
+        self.tier = DiskTier(root / "rows", 100, segment_bytes=100) if on_disk else None
         self._root, self.scratch = root, root / "scratch"
         for shards in (1, 2, 3):
-            write_checkpoint(root / str(shards), shards)
+            write_checkpoint(root / str(shards), shards, self.tier)
 
     def saved(self, world):
         return self._root / str(world.count)
 
 
 def simulate(seed, folders, scenario=None):
-    world, scenario = World(seed), scenario or SCENARIOS[seed % len(SCENARIOS)]
+    world, scenario = World(seed, tier=folders.tier), scenario or SCENARIOS[seed % len(SCENARIOS)]
     try:
         with mock.patch("secrets.randbits", world.random.getrandbits):
             scenario(world, folders)
@@ -493,4 +502,6 @@ def simulate(seed, folders, scenario=None):
     finally:
         for process in world.processes:
             process.run.close()
+        for shard in world.shards:
+            drop_tables(shard.core)
     return world.seen

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 from pserver.shard.core.dispatch import handle, replay
 from pserver.shard.core.shard import ShardCore
+from pserver.shard.storage.snapshot_base import track_disk_tables
 from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.devices import get_backend
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import AccessDenied, OutOfSpace, ShardUnavailable
 from pserver_trainer.protocol.session import Session
 from pserver_trainer.protocol.shards import Answer, Shards
+from tests.direct import drop_tables, stored_rows
 
 from .invariants import Invariant, Violation, require
 
@@ -36,24 +38,43 @@ class SimulatedShard:
     def __init__(self, world, index):
         self.world, self.index = world, index
         self.snapshot, self.log, self.life, self.refusals_left = None, [], 0, 0
+        self.core, self.is_behind_its_log = None, False
         self.start()
 
     def start(self):
-        world = self.world
+        old, self.taking = self.core, None
         self.life += 1
-        self.taking = None
-        core = self.core = ShardCore(Catalog(self.index, world.count, get_backend("cpu")), self.index + 1)
+        core = self.core = self._from_snapshot()
+        self.moments = track_disk_tables(core.catalog)
+        for change, payload in self.log:
+            replay(core, pb.Request.FromString(change), payload, self.world.now)
+        core.journal = self
+        if old and self.world.tier:
+            if not self.is_behind_its_log:
+                old.catch_up()
+                self._check_same(core, stored_rows(old), "a restart")
+            drop_tables(old)
+        self.is_behind_its_log = False
+
+    def _check_same(self, core, expected, subject):
+        found = stored_rows(core)
+        require(found == expected, Invariant.DURABLE, f"{subject} gives {found}, not {expected}")
+
+    def _from_snapshot(self):
+        world = self.world
+        core = ShardCore(
+            Catalog(self.index, world.count, get_backend("cpu"), disk=world.tier), self.index + 1
+        )
         if self.snapshot:
-            state, row_files, parts = self.snapshot
+            state, pieces, parts = self.snapshot
             core.thaw(pb.Snapshot.FromString(state), world.now)
-            for name, pieces in row_files:
-                for records in pieces:
-                    core.catalog.get(name).restore(records)
+            for piece in pieces:
+                table = core.catalog.get(piece.table)
+                for records in piece.batches:
+                    table.forget(piece.content, records["ids"]) if piece.removed else table.restore(records)
             for part in parts:
                 core.thaw_part(part.part, part.payload)
-        for change, payload in self.log:
-            replay(core, pb.Request.FromString(change), payload, world.now)
-        core.journal = self
+        return core
 
     def room(self):
         if self.refusals_left and self.world.now > self.freed_at:
@@ -77,6 +98,7 @@ class SimulatedShard:
                 raise OutOfSpace("its disk is full")
         self.log.append((change.SerializeToString(), payload.copy()))
         if self.world.fault("shard kill", change):
+            self.is_behind_its_log = True
             raise Killed
 
     def catch_up(self, life):
@@ -91,17 +113,37 @@ class SimulatedShard:
     def work_on_snapshot(self):
         if self.taking is None:
             if self.world.random.random() < 0.1:
-                self.taking = self.core.freeze(), len(self.log), []
+                self.core.catch_up()
+                moments, rows = (
+                    track_disk_tables(self.core.catalog),
+                    self.world.tier and stored_rows(self.core),
+                )
+                self.taking = self.core.freeze(self.moments), len(self.log), [], moments, rows
             return
-        (state, parts, view, _), covered, row_files = self.taking
+        (state, parts, view, changes_only), covered, pieces, moments, rows = self.taking
         if piece := view.take():
-            row_files.append((piece.table, piece.batches))
+            pieces.append(piece)
             return
         if not view.abandoned:
-            self.snapshot = state.SerializeToString(), row_files, parts
+            kept = [each for each in self.snapshot[1] if each.table in changes_only] if self.snapshot else []
+            pieces.sort(key=lambda each: not each.removed)
+            self.snapshot, self.moments = (state.SerializeToString(), kept + pieces, parts), moments
+            if kept:
+                self.world.seen["snapshot of changes"] += 1
+                self.world.seen["snapshot of removals"] += any(each.removed for each in pieces)
+                self._check_same(alone := self._from_snapshot(), rows, "a snapshot of changes")
+                drop_tables(alone)
             self.log = self.log[covered:]
             self.world.seen["snapshot mid-round" if parts else "snapshot"] += 1
         self.taking = None
+
+    def stir_cache(self):
+        """Other tables may take the cache's memory at any time. Without that, a table's only row would never leave."""
+        for table in self.core.catalog:
+            self.world.seen["cache miss"] += bool(table.disk.misses)
+            self.world.seen["cache overflow"] += 0 < table.disk.cache.size < table.rows.stored
+            if self.world.random.random() < 0.2:
+                table.disk.cache.shrink(0)
 
 
 class Process:
@@ -192,7 +234,9 @@ def _label(request):
 
 
 class World:
-    def __init__(self, seed, shards=None, *, calm=False):
+    def __init__(self, seed, shards=None, *, calm=False, tier=None):
+        self.tier = tier
+        """If there is one, every table is on this disk tier and has 16-bit values."""
         self.random = random.Random(seed)
         self.count = shards or self.random.choice([1, 2, 2, 2, 2, 3])
         self.now, self._events, self._order = 0.0, [], itertools.count()
@@ -212,6 +256,10 @@ class World:
         """Sees a shard after each request that has reached it. One request ends at most one round."""
         self.seen, self.processes = Counter(), []
         self.shards = [SimulatedShard(self, index) for index in range(self.count)]
+
+    def storage(self, dtype="bfloat16"):
+        """Further arguments for a table's spec."""
+        return {"tier": "disk", "storage_dtype": dtype} if self.tier else {}
 
     def hunt_pushes(self):
         """Kill ranks in the middle of their rounds, and let messages overtake each other more."""
@@ -265,6 +313,8 @@ class World:
                 if shard.core.newest_logged:
                     self.later(self.delay(slow=0.5), shard.catch_up, shard.life)
                 shard.work_on_snapshot()
+                if self.tier:
+                    shard.stir_cache()
                 if self.fault("shard kill", request):
                     raise Killed
             except Killed:

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 from collections import Counter
 
 import numpy as np
@@ -8,7 +9,7 @@ from pserver.shard.core import dispatch, frozen_view, views
 from pserver.shard.core.operations import OPERATIONS
 from pserver.shard.core.rounds import Rounds
 from pserver.shard.core.writers import Writers
-from pserver.shard.tables import history, slot_maps
+from pserver.shard.tables import history, slot_maps, table
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import PServerError
 from pserver_trainer.protocol.member import Member
@@ -58,6 +59,11 @@ def folders(tmp_path_factory):
     return Folders(tmp_path_factory.mktemp("simulation"))
 
 
+@pytest.fixture(scope="module")
+def disk_folders(tmp_path_factory):
+    return Folders(tmp_path_factory.mktemp("simulation"), on_disk=True)
+
+
 LONG_RUNS = [
     pytest.param(range(start, start + 550), marks=pytest.mark.slow if start < 1100 else pytest.mark.soak)
     for start in range(0, 3300, 550)
@@ -104,6 +110,26 @@ def test_every_checkpoint_of_a_series_and_every_copy_is_one_decided_step(folders
     wanted += ["cursor lost to a restart"]
     if seeds.start:
         wanted += ["shard kill at freeze", "cursor lost to removals"]
+    assert [event for event in wanted if not seen[event]] == []
+
+
+DISK_RUNS = [
+    range(18),
+    pytest.param(range(18, 120), marks=pytest.mark.slow),
+    pytest.param(range(120, 2000), marks=pytest.mark.soak),
+]
+
+
+@pytest.mark.parametrize("seeds", DISK_RUNS, ids=str)
+def test_tables_of_16_bits_on_the_disk_tier_keep_the_promises(disk_folders, seeds, caplog):
+    caplog.set_level("ERROR", "pserver")
+    seen = sum((simulate(seed, disk_folders) for seed in seeds), Counter())
+    seen += sum((simulate(seed, disk_folders, copying) for seed in seeds[::6]), Counter())
+    wanted = ["cache miss", "cache overflow", "snapshot of changes", "snapshot of removals", "delete"]
+    wanted += ["shard kill at push", "rank kill at push", "kill before apply", "increment mid-job"]
+    if seeds.start:
+        wanted += ["shard kill at restore", "shard kill at write", "full disk", "snapshot mid-round"]
+        wanted += ["early rows patched", "changes mid-job", "view lost", "checkpoint mid-job"]
     assert [event for event in wanted if not seen[event]] == []
 
 
@@ -282,3 +308,26 @@ def test_a_schedule_breaks_an_invariant_without_the_rule_and_passes_with_it(
         remove_rule(patch)
         seed = first_seed_that_breaks(invariant, scenario, folders)
     simulate(seed, folders, scenario)
+
+
+def without_removals_in_snapshots(monkeypatch):
+    monkeypatch.setattr(table.Table, "forget", lambda *_: None)
+
+
+def without_repeatable_rounding(monkeypatch):
+    seeds, calls = table.rounding_seeds, itertools.count()
+    monkeypatch.setattr(table, "rounding_seeds", lambda name, ids, step: seeds(name, ids, next(calls)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("remove_rule", "scenario"),
+    [(without_removals_in_snapshots, copying), (without_repeatable_rounding, scenarios.looking_ahead)],
+)
+def test_a_restart_on_the_disk_tier_changes_rows_without_the_rule(
+    disk_folders, monkeypatch, remove_rule, scenario
+):
+    with monkeypatch.context() as patch:
+        remove_rule(patch)
+        seed = first_seed_that_breaks(Invariant.DURABLE, scenario, disk_folders)
+    simulate(seed, disk_folders, scenario)

@@ -27,12 +27,16 @@ INTEGERS = [
     2**64 - 1,
 ]
 NUMBERS = [0.0, -1.0, 1.0, 1e-45, 1e-30, 1e14, 1e19, 3e38, 1e308, float("inf"), float("nan")]
+NUMBERS += [6e-8, 65504.0, -65520.0, 3.39e38]  # At the ends of float16 and bfloat16.
 TEXTS = ["", *NAMES, "\0", "é" * 200, "x" * 201, "x" * 100_000, "float64", "hash", "Adam", "sum"]
+TEXTS += ["float16", "bfloat16", "disk", "memory", "RowwiseAdam"]
 OPTIMIZERS = [
     {"kind": "SGD", "numbers": {"lr": 1, "momentum": 0.5, "decay": 0.1}},
     {"kind": "Adagrad", "numbers": {"lr": 1, "eps": 1e-8}},
     {"kind": "RowwiseAdagrad", "numbers": {"lr": 1}},
     {"kind": "Adam", "numbers": {"lr": 1, "beta1": 0.9, "beta2": 0.99}},
+    {"kind": "RowwiseAdam", "numbers": {"lr": 1, "beta1": 0.9, "beta2": 0.99}},
+    {"kind": "RowwiseAdam", "numbers": {"lr": 1, "beta1": 0, "beta2": 0}},
     {"kind": "FTRL", "numbers": {"lr": 1, "l1": 0.1}},
 ]
 WEIGHTS = {
@@ -146,6 +150,8 @@ class Fuzzer:
             admit_after=pick([1, 1, 2, 2**62]),
             expire_after=pick([None, None, 1, 3, 2**62]),
             tag=pick(["", "", "tag"]),
+            storage_dtype=pick(["", "", "float16", "bfloat16"]),
+            tier=pick(["", "", "disk"]),
         )
 
     def tables(self):
@@ -208,7 +214,8 @@ class Fuzzer:
         return pb.Describe(count=self.random.choice(["", *NAMES]))
 
     def scan(self):
-        return pb.Scan(table=self.random.choice(NAMES), content=self.random.randrange(3))
+        name, content = self.random.choice(NAMES), self.random.randrange(3)
+        return pb.Scan(table=name, content=content, written_only=self.random.random() < 0.3)
 
     def pull(self):
         listed = self.rows()
@@ -223,7 +230,7 @@ class Fuzzer:
 
     def freeze(self):
         """Mostly since a recent moment of each table, and sometimes since another table's."""
-        flags = {"values_only": 0.3, "track": 0.8, "count": 0.3}
+        flags = {"values_only": 0.3, "track": 0.8, "count": 0.3, "written_only": 0.2}
         freeze = pb.Freeze(
             reader=self.count(self.random.randrange(60)),
             tables=self.random.choices(NAMES, k=self.random.choice([0, 0, 1, 3])),
@@ -336,6 +343,10 @@ class Fuzzer:
             records["counts"] = np.full(len(ids), self.random.choice([1, 1, 1, 0, 2**62 - 1, 2**63 - 1]))
         else:
             records["values"] = self.values((len(ids), form.width), form.dtype)
+            if form.storage and self.random.random() < 0.9:
+                # Any bits at all, so also those of infinities and NaNs.
+                bits = self.numbers.integers(0, 2**16, (len(ids), form.width), np.uint16)
+                records["values"] = bits.view(form.stored_dtype)
             if form.state_width and self.random.random() < 0.7:
                 records["state"] = abs(self.values((len(ids), form.state_width), form.dtype))
         if table.spec.expire_after and self.random.random() < 0.7:

@@ -10,7 +10,7 @@ from pserver.shard.core.operations import OPERATIONS, operation_of
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.limits import MAX_MESSAGE_LENGTH
 from pserver_proto.wire.payload import EMPTY
-from tests.direct import contents, open_storage, take_snapshot
+from tests.direct import contents, drop_tables, open_storage, small_tier, take_snapshot
 
 from .fuzzer import WEIGHTS, WEIGHTS_FOR_RANKINGS, WEIGHTS_FOR_VIEWS, Fuzzer
 from .view_checker import ViewChecker
@@ -19,18 +19,25 @@ REQUESTS = 250
 VIEW_OPERATIONS = ("freeze", "read_view", "rank_view", "close_view")
 
 
-def open_limited(folder, shards):
-    storage = open_storage(folder, 0, shards)
+@pytest.fixture(autouse=True)
+def _small_disk_tier(monkeypatch):
+    """A table on the disk tier must fit the limit, and give even a vast number of unwritten rows a few at a time."""
+    monkeypatch.setattr("pserver_proto.tables.footprint.SEGMENT_BYTES", 512)
+    monkeypatch.setattr("pserver.shard.tables.table.ROW_FILE_BYTES", 4000)
+
+
+def open_limited(folder, shards, tier):
+    storage = open_storage(folder, 0, shards, tier)
     storage.core.catalog.budget.limit = storage.core.pull_limit = 1 << 20
     return storage
 
 
-def fuzz(seed, folder, weights=WEIGHTS, requests=REQUESTS, restarts=0.04):
+def fuzz(seed, folder, tier, weights=WEIGHTS, requests=REQUESTS, restarts=0.04):
     """Counts the operations that reached the log, and the refusals."""
     fuzzer, seen = Fuzzer(seed, weights), Counter()
     views = ViewChecker(seen)
     shards = fuzzer.random.randint(1, 2)
-    storage = open_limited(folder, shards)
+    storage = open_limited(folder, shards, tier)
 
     def send(now):
         request, payload = fuzzer.next(storage.core)
@@ -71,10 +78,16 @@ def fuzz(seed, folder, weights=WEIGHTS, requests=REQUESTS, restarts=0.04):
                 assert reply.info.takes_digests
                 before = contents(storage.core)
                 storage.close()
-                storage = open_limited(folder, shards)
+                drop_tables(storage.core)
+                storage = open_limited(folder, shards, tier)
                 assert contents(storage.core) == before
+                for table in storage.core.catalog:
+                    kinds = table.spec.tier, table.spec.storage_dtype, type(table.spec.optimizer).__name__
+                    seen.update(kinds if table.written and table.rows.stored else ())
+                    seen["cache overflow"] += bool(table.disk) and table.disk.cache.size < table.rows.stored
     finally:
         storage.close()
+        drop_tables(storage.core)
     return seen
 
 
@@ -82,10 +95,10 @@ LONG_RUNS = [pytest.param(range(start, start + 2000), marks=pytest.mark.soak) fo
 
 
 def fuzz_each(seeds, folder, **options):
-    seen = Counter()
+    seen, tier = Counter(), small_tier(folder.with_name("rows"), cache_bytes=100)
     for seed in seeds:
         try:
-            seen += fuzz(seed, folder, **options)
+            seen += fuzz(seed, folder, tier, **options)
         except Exception as error:
             error.add_note(f"with seed {seed}")
             raise
@@ -100,12 +113,13 @@ def test_nothing_that_is_accepted_is_fatal(seeds, tmp_path, quick_storage):
     seen = fuzz_each(seeds, tmp_path / "data")
     changes = [name for name, operation in OPERATIONS.items() if operation.check and operation.logged]
     events = ["refused", "commit by digest", "changed rows", "delete by write", "delete by part", "state"]
+    events += ["disk", "cache overflow", "float16", "bfloat16", "RowwiseAdam"]
     assert [name for name in [*changes, *events] if not seen[name]] == []
 
 
 VIEW_RUNS = [
-    range(3),
-    pytest.param(range(3, 30), marks=pytest.mark.slow),
+    range(5),
+    pytest.param(range(5, 30), marks=pytest.mark.slow),
     pytest.param(range(30, 400), marks=pytest.mark.soak),
 ]
 

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from pserver.shard.core.dispatch import handle
+from pserver_kernels.cpu.stored import widened
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import EMPTY, decode_records
-from tests.direct import stored_rows
+from tests.direct import is_vast, stored_rows
 
 
 class _View(NamedTuple):
@@ -13,6 +14,7 @@ class _View(NamedTuple):
     tables: dict
     rows: dict
     pieces: dict
+    precisions: dict
 
 
 class ViewChecker:
@@ -24,21 +26,27 @@ class ViewChecker:
 
     def hear(self, core, request, reply, payload):
         if reply.view.key:
-            rows = stored_rows(core)
-            self._views[reply.view.key] = _View(request.freeze, reply.view.tables, rows, {})
+            every = {only: stored_rows(core, written_only=only) for only in (False, True)}
+            rows = every[_is_written_only(request.freeze)]
+            precisions = {table.spec.name: table.spec.precision for table in core.catalog}
+            self._views[reply.view.key] = _View(request.freeze, reply.view.tables, rows, {}, precisions)
             for name, table in reply.view.tables.items():
-                self._moments[name, table.moment.SerializeToString()] = rows
-                if request.freeze.count:
+                self._moments[name, table.moment.SerializeToString()] = every
+                if is_vast(found := core.catalog.get(name)) and not _is_written_only(request.freeze):
+                    assert table.rows == found.implied_rows
+                elif request.freeze.count:
                     assert table.rows == len(_part(rows, name, values_only=True))
         elif request.HasField("rank_view"):
             self._hear_ranking(core, request.rank_view, reply, payload)
         elif request.HasField("read_view") and not reply.HasField("failure"):
-            view, piece = self._views[request.read_view.key], _entries(reply, payload)
+            view = self._views[request.read_view.key]
+            piece = _entries(reply, payload, view.precisions)
             self._seen["piece again"] += bool(piece) and request.read_view.piece in view.pieces
             assert view.pieces.setdefault(request.read_view.piece, piece) == piece
             if reply.piece.last:
                 self._check(view)
-                self._seen["view of tables that have changed"] += view.rows != stored_rows(core)
+                now = stored_rows(core, written_only=_is_written_only(view.freeze))
+                self._seen["view of tables that have changed"] += view.rows != now
 
     def _hear_ranking(self, core, wanted, reply, payload):
         """A ranking takes a piece without showing it, so the piece is read again for the check of the whole view."""
@@ -66,15 +74,22 @@ class ViewChecker:
             # A moment that the fuzzer has made up stands for no rows in particular.
             earlier = self._moments.get((name, view.freeze.since[name].SerializeToString()))
             if earlier is not None:
-                patched = _part(earlier, name, values_only) | found
+                patched = _part(earlier[_is_written_only(view.freeze)], name, values_only) | found
                 assert {key: row for key, row in patched.items() if row} == expected
                 self._seen["view of changes"] += any(found.values())
                 self._seen["view of removals"] += not all(found.values())
 
 
-def _entries(reply, payload):
+def _is_written_only(freeze):
+    """Whether the view leaves out the rows of a dense table on the disk tier that have never been written."""
+    return freeze.written_only or not freeze.values_only
+
+
+def _entries(reply, payload, precisions):
     """In the form of `stored_rows`, with None for an id that is removed."""
     piece, records = reply.piece, decode_records(reply.records, payload)
+    if "values" in records:
+        records["values"] = widened(records["values"], precisions[piece.table])
     content = pb.Scan.WAITING if piece.content == pb.Scan.WAITING else pb.Scan.ROWS
     return [
         (

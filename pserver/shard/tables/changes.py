@@ -49,8 +49,10 @@ class Changes:
 
     def among(self, slots: Indices) -> tuple[Indices, Indices]:
         """Those of `slots` that have been written, and the ids of those whose rows have expired meanwhile."""
-        written = slots[self.history.written_since(self.since, slots)]
+        written = self.history.written_since(self.since, slots)
         if not (expiry := self.expiry):
-            return written, slots[:0]
+            return slots[written], slots[:0]
         touched = expiry.touched(slots)
-        return written, expiry.ids(slots[(touched > expiry.earlier_horizon) & (touched <= expiry.horizon)])
+        may_have_lived = touched > expiry.earlier_horizon
+        may_have_lived[written] = touched[written] >= 0  # A load can give a live row any age.
+        return slots[written], expiry.ids(slots[may_have_lived & (touched <= expiry.horizon)])

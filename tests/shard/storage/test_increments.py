@@ -13,12 +13,14 @@ import pytest
 
 import pserver
 from pserver.shard.core import frozen_view
+from pserver.shard.core.dispatch import handle
 from pserver.shard.core.shard import ShardBroken, ShardCore
 from pserver.shard.storage.progress import Progress
 from pserver.shard.storage.snapshots import read_snapshot
 from pserver.shard.tables import history, table
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.formats.row_files import read_row_file
+from pserver_proto.wire.payload import EMPTY, encode_records
 from pserver_trainer.connection import connection_of
 from tests.direct import (
     catalog,
@@ -125,8 +127,8 @@ def shard(tmp_path, tier):
     opened.storage.close()
 
 
-def push(handle, ids):
-    handle.push(np.array(ids, np.int64), np.ones((len(ids), handle.dim)))
+def push(target, ids):
+    target.push(np.array(ids, np.int64), np.ones((len(ids), target.dim)))
 
 
 @pytest.mark.parametrize("restart", [False, True], ids=["one life", "across restarts"])
@@ -239,6 +241,23 @@ def test_a_file_that_the_last_snapshot_has_lost_is_not_built_on(shard, harm):
     file.unlink() if harm == "removed" else os.truncate(file, 100)
     push(dense, [3])
     take_snapshot(shard.storage)
+    shard.restart()
+
+
+def test_a_row_that_a_load_replaces_with_an_expired_one_does_not_come_back(shard):
+    def send(payload=EMPTY, **operation):
+        assert not handle(shard.core, pb.Request(**operation), payload, 0.0)[0].HasField("failure")
+
+    open_table(shard.client, "fleeting")
+    info = pb.TableInfo(spec=shard.core.catalog.get("fleeting").spec.to_message(), steps=9)
+    send(begin_load=pb.BeginLoad(load=1, tables=[info], job=pb.Job(run=1)))
+    for touched in (9, 0):
+        row = {"ids": np.array([7]), "values": np.ones((1, 2), np.float16), "touched": np.array([touched])}
+        records, payload = encode_records(row)
+        send(payload, restore=pb.Restore(load=1, table="fleeting", records=records))
+        kept, _ = shard.snapshot()
+    send(end_load=pb.EndLoad(load=1))
+    assert kept == {"fleeting"} and not stored_rows(shard.core)
     shard.restart()
 
 

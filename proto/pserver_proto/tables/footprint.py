@@ -21,6 +21,8 @@ _PLACE_BYTES = 4
 """Per id on the disk tier, twice: where its row is in the file, and where in the cache. The cache is counted apart."""
 SEGMENT_BYTES = 2 << 20
 """A table on the disk tier gathers this much in memory for each write to its file."""
+REMEMBERED_IDS = 1 << 16
+"""It also keeps the slots and the places in the cache of its last batch, in 32 bytes per id, if there are no more."""
 _SCRATCH_BYTES = 128
 """Per id of a write: the arrays of slots and positions that applying it makes."""
 
@@ -36,8 +38,8 @@ def footprint(spec: TableSpec, rows: int, waiting: int = 0, *, rows_on_host: boo
             + rows * _SNAPSHOT_BYTES
         )
     indexes = 2 if spec.admit_after > 1 else 1
-    head = max(SEGMENT_BYTES, spec.row_format.row_bytes) if spec.on_disk else 0
-    return _TABLE_BYTES + head + indexes * _EMPTY_INDEX_BYTES + _contents(spec, rows, row_bytes, waiting)
+    buffers = max(SEGMENT_BYTES, spec.row_format.row_bytes) + 32 * REMEMBERED_IDS if spec.on_disk else 0
+    return _TABLE_BYTES + buffers + indexes * _EMPTY_INDEX_BYTES + _contents(spec, rows, row_bytes, waiting)
 
 
 def _contents(spec: TableSpec, rows: int, row_bytes: int, waiting: int) -> int:

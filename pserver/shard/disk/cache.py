@@ -9,6 +9,7 @@ from pserver_kernels.cpu.slot_numbers import MAX_NUMBER, SlotNumbers
 from pserver_kernels.cpu.store import CpuStore
 from pserver_kernels.rules import RowFormat
 
+from .last_lookup import LastLookup
 from .segments import Segments
 
 _BOOKKEEPING_BYTES = 24
@@ -51,14 +52,17 @@ class Cache:
         self._segments, self._memory = segments, memory
         self.rows = CpuStore(form, None)
         self.frame_bytes = form.row_bytes + _BOOKKEEPING_BYTES
-        self.frames = SlotNumbers()
-        """By slot."""
+        self._frames = SlotNumbers()
+        self.reserve = self._frames.reserve
+        self.frames_of = LastLookup(self._frames.get)
+        """The frame of each slot, or -1."""
         self.size = self._clock = 0
         self.clear()
         memory.caches.add(self)
 
     def clear(self) -> None:
-        self.frames.clear()
+        self._frames.clear()
+        self.frames_of.forget()
         self.rows.release()
         self._set_size(0)
         self._hand = 0
@@ -84,7 +88,7 @@ class Cache:
 
         Without `read`, the caller overwrites those rows whole.
         """
-        frames = self.frames.get(slots)
+        frames = self.frames_of(slots)
         self._clock += 1
         self._used_at[frames] = self._clock
         missing = slots[frames < 0]
@@ -96,11 +100,15 @@ class Cache:
                 self._segments.read(missing, self.rows.blocks.block_table, free)
             self._slots[free] = missing
             self._used_at[free] = self._clock
-            self.frames.set(missing, free)
-            frames = self.frames.get(slots)
+            self._place(missing, free)
+            frames = self.frames_of(slots)
         if change:
             self._changed[frames] = True
         return frames, len(missing)
+
+    def _place(self, slots: Indices, frames: Indices | int) -> None:
+        self._frames.set(slots, frames)
+        self.frames_of.forget()
 
     def _free_frames(self, count: int) -> Indices:
         new = np.arange(self.size, self.size + self._memory.grant(self, count))
@@ -147,7 +155,7 @@ class Cache:
         self._segments.write(self._slots[changed], self.rows.blocks.block_table, changed)
         self._changed[changed] = False
         slots = self._slots[frames]
-        self.frames.set(slots[slots >= 0], -1)
+        self._place(slots[slots >= 0], -1)
         self._slots[frames] = -1
 
     def shrink(self, size: int) -> None:

@@ -69,7 +69,7 @@ class DiskStore:
     def reserve(self, capacity: int) -> None:
         if capacity > self.capacity:
             self._segments.reserve(capacity)
-            self.cache.frames.reserve(self._segments.capacity)
+            self.cache.reserve(self._segments.capacity)
             self.capacity = self._segments.capacity
 
     def _pieces(self, slots: Indices) -> Iterator[slice]:
@@ -78,7 +78,7 @@ class DiskStore:
 
     def is_cached(self, slots: Indices) -> bool:
         """A negative slot is not."""
-        return bool(self.cache.frames.get(slots).min(initial=0) >= 0)
+        return bool(self.cache.frames_of(slots).min(initial=0) >= 0)
 
     def warm(self, slots: Indices) -> None:
         """Bring rows into the cache, which also proves that they can be read."""
@@ -99,7 +99,7 @@ class DiskStore:
 
     def read(self, slots: Indices, values: HostArray | None, state: HostArray | None) -> None:
         """Scans and snapshots read through this, so it leaves the cache as it is."""
-        frames = self.cache.frames.get(slots)
+        frames = self.cache.frames_of(slots)
         self.cache.rows.read(frames, values, state)
         if len(missing := np.flatnonzero(frames < 0)):
             fetched, places = CpuStore(self._form, len(missing)), np.arange(len(missing))

@@ -12,6 +12,7 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.placement import Placement
 from pserver_proto.wire.payload import Records
 
+from ..disk.last_lookup import LastLookup
 from .changes import Changes, Expiry
 from .history import History
 
@@ -83,10 +84,11 @@ class IndexedSlotMap(_Watched):
     is reclaimed later, by `sweep`, so results never depend on when that runs.
     """
 
-    def __init__(self, lifetime: int | None, *, counted: bool = False) -> None:
+    def __init__(self, lifetime: int | None, *, counted: bool = False, on_disk: bool = False) -> None:
         self._lifetime, self._counted = lifetime, counted
         self._aged = counted or lifetime is not None
         self._index = IdIndex(1 + self._aged + counted)
+        self._last = LastLookup(self._index.find) if on_disk else None
         self.end_after = self._index.end_after
         self._cursor = 0
 
@@ -125,7 +127,7 @@ class IndexedSlotMap(_Watched):
 
     def find(self, ids: Indices, steps: int) -> Indices:
         """The slots of the ids that are there after `steps` steps; -1 for the others."""
-        slots = self._index.find(ids)
+        slots = (self._last or self._index.find)(ids)
         if self._lifetime is not None:
             slots[~self._live(slots, steps)] = -1
         return slots
@@ -144,6 +146,8 @@ class IndexedSlotMap(_Watched):
             expired = self._index.find(ids)
             self.remove(expired[expired >= 0])
         slots = self._index.add(ids)
+        if self._last:
+            self._last.forget()
         for watcher in self.watchers:
             watcher.skip(slots)
         return slots
@@ -161,6 +165,8 @@ class IndexedSlotMap(_Watched):
         if self.history:
             self.history.note_removal(self._index.get(slots, _ID), self.end)
         self._index.remove(slots)
+        if self._last:
+            self._last.forget()
 
     def delete(self, ids: Indices) -> Indices:
         """Forget distinct ids, even those that have expired. Returns the slots that this frees."""

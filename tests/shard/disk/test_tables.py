@@ -79,7 +79,7 @@ def test_a_billion_rows_take_no_space_until_they_are_written(tmp_path):
     table = make(connect(cores), height=10**9, dim=128)
     (file,) = tmp_path.iterdir()
     assert (table.count(), file.stat().st_size) == (10**9, 0)
-    assert cores[0].catalog.budget.used < 3 << 20
+    assert cores[0].catalog.budget.used < 5 << 20
     before = table.pull([10**9 - 1])
     table.push([10**9 - 1], np.ones((1, 128)))
     np.testing.assert_allclose(table.pull([10**9 - 1]), before - 0.1, atol=1e-6)

@@ -318,7 +318,7 @@ class DiskUse(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., file_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., hits: _Optional[int] = ..., misses: _Optional[int] = ...) -> None: ...
 
 class Rows(_message.Message):
-    __slots__ = ("table", "count", "ids_at", "values_at", "number", "complex", "dim", "lr", "layout", "version", "changed_only", "delete")
+    __slots__ = ("table", "count", "ids_at", "values_at", "number", "complex", "dim", "lr", "layout", "version", "changed_only", "delete", "as_stored")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     IDS_AT_FIELD_NUMBER: _ClassVar[int]
@@ -331,6 +331,7 @@ class Rows(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     CHANGED_ONLY_FIELD_NUMBER: _ClassVar[int]
     DELETE_FIELD_NUMBER: _ClassVar[int]
+    AS_STORED_FIELD_NUMBER: _ClassVar[int]
     table: str
     count: int
     ids_at: int
@@ -343,7 +344,8 @@ class Rows(_message.Message):
     version: Version
     changed_only: bool
     delete: bool
-    def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., ids_at: _Optional[int] = ..., values_at: _Optional[int] = ..., number: _Optional[_Union[Number, str]] = ..., complex: bool = ..., dim: _Optional[int] = ..., lr: _Optional[float] = ..., layout: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., changed_only: bool = ..., delete: bool = ...) -> None: ...
+    as_stored: bool
+    def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., ids_at: _Optional[int] = ..., values_at: _Optional[int] = ..., number: _Optional[_Union[Number, str]] = ..., complex: bool = ..., dim: _Optional[int] = ..., lr: _Optional[float] = ..., layout: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., changed_only: bool = ..., delete: bool = ..., as_stored: bool = ...) -> None: ...
 
 class Version(_message.Message):
     __slots__ = ("history", "writes", "removals", "steps")

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from ..arrays import HostArray
-from .blocks import start_of
-from .jit import NONE, helper, kernel, reads, writes
+from ..arrays import HostArray, Indices
+from .blocks import locate, look_ahead, start_of
+from .jit import FLOATS, I64, NONE, helper, kernel, reads, writes
 from .words import Words, widening_loop
 
 _U = np.uint32
@@ -56,6 +56,20 @@ def widen_row(real: Any, brain: bool, width: int, floats: int, halves: int) -> N
 @kernel(NONE(reads(types.uint16), types.boolean, writes(types.float32)))
 def _widen(halves: HostArray, brain: bool, out: HostArray) -> None:
     widen_row(np.float32, brain, len(halves), start_of(out), start_of(halves))
+
+
+@kernel(*(I64(reads(I64), types.boolean, reads(I64), writes(T, 2)) for T in FLOATS))
+def gather_widened(block_table: Indices, brain: bool, slots: Indices, out: HostArray) -> int:
+    """As `blocks.gather`, from rows of halves."""
+    width, skipped = out.shape[1], 0
+    for i in range(len(slots)):
+        look_ahead(block_table, slots, i, 2 * width)
+        if slots[i] >= 0:
+            target = start_of(out) + i * width * out.itemsize
+            widen_row(out.dtype.type, brain, width, target, locate(block_table, slots[i]))
+        else:
+            skipped += 1
+    return skipped
 
 
 def narrow(values: HostArray, out: HostArray, *, brain: bool) -> bool:

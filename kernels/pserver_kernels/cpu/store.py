@@ -4,15 +4,13 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-from numba import types
 
 from ..arrays import DType, HostArray, Indices, as_real
 from ..backend import Contribution, Staged
 from ..rules import Coefficients, RowFormat, Storage
 from . import optimizers
-from .blocks import Blocks, locate, look_ahead, start_of
-from .halves import widen_row
-from .jit import FLOATS, I64, kernel, reads, writes
+from .blocks import Blocks
+from .halves import gather_widened
 from .stored import first_rows, first_state, widened
 from .sums import peak
 from .threads import FairLock, in_shares, share_count, spread
@@ -34,24 +32,11 @@ def _peak(values: HostArray) -> float:
     return float(np.max(in_shares(lambda share: peak(pieces[share]), shares)))
 
 
-@kernel(*(I64(reads(I64), types.boolean, reads(I64), writes(T, 2)) for T in FLOATS))
-def _gather_widened(block_table: Indices, brain: bool, slots: Indices, out: HostArray) -> int:
-    """Returns how many slots were negative, and so skipped."""
-    width, skipped = out.shape[1], 0
-    for i in range(len(slots)):
-        look_ahead(block_table, slots, i, 2 * width)
-        if slots[i] >= 0:
-            target = start_of(out) + i * width * out.itemsize
-            widen_row(out.dtype.type, brain, width, target, locate(block_table, slots[i]))
-        else:
-            skipped += 1
-    return skipped
-
-
 class CpuStore:
     """A `RowStore` in host memory.
 
-    `gather` may run beside `update`, and then sees each row before or after it, never in between.
+    `gather` may run beside `update`, and then sees each row before or after it, never in between. It also takes
+    an `out` of the format's `stored_dtype`.
     """
 
     def __init__(self, row_format: RowFormat, capacity: int | None) -> None:
@@ -83,13 +68,14 @@ class CpuStore:
             self.write(chosen, first_rows(self._format, ids[start : start + batch]), state[: len(chosen)])
 
     def gather(self, slots: Indices, ids: Indices, out: HostArray) -> None:
-        copy = self._copy_widened if self._format.storage else self.blocks.read
+        copy = self.blocks.read if out.dtype == self._format.stored_dtype else self._copy_widened
         if spread(copy, (slots, out), self._state_offset, self._lock):
             unseen = np.flatnonzero(slots < 0)
-            out[unseen] = widened(first_rows(self._format, ids[unseen]), out.dtype)
+            first = first_rows(self._format, ids[unseen])
+            out[unseen] = first if first.dtype == out.dtype else widened(first, out.dtype)
 
     def _copy_widened(self, slots: Indices, out: HostArray) -> int:
-        return _gather_widened(self.blocks.block_table, self._format.storage == Storage.BFLOAT16, slots, out)
+        return gather_widened(self.blocks.block_table, self._format.storage == Storage.BFLOAT16, slots, out)
 
     def read(self, slots: Indices, values: HostArray | None, state: HostArray | None) -> None:
         if values is not None:

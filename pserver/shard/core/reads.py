@@ -10,6 +10,7 @@ from pserver_proto.errors import InvalidValue, OutOfSpace
 from pserver_proto.limits import MAX_PULLED_TABLES, size_text
 from pserver_proto.wire.payload import (
     EMPTY,
+    HALVES,
     Allocate,
     Payload,
     PayloadPlan,
@@ -42,7 +43,7 @@ def pull(
         ids = checked_ids(table, rows, payload)
         spec, width = table.spec, table.form.width
         table.traffic["pull"].received(len(ids), ids.nbytes)
-        number = rows.number if is_half(rows.number) else number_of(spec.precision)
+        number, is_rounded = _wire_number(shard, table, rows)
         storage = storage_of(number)
         given = listed.add(table=spec.name, number=number, complex=width > spec.dim, dim=spec.dim)
         if (
@@ -55,22 +56,32 @@ def pull(
             ids = ids[places]
         given.count = len(ids)
         given.values_at = at = plan.place(len(ids) * width * storage.itemsize)
-        wanted.append((table, ids, at, number, storage))
+        wanted.append((table, ids, at, number, storage, is_rounded))
     if plan.size > shard.pull_limit:
         raise OutOfSpace(f"a pull of {size_text(plan.size)} is over the limit, {size_text(shard.pull_limit)}")
     result = plan.allocate(allocate)
     for given, places in all_places:
         ids_of(given, result)[:] = places
-    for table, ids, at, number, storage in wanted:
+    for table, ids, at, number, storage, is_rounded in wanted:
         out = np.ndarray((len(ids), table.form.width), storage, result, at)
         table.traffic["pull"].sent(len(ids), out.nbytes)
-        if is_half(number):
+        if is_rounded:
             exact = np.empty(out.shape, table.form.dtype)
             table.pull(ids, exact)
             put_halves(exact, number, out, table.spec)
         else:
-            table.pull(ids, out)
+            table.pull(ids, out.view(table.form.stored_dtype) if is_half(number) else out)
     return result
+
+
+def _wire_number(shard: ShardCore, table: Table, rows: pb.Rows) -> tuple["pb.Number", bool]:
+    """The type that a pull's values travel in, and whether they must be rounded to it."""
+    spec = table.spec
+    if rows.as_stored and spec.storage_dtype and shard.catalog.backend.name == "cpu":
+        stored = HALVES[spec.storage_dtype]
+        if rows.number == stored or not is_half(rows.number):
+            return stored, False
+    return (rows.number, True) if is_half(rows.number) else (number_of(spec.precision), False)
 
 
 def _changed(

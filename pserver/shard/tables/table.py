@@ -93,7 +93,11 @@ class Table:
 
     def _new_slot_maps(self) -> tuple[DenseSlotMap | IndexedSlotMap, IndexedSlotMap | None]:
         spec = self.spec
-        rows = IndexedSlotMap(spec.expire_after, on_disk=spec.on_disk) if spec.grows else DenseSlotMap(self._placement, self._shard)
+        rows = (
+            IndexedSlotMap(spec.expire_after, on_disk=spec.on_disk)
+            if spec.grows
+            else DenseSlotMap(self._placement, self._shard)
+        )
         return rows, IndexedSlotMap(spec.expire_after, counted=True) if spec.admit_after > 1 else None
 
     def set_tag(self, tag: str) -> None:

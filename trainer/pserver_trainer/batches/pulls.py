@@ -102,6 +102,8 @@ def _requests(lookups: Sequence[_Lookup], shards: int, lend: Lend) -> Messages:
                 number=router.wire_number,
                 layout=router.spec_hash,
             )
+            if router.spec.storage_dtype:
+                rows.as_stored = True
             if early:
                 rows.version.CopyFrom(early.versions.get(shard, _NO_VERSION))
                 rows.version.SetInParent()
@@ -122,12 +124,18 @@ class _Arrived(NamedTuple):
     """For each shard that was asked, the places of its rows among its ids, or None if it has sent them all."""
     widened: list[HostArray]
     """Copies that the block table points to."""
+    half: "pb.Number | None"
+    """The type of the rows that it points to, if they have been left in 16 bits."""
 
 
 def _arrived(lookup: _Lookup, position: int, answers: Answers, tally: Tally) -> _Arrived:
     router, ids = lookup.router, lookup.plan.ids
     spec, number = router.spec, router.wire_number
     row_bytes, is_complex = spec.dim * spec.dtype.itemsize, spec.dtype.kind == "c"
+    half = None
+    if spec.storage_dtype or is_half(number):
+        half = _half_to_gather(lookup, {reply.rows[position].number for reply, _ in answers.values()})
+        row_bytes = 2 * spec.row_format.width if half else row_bytes
     addresses, widened = [0] * len(ids), []
     changed: dict[int, Indices | None] = {}
     for shard, (reply, payload) in answers.items():
@@ -135,16 +143,25 @@ def _arrived(lookup: _Lookup, position: int, answers: Answers, tally: Tally) -> 
         count, at = rows.count, rows.values_at
         changed[shard] = places = ids_of(rows, payload) if lookup.early and rows.changed_only else None
         fits = count == asked if places is None else not count or int(places.view(np.uint64).max()) < asked
-        if not fits or (rows.dim, rows.complex, rows.number) != (spec.dim, is_complex, number):
+        is_typed = rows.number == number or (spec.storage_dtype and is_half(rows.number))
+        if not (fits and is_typed) or (rows.dim, rows.complex) != (spec.dim, is_complex):
             raise PServerError(f"{spec}: shard {shard} has answered with other rows than were asked for")
-        if is_half(number) or at + count * row_bytes > len(payload):
+        if (not half and is_half(rows.number)) or at + count * row_bytes > len(payload):
             widened.append(values_of(rows, payload, spec.precision))  # This raises if the rows are not there.
             addresses[shard] = address_of(widened[-1])
         else:
             addresses[shard] = address_of(payload) + at
         tally.rows += count
         tally.bytes += 8 * asked + (0 if position else len(payload))
-    return _Arrived(np.array([SHARD_SHIFT, row_bytes, *addresses], np.int64), changed, widened)
+    return _Arrived(np.array([SHARD_SHIFT, row_bytes, *addresses], np.int64), changed, widened, half)
+
+
+def _half_to_gather(lookup: _Lookup, numbers: set["pb.Number"]) -> "pb.Number | None":
+    """A plain pull widens each row as it puts it in place, if all have one 16-bit type. Any other widens them first."""
+    if lookup.early or lookup.bags is not None or len(numbers) != 1:
+        return None
+    (number,) = numbers
+    return number if is_half(number) else None
 
 
 def _update(early: EarlyRows, arrived: _Arrived, position: int, answers: Answers) -> None:
@@ -163,6 +180,12 @@ def _result(lookup: _Lookup, position: int, answers: Answers, tally: Tally) -> A
         pool(block_table, plan.slots, bags.bounds, factors_of(bags, spec.precision), as_real(out))
     elif early:
         out = early.rows.reshape(*shape, spec.dim)
+    elif arrived.half:
+        from pserver_kernels.cpu.halves import gather_widened
+
+        out = np.empty((*shape, spec.dim), spec.dtype)
+        brain = arrived.half == pb.BFLOAT16
+        gather_widened(arrived.block_table, brain, plan.slots, as_real(out.reshape(-1, spec.dim)))
     else:
         out = np.empty((*shape, spec.dim), spec.dtype)
         gather(arrived.block_table, 0, plan.slots, out.reshape(-1, spec.dim).view(np.uint8))

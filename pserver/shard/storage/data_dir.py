@@ -55,6 +55,8 @@ class DataDir:
         """The bytes of the closed segments that a recovery would replay."""
         self._next_look = 0
         self._base: SnapshotBase | None = None
+        self._dropped_at_snapshot_start = self._dropped_before_snapshot = 0
+        """The catalog's `dropped_file_bytes` when the last snapshot began, and when the last finished one did."""
         self._replay_time = ReplayTime(catalog)
         self._replay_limit = 0.0
         """The seconds of replay that the tables allowed when they were last looked at."""
@@ -194,6 +196,8 @@ class DataDir:
 
     def wants_snapshot(self) -> bool:
         """Whether the log is too large, too slow to replay, or worth trading while the disk still has room."""
+        if self._replay_may_lack_disk():
+            return True
         size = self.log_bytes
         # A --log-limit is the operator's own choice between recovery time and writing.
         seconds = 0.0 if self._log_limit else self._replay_time.seconds
@@ -212,10 +216,16 @@ class DataDir:
         self._next_look = min(size + _LOOK_BYTES, limit + 1)
         return False
 
+    def _replay_may_lack_disk(self) -> bool:
+        """Until a snapshot leaves out a dropped table, a restart must find room to make its file again."""
+        disk, dropped = self._catalog.disk, self._catalog.dropped_file_bytes - self._dropped_before_snapshot
+        return bool(disk and dropped and disk.folder.free_bytes() < 2 * dropped)
+
     def begin_snapshot(self) -> SnapshotWriter:
         """Start a new segment, and a frozen view of the state at its start. Must not run beside the core."""
         self._start_segment()
         self._replay_time.snapshot_begun()
+        self._dropped_at_snapshot_start = self._catalog.dropped_file_bytes
         return SnapshotWriter(self._path("snapshot", self._segment), self.core, self._base)
 
     def _start_segment(self) -> None:
@@ -245,5 +255,6 @@ class DataDir:
         """Publish a snapshot whose row files are all written. The files that it replaces go last."""
         self._base = writer.finish()
         self._replay_time.snapshot_finished()
+        self._dropped_before_snapshot = self._dropped_at_snapshot_start
         self._older_logs = self._next_look = 0
         self._remove_before(self._segment)

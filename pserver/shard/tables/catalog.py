@@ -49,6 +49,8 @@ class Catalog:
         self.growing = 0
         """How many of the tables take more memory as they are written."""
         self.on_disk = 0
+        self.dropped_file_bytes = 0
+        """The sum of the sizes of the disk tier's files that have gone with their tables."""
         self.decaying = 0
         """How many have an optimizer with `decay`."""
         self.generation = 0
@@ -88,6 +90,7 @@ class Catalog:
         if table := self._tables.pop(name, None):
             spec = table.spec
             if table.disk and table is not but:
+                self.dropped_file_bytes += table.disk.file.size
                 table.disk.close()
             self.growing -= spec.grows
             self.on_disk -= spec.on_disk

@@ -279,3 +279,16 @@ def test_pulls_of_both_tiers_see_whole_rows_beside_writes_and_snapshots(tmp_path
         cluster.restart(0)
         assert (tables[0].to_dense() == tables[1].to_dense()).all()
         assert tables[1].to_dense().sum() == -60 * 4000 * 32
+
+
+def test_a_snapshot_is_due_before_a_restart_would_lack_room_for_a_dropped_table(tmp_path, monkeypatch):
+    storage = open_storage(tmp_path / "data", disk=(tier := small_tier(tmp_path / "rows")))
+    make(client := connect([storage.core])).push(IDS, ONES)
+    size = storage.core.catalog.get("t").disk.file.size
+    client.drop_table("t")
+    assert not storage.wants_snapshot()
+    monkeypatch.setattr(tier.folder, "free_bytes", lambda: size)
+    assert storage.wants_snapshot()
+    take_snapshot(storage)
+    assert not storage.wants_snapshot()
+    storage.close()

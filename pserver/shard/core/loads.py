@@ -27,12 +27,10 @@ def is_new_load(shard: ShardCore, begin: pb.BeginLoad) -> bool:
 def check_begin_load(shard: ShardCore, begin: pb.BeginLoad, _: Payload) -> Change | None:
     alone = begin.check_only and begin.after_reset
     shard.catalog.check_fit(begin.tables, alone=alone)
+    if begin.check_only:
+        _check_log_fits(shard, begin)  # Before any file grows, since a refusal would not shrink it again.
     present = [] if alone else [shard.catalog.find_to_load(info) for info in begin.tables]
     if begin.check_only:
-        if shard.journal and begin.log_bytes > (room := shard.journal.room()):
-            raise OutOfSpace(
-                f"the load would write {size_text(begin.log_bytes)} to its disk, which has {size_text(room)} left"
-            )
         return None
     if begin.load <= shard.load:
         raise JobConflict(_OVERTAKEN)
@@ -44,6 +42,16 @@ def check_begin_load(shard: ShardCore, begin: pb.BeginLoad, _: Payload) -> Chang
         shard.rounds.check_replaceable(begin.job)
     pairs = zip(present, begin.tables, strict=True)
     return Change(begin, [table or shard.catalog.build(info, blank=True) for table, info in pairs])
+
+
+def _check_log_fits(shard: ShardCore, begin: pb.BeginLoad) -> None:
+    if not shard.journal:
+        return
+    need = begin.log_bytes + shard.catalog.growth_on(shard.journal.disk(), begin.tables)
+    if need > (room := shard.journal.room()):
+        raise OutOfSpace(
+            f"the load would write {size_text(need)} to its disk, which has {size_text(room)} left"
+        )
 
 
 def describe_fit(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, __: Allocate) -> Payload:

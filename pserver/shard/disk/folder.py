@@ -33,6 +33,7 @@ class Folder:
         try:
             self.reader = reader_of(os.getpid())
             path.mkdir(parents=True, exist_ok=True)
+            self.device = path.stat().st_dev
             self._remove_leftovers()
             WorkingFile(self, "").close()
         except OSError as error:

@@ -19,6 +19,7 @@ from pserver_proto.tables.spec import TableSpec
 
 from ..disk.store import DiskStore, DiskTier
 from .budget import UNLIMITED, Budget
+from .memory import key_on_this_machine
 from .table import Table, Use
 
 
@@ -150,19 +151,28 @@ class Catalog:
             raise BadValue(f"{spec} has tier='disk', but the shard was started without --disk-dir")
         return self.disk
 
+    def _file_growth(self, info: pb.TableInfo) -> int:
+        """A present table's file is used again."""
+        if info.spec.tier != "disk":
+            return 0
+        spec, present = TableSpec.from_message(info.spec), self.find(info.spec.name)
+        held = present.disk.file.size if present and present.disk else 0
+        return max(self._disk_for(spec).file_bytes(spec, info.rows) - held, 0)
+
     def _check_disk_fit(self, tables: Sequence[pb.TableInfo]) -> None:
-        """A present table's file is used again. Any other is freed only after the new ones have been made."""
         need = 0
         for info in tables:
-            if info.spec.tier == "disk":
-                spec, present = TableSpec.from_message(info.spec), self.find(info.spec.name)
-                tier, held = self._disk_for(spec), present.disk.file.size if present and present.disk else 0
-                need += max(tier.file_bytes(spec, info.rows) - held, 0)
-                if need > (free := tier.folder.free_bytes()):
-                    raise OutOfSpace(
-                        f"{spec} would bring what is needed under --disk-dir to {size_text(need)}, "
-                        f"and {size_text(free)} is free"
-                    )
+            need += self._file_growth(info)
+            if need and self.disk and need > (free := self.disk.folder.free_bytes()):
+                raise OutOfSpace(
+                    f"{TableSpec.from_message(info.spec)} would bring what is needed under --disk-dir to "
+                    f"{size_text(need)}, and {size_text(free)} is free"
+                )
+
+    def growth_on(self, disk: int, tables: Sequence[pb.TableInfo]) -> int:
+        """How much more the files of these tables will take of a disk, which is given as by `Journal.disk`."""
+        is_shared = self.disk and key_on_this_machine(self.disk.folder.device) == disk
+        return sum(map(self._file_growth, tables)) if is_shared else 0
 
     def growth(self, tables: Sequence[pb.TableInfo], *, alone: bool) -> int:
         """How much more memory the shard will hold with tables that have passed `check_fit`."""

@@ -292,3 +292,18 @@ def test_a_snapshot_is_due_before_a_restart_would_lack_room_for_a_dropped_table(
     take_snapshot(storage)
     assert not storage.wants_snapshot()
     storage.close()
+
+
+@pytest.mark.parametrize("present", [False, True])
+def test_a_load_counts_its_log_and_its_files_together_on_one_disk(tmp_path, monkeypatch, present):
+    make(saver := connect(new_cores(1, tmp_path / "other")), dim=1000).push(IDS, np.ones((200, 1000)))
+    saver.save(tmp_path / "saved")
+    storage = open_storage(tmp_path / "data", disk=small_tier(tmp_path / "rows"))
+    client = connect([storage.core])
+    if present:
+        make(client, dim=1000)
+    monkeypatch.setattr(storage.log, "room", lambda: 3 << 20)  # The log takes 1.6 MB, and the file 2.5.
+    with pytest.raises(pserver.OutOfSpace, match="the load would write"):
+        client.load(tmp_path / "saved")
+    assert not any(file.stat().st_size for file in (tmp_path / "rows").iterdir())
+    storage.close()

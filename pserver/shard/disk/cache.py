@@ -53,12 +53,16 @@ class Cache:
         self.rows = CpuStore(form, None)
         self.frame_bytes = form.row_bytes + _BOOKKEEPING_BYTES
         self._frames = SlotNumbers()
-        self.reserve = self._frames.reserve
         self.frames_of = LastLookup(self._frames.get)
         """The frame of each slot, or -1."""
         self.size = self._clock = 0
         self.clear()
         memory.caches.add(self)
+
+    def reserve(self, capacity: int) -> None:
+        """Make room for this many slots. The first frames are mapped now, while a write can still be refused."""
+        self._frames.reserve(capacity)
+        self.rows.reserve(1)
 
     def clear(self) -> None:
         self._frames.clear()

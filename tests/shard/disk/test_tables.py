@@ -19,6 +19,7 @@ from pserver.shard.core.misses import may_miss
 from pserver.shard.core.shard import ShardCore
 from pserver.shard.disk.reader import Reader
 from pserver.shard.tables.catalog import Catalog
+from pserver_kernels.cpu.store import CpuStore
 from pserver_proto import shard_pb2 as pb
 from tests.direct import connect, contents, new_cores, open_storage, small_tier, take_snapshot
 
@@ -307,3 +308,17 @@ def test_a_load_counts_its_log_and_its_files_together_on_one_disk(tmp_path, monk
         client.load(tmp_path / "saved")
     assert not any(file.stat().st_size for file in (tmp_path / "rows").iterdir())
     storage.close()
+
+
+def test_a_first_write_is_refused_if_the_cache_cannot_be_mapped(tmp_path, monkeypatch):
+    table = make(connect(new_cores(1, tmp_path)))
+
+    def refuse(*_):
+        raise MemoryError("the system will not map it")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(CpuStore, "reserve", refuse)
+        with pytest.raises(pserver.OutOfSpace, match="will not map"):
+            table.push(IDS, ONES)
+    table.push(IDS, ONES)
+    assert table.steps() == 1

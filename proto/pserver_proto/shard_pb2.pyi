@@ -838,7 +838,7 @@ class BeginLoad(_message.Message):
     def __init__(self, load: _Optional[int] = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., check_only: bool = ..., job: _Optional[_Union[Job, _Mapping]] = ..., member: _Optional[_Union[Poll, _Mapping]] = ..., log_bytes: _Optional[int] = ..., after_reset: bool = ...) -> None: ...
 
 class Fit(_message.Message):
-    __slots__ = ("growth", "pools")
+    __slots__ = ("growth", "pools", "file_growth", "disk", "disk_room")
     class PoolsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -848,9 +848,15 @@ class Fit(_message.Message):
         def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
     GROWTH_FIELD_NUMBER: _ClassVar[int]
     POOLS_FIELD_NUMBER: _ClassVar[int]
+    FILE_GROWTH_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    DISK_ROOM_FIELD_NUMBER: _ClassVar[int]
     growth: int
     pools: _containers.ScalarMap[int, int]
-    def __init__(self, growth: _Optional[int] = ..., pools: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    file_growth: int
+    disk: int
+    disk_room: int
+    def __init__(self, growth: _Optional[int] = ..., pools: _Optional[_Mapping[int, int]] = ..., file_growth: _Optional[int] = ..., disk: _Optional[int] = ..., disk_room: _Optional[int] = ...) -> None: ...
 
 class Restore(_message.Message):
     __slots__ = ("load", "table", "records", "allow_non_finite", "from_file")

@@ -5,6 +5,7 @@ from pserver_proto.errors import Busy, InvalidValue, JobConflict, OutOfSpace
 from pserver_proto.limits import size_text
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload, Records, decode_records
 
+from ..tables.memory import key_on_this_machine
 from ..tables.table import Table, Use
 from .shard import Change, ShardCore
 
@@ -27,10 +28,12 @@ def is_new_load(shard: ShardCore, begin: pb.BeginLoad) -> bool:
 def check_begin_load(shard: ShardCore, begin: pb.BeginLoad, _: Payload) -> Change | None:
     alone = begin.check_only and begin.after_reset
     shard.catalog.check_fit(begin.tables, alone=alone)
+    present = [] if alone else [shard.catalog.find_to_load(info, begin.check_only) for info in begin.tables]
     if begin.check_only:
-        _check_log_fits(shard, begin)  # Before any file grows, since a refusal would not shrink it again.
-    present = [] if alone else [shard.catalog.find_to_load(info) for info in begin.tables]
-    if begin.check_only:
+        if shard.journal and begin.log_bytes > (room := shard.journal.room()):
+            raise OutOfSpace(
+                f"the load would write {size_text(begin.log_bytes)} to its disk, which has {size_text(room)} left"
+            )
         return None
     if begin.load <= shard.load:
         raise JobConflict(_OVERTAKEN)
@@ -44,20 +47,14 @@ def check_begin_load(shard: ShardCore, begin: pb.BeginLoad, _: Payload) -> Chang
     return Change(begin, [table or shard.catalog.build(info, blank=True) for table, info in pairs])
 
 
-def _check_log_fits(shard: ShardCore, begin: pb.BeginLoad) -> None:
-    if not shard.journal:
-        return
-    need = begin.log_bytes + shard.catalog.growth_on(shard.journal.disk(), begin.tables)
-    if need > (room := shard.journal.room()):
-        raise OutOfSpace(
-            f"the load would write {size_text(need)} to its disk, which has {size_text(room)} left"
-        )
-
-
 def describe_fit(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, __: Allocate) -> Payload:
     if (begin := request.begin_load).check_only:
         reply.fit.growth = shard.catalog.growth(begin.tables, alone=begin.after_reset)
         reply.fit.pools.update(shard.catalog.budget.room_by_pool())
+        if shard.catalog.disk:
+            reply.fit.file_growth = sum(map(shard.catalog.file_growth, begin.tables))
+            reply.fit.disk = key_on_this_machine(shard.catalog.disk.folder.device)
+            reply.fit.disk_room = shard.catalog.disk.folder.free_bytes()
     return EMPTY
 
 

@@ -1,5 +1,6 @@
 """The rows of the disk tier that are in memory. Each is in a frame, which is a slot of an ordinary store."""
 
+import math
 import weakref
 
 import numpy as np
@@ -16,33 +17,53 @@ _BOOKKEEPING_BYTES = 24
 """Per frame: its slot, its last use and whether it has changed, in arrays that grow by a third at a time."""
 _LOOKED_AT_PER_VICTIM = 4
 _LEAST_LOOKED_AT = 1024
+_IDLE_BATCHES = 256
+"""A table is idle once the others have held this many batches each, which is some tens of steps, without it."""
 
 
 class CacheMemory:
-    """The memory of `--cache-memory`. A table may take any that is free, and is sure of an equal share."""
+    """The memory of `--cache-memory`. A table may take any that is free or idle, and is sure of its share.
+
+    The shares are equal, except that a table which is smaller than its share leaves the rest to the others.
+    """
 
     def __init__(self, limit: int) -> None:
-        self.limit = limit
+        self.limit = self._share = limit
         self.used = 0
+        self.clock = 0
+        """Counts the batches that the caches have held."""
         self.caches: weakref.WeakSet[Cache] = weakref.WeakSet()
 
     @property
     def free(self) -> int:
         return max(self.limit - self.used, 0)
 
+    def divide(self) -> None:
+        """Call this when a table has grown or gone."""
+        left, sizes = self.limit, sorted((cache.table_bytes for cache in self.caches), reverse=True)
+        while len(sizes) > 1 and sizes[-1] * len(sizes) <= left:
+            left -= sizes.pop()
+        self._share = left // max(len(sizes), 1)
+
     def share_of(self, cache: "Cache") -> int:
         """In frames. A cache gets one even if that is more than its share."""
-        return min(max(self.limit // len(self.caches) // cache.frame_bytes, 1), MAX_NUMBER)
+        return min(max(self._share // cache.frame_bytes, 1), MAX_NUMBER)
 
     def grant(self, cache: "Cache", wanted: int) -> int:
-        """How many more frames this cache may have. Caches that are over their share make way."""
+        """How many more frames this cache may have, after others have made way."""
         due = max(min(wanted, self.share_of(cache) - cache.size), 0)
-        for other in sorted(self.caches, key=lambda other: -other.nbytes) if due else ():
-            if (lacking := due * cache.frame_bytes - self.free) <= 0:
-                break
-            if other is not cache:
-                other.shrink(max(other.size + -lacking // other.frame_bytes, self.share_of(other)))
+        if wanted * cache.frame_bytes > self.free:
+            others = sorted(set(self.caches) - {cache}, key=lambda other: -other.nbytes)
+            for other in others:
+                if self.clock - other.used_at > _IDLE_BATCHES * len(others):
+                    self._take_back(other, wanted * cache.frame_bytes, 0)
+            for other in others if due else ():
+                self._take_back(other, due * cache.frame_bytes, self.share_of(other))
         return max(due, min(wanted, self.free // cache.frame_bytes, MAX_NUMBER - cache.size))
+
+    def _take_back(self, cache: "Cache", needed_bytes: int, least_frames: int) -> None:
+        frames = math.ceil((needed_bytes - self.free) / cache.frame_bytes)
+        cache.shrink(max(cache.size - frames, least_frames))
 
 
 class Cache:
@@ -55,7 +76,9 @@ class Cache:
         self._frames = SlotNumbers()
         self.frames_of = LastLookup(self._frames.get)
         """The frame of each slot, or -1."""
-        self.size = self._clock = 0
+        self.size = self.used_at = 0
+        self.table_bytes = 0
+        """What it would take to hold every slot."""
         self.clear()
         memory.caches.add(self)
 
@@ -63,6 +86,8 @@ class Cache:
         """Make room for this many slots. The first frames are mapped now, while a write can still be refused."""
         self._frames.reserve(capacity)
         self.rows.reserve(1)
+        self.table_bytes = capacity * self.frame_bytes
+        self._memory.divide()
 
     def clear(self) -> None:
         self._frames.clear()
@@ -72,12 +97,13 @@ class Cache:
         self._hand = 0
         # By frame. One more at the end takes what is noted of frame -1.
         self._slots: HostArray = np.zeros(1, np.int64)
-        self._used_at: HostArray = np.zeros(1, np.int64)
+        self._last_uses: HostArray = np.zeros(1, np.int64)
         self._changed: HostArray = np.zeros(1, np.bool_)
 
     def close(self) -> None:
         self.clear()
         self._memory.caches.discard(self)
+        self._memory.divide()
 
     @property
     def nbytes(self) -> int:
@@ -93,8 +119,9 @@ class Cache:
         Without `read`, the caller overwrites those rows whole.
         """
         frames = self.frames_of(slots)
-        self._clock += 1
-        self._used_at[frames] = self._clock
+        self._memory.clock += 1
+        self.used_at = self._memory.clock
+        self._last_uses[frames] = self.used_at
         missing = slots[frames < 0]
         if len(missing := missing[missing >= 0]):
             missing.sort()
@@ -103,7 +130,7 @@ class Cache:
             if read:
                 self._segments.read(missing, self.rows.blocks.block_table, free)
             self._slots[free] = missing
-            self._used_at[free] = self._clock
+            self._last_uses[free] = self.used_at
             self._place(missing, free)
             frames = self.frames_of(slots)
         if change:
@@ -136,9 +163,9 @@ class Cache:
         self.size = size
 
     def _resize_bookkeeping(self, frames: int) -> None:
-        self._slots, self._used_at, self._changed = (
+        self._slots, self._last_uses, self._changed = (
             np.pad(each[: self.size], (0, frames + 1 - self.size))
-            for each in (self._slots, self._used_at, self._changed)
+            for each in (self._slots, self._last_uses, self._changed)
         )
 
     def _least_used(self, count: int) -> Indices:
@@ -148,8 +175,8 @@ class Cache:
         looked_at = max(_LOOKED_AT_PER_VICTIM * count, _LEAST_LOOKED_AT)
         for size in (min(looked_at, self.size), self.size):
             frames = np.arange(self._hand, self._hand + size) % self.size
-            victims = frames[np.argpartition(self._used_at[frames], count - 1)[:count]]
-            if self._used_at[victims].max() < self._clock:
+            victims = frames[np.argpartition(self._last_uses[frames], count - 1)[:count]]
+            if self._last_uses[victims].max() < self.used_at:
                 self._hand = (self._hand + size) % self.size
                 return victims
         raise AssertionError("a batch has more rows than the cache has frames")

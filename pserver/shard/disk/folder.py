@@ -77,9 +77,8 @@ class WorkingFile:
         self.close = weakref.finalize(self, _remove, self.path, self._descriptor)
         self.size = 0
         atomic_files.try_lock(self._descriptor, 1)
-        with contextlib.suppress(
-            OSError
-        ):  # A file system without direct I/O, such as an old tmpfs, caches instead.
+        # A file system without direct I/O, such as an old tmpfs, caches the file instead.
+        with contextlib.suppress(OSError):
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT)
 
     def extend(self, size: int) -> None:
@@ -117,8 +116,10 @@ class WorkingFile:
             some = slice(first, first + len(buffer) // size)
             start, stop = starts[some], stops[some]
             before = np.concatenate([[-1], stop[:-1]])
+            # Each adds the blocks that the one before it has not brought. These are their ends in the buffer.
             ends = np.cumsum(stop - np.maximum(start, before))
             count = int(np.searchsorted(ends, len(buffer), "right"))
+            # From an offset in the file to an address in the buffer.
             shifts = address_of(buffer) + ends[:count] - stop[:count]
             (runs,) = (start[:count] > before[:count]).nonzero()
             lasts = np.append(runs[1:], count) - 1

@@ -211,7 +211,8 @@ class DataDir:
         self._replay_limit = replay_limit(tables + on_disk)
         if size > limit or seconds > self._replay_limit:
             return True
-        if size > 2 * tables + _LOOK_BYTES and tables < self.log.room() < 2 * tables + size:
+        whole = tables + on_disk
+        if size > 2 * tables + _LOOK_BYTES and whole < self.log.room() < 2 * whole + size:
             return True
         self._next_look = min(size + _LOOK_BYTES, limit + 1)
         return False

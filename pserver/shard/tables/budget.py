@@ -19,9 +19,12 @@ class Budget:
     `pools` says the same of each of those, by a key that other shards in it share.
     """
 
-    def __init__(self, limit: int, available: Callable[[], int], pools: Callable[[], dict[int, int]]) -> None:
+    def __init__(
+        self, limit: int, available: Callable[[], int], pools: Callable[[], dict[int, int]], cache: int = 0
+    ) -> None:
+        """`cache` is set aside from `limit` for the disk tier."""
         self._pools = pools
-        self.limit = limit
+        self.limit, self._cache = limit - cache, cache
         self.used = 0
         self._available = available
         self._enforced = True
@@ -53,7 +56,8 @@ class Budget:
     def describe(self) -> str:
         if self.is_bound_by_system:
             return f"the shard holds {size_text(self.used)}, and its machine, container or ulimit has no more"
-        return f"the shard holds {size_text(self.used)} of its {size_text(self.limit)}"
+        besides = f", besides {size_text(self._cache)} of --cache-memory" if self._cache else ""
+        return f"the shard holds {size_text(self.used)} of its {size_text(self.limit)}{besides}"
 
     def remedy(self) -> str:
         more = "raise --max-memory"

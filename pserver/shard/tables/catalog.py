@@ -19,7 +19,6 @@ from pserver_proto.tables.spec import TableSpec
 
 from ..disk.store import DiskStore, DiskTier
 from .budget import UNLIMITED, Budget
-from .memory import key_on_this_machine
 from .table import Table, Use
 
 
@@ -41,7 +40,7 @@ class Catalog:
         self.disk = disk
         # The cache's memory is set aside, whether or not it has been filled yet.
         self.budget = (
-            Budget(limit - disk.memory.limit, lambda: available() - disk.memory.free, pools)
+            Budget(limit, lambda: available() - disk.memory.free, pools, disk.memory.limit)
             if disk
             else Budget(limit, available, pools)
         )
@@ -151,8 +150,8 @@ class Catalog:
             raise BadValue(f"{spec} has tier='disk', but the shard was started without --disk-dir")
         return self.disk
 
-    def _file_growth(self, info: pb.TableInfo) -> int:
-        """A present table's file is used again."""
+    def file_growth(self, info: pb.TableInfo) -> int:
+        """How much more disk a table will take. A present table's file is used again."""
         if info.spec.tier != "disk":
             return 0
         spec, present = TableSpec.from_message(info.spec), self.find(info.spec.name)
@@ -162,17 +161,12 @@ class Catalog:
     def _check_disk_fit(self, tables: Sequence[pb.TableInfo]) -> None:
         need = 0
         for info in tables:
-            need += self._file_growth(info)
+            need += self.file_growth(info)
             if need and self.disk and need > (free := self.disk.folder.free_bytes()):
                 raise OutOfSpace(
                     f"{TableSpec.from_message(info.spec)} would bring what is needed under --disk-dir to "
                     f"{size_text(need)}, and {size_text(free)} is free"
                 )
-
-    def growth_on(self, disk: int, tables: Sequence[pb.TableInfo]) -> int:
-        """How much more the files of these tables will take of a disk, which is given as by `Journal.disk`."""
-        is_shared = self.disk and key_on_this_machine(self.disk.folder.device) == disk
-        return sum(map(self._file_growth, tables)) if is_shared else 0
 
     def growth(self, tables: Sequence[pb.TableInfo], *, alone: bool) -> int:
         """How much more memory the shard will hold with tables that have passed `check_fit`."""
@@ -206,10 +200,11 @@ class Catalog:
         table.load = info.load
         return table
 
-    def find_to_load(self, info: pb.TableInfo) -> Table | None:
+    def find_to_load(self, info: pb.TableInfo, check_only: bool) -> Table | None:
         """The present table that a load will clear and fill, since two may not fit. It gets room for the rows."""
         table = self.find_matching(dataclasses.replace(TableSpec.from_message(info.spec), tag=None))
-        if table and table.spec.grows:
+        # A file would not shrink again if the load were then refused.
+        if table and table.spec.grows and not (check_only and table.disk):
             with self.budget.keeping_spare():
                 table.store.reserve(info.rows)
         return table

@@ -120,6 +120,19 @@ def test_tables_share_the_cache_and_one_alone_may_fill_it(tier):
     assert first.disk.cache.nbytes > 0.9 * tier.memory.limit
 
 
+def test_small_and_idle_tables_leave_the_cache_to_a_busy_one(tier):
+    idle, busy = Twins(tier), Twins(tier)
+    empty = [DiskStore(idle.spec, tier) for _ in range(8)]
+    hot = EVERY[: int(0.9 * tier.memory.limit) // busy.disk.cache.frame_bytes]
+    busy.disk.reserve(2 * ROWS)
+    assert busy.disk.cache.most_at_once > len(hot) / 2
+    for _ in range(200 * len(empty)):
+        busy.disk.warm(hot)
+    assert busy.disk.is_cached(hot)
+    assert idle.agree(EVERY, idle.gather)
+    assert idle.disk.cache.nbytes > 0.45 * tier.memory.limit
+
+
 def test_rows_in_use_stay_in_the_cache_while_others_pass_through_and_a_scan_goes_by(tier):
     twins, hot = Twins(tier), EVERY[:20]
     for cold in np.split(EVERY[20:], 58):

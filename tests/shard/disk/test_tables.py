@@ -17,6 +17,7 @@ import pytest
 import pserver
 from pserver.shard.core.misses import may_miss
 from pserver.shard.core.shard import ShardCore
+from pserver.shard.disk.folder import Folder
 from pserver.shard.disk.reader import Reader
 from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.cpu.store import CpuStore
@@ -296,18 +297,22 @@ def test_a_snapshot_is_due_before_a_restart_would_lack_room_for_a_dropped_table(
 
 
 @pytest.mark.parametrize("present", [False, True])
-def test_a_load_counts_its_log_and_its_files_together_on_one_disk(tmp_path, monkeypatch, present):
+def test_a_load_counts_the_logs_and_the_files_of_all_shards_on_one_disk(tmp_path, monkeypatch, present):
     make(saver := connect(new_cores(1, tmp_path / "other")), dim=1000).push(IDS, np.ones((200, 1000)))
     saver.save(tmp_path / "saved")
-    storage = open_storage(tmp_path / "data", disk=small_tier(tmp_path / "rows"))
-    client = connect([storage.core])
+    storages = [open_storage(tmp_path / f"data{k}", k, 2, small_tier(tmp_path / "rows")) for k in range(2)]
+    client = connect([storage.core for storage in storages])
     if present:
         make(client, dim=1000)
-    monkeypatch.setattr(storage.log, "room", lambda: 3 << 20)  # The log takes 1.6 MB, and the file 2.5.
-    with pytest.raises(pserver.OutOfSpace, match="the load would write"):
+    # The logs take 1.6 MB, and each file 1.25.
+    monkeypatch.setattr(Folder, "free_bytes", lambda _: 3_500_000)
+    with pytest.raises(pserver.OutOfSpace, match=r"shard 1 .*the load would write"):
         client.load(tmp_path / "saved")
     assert not any(file.stat().st_size for file in (tmp_path / "rows").iterdir())
-    storage.close()
+    monkeypatch.setattr(Folder, "free_bytes", lambda _: 4_500_000)
+    client.load(tmp_path / "saved")
+    for storage in storages:
+        storage.close()
 
 
 def test_a_first_write_is_refused_if_the_cache_cannot_be_mapped(tmp_path, monkeypatch):

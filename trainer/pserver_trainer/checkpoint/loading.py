@@ -175,7 +175,9 @@ def _prepare(shards: Shards, verifier: Verifier, *, after_reset: bool = False) -
             )
     for begin, info in zip(begins, infos, strict=True):
         begin.log_bytes = by_disk[info.disk]
-    _check_shared_memory(shards, (yield from shards.ask(_to_each(begins))))
+    answers = yield from shards.ask(_to_each(begins))
+    _check_shared_memory(shards, answers)
+    _check_shared_disks(shards, answers, by_disk)
     for begin in begins:
         begin.check_only = False
     return begins
@@ -205,6 +207,19 @@ def _check_shared_memory(shards: Shards, answers: Answers) -> None:
                     f"{shards.name(shard)} shares its memory with other shards; together they need at least "
                     f"{size_text(growth[pool])} more for the load, and have {size_text(room)} left"
                 )
+
+
+def _check_shared_disks(shards: Shards, answers: Answers, log_bytes: Counter[int]) -> None:
+    """The files of a shard's disk tier may share their disk with those of other shards, and with logs."""
+    need = log_bytes.copy()
+    for shard, (reply, _) in sorted(answers.items()):
+        fit = reply.fit
+        need[fit.disk] += fit.file_growth
+        if fit.file_growth and need[fit.disk] > fit.disk_room:
+            raise OutOfSpace(
+                f"{shards.name(shard)}: the load would write at least {size_text(need[fit.disk])} to the disk of "
+                f"its --disk-dir, with the logs and the other shards there, and {size_text(fit.disk_room)} is free"
+            )
 
 
 def _to_each(begins: Sequence[pb.BeginLoad]) -> Messages:

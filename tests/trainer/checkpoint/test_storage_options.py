@@ -243,7 +243,8 @@ def test_shards_that_would_ignore_an_option_are_refused_by_name(shards, tmp_path
     other = connect(cores, before=without_storage_options(cores, 1))
     with pytest.raises(pserver.PServerError, match=f"shard 1 .* is too old for {name}; upgrade it"):
         other.table("t", height=4, dim=2, **spec)
-    with pytest.raises(pserver.CheckpointError, match=f"shard 1 .* is too old for {name}; .*first create"):
+    advice = "load into it with optimizer_state=False" if "optimizer" in spec else "load into it$"
+    with pytest.raises(pserver.CheckpointError, match=f"shard 1 .* is too old for {name}; .*{advice}"):
         other.load(tmp_path / "c")
     assert not any(list(core.catalog) for core in cores)
     table = make(other, optimizer=pserver.SGD())

@@ -18,6 +18,7 @@ from pserver_proto.errors import (
 )
 from pserver_proto.jobs import describe_job, remaining_ranks
 from pserver_proto.limits import size_text
+from pserver_proto.tables.optimizers import RowwiseAdam
 from pserver_proto.tables.spec import TableSpec
 
 from ..protocol.member import Member, newest_job, successor
@@ -187,7 +188,10 @@ def _check_shards_can_hold(shards: Shards, infos: Sequence[pb.ShardInfo], spec: 
     try:
         check_shards_know(shards, infos, spec)
     except PServerError as error:
-        raise CheckpointError(f"{error}, or first create the table without that, and load into it") from None
+        how = " with optimizer_state=False" if isinstance(spec.optimizer, RowwiseAdam) else ""
+        raise CheckpointError(
+            f"{error}, or first create the table without that, and load into it{how}"
+        ) from None
     for info in infos if spec.on_disk else ():
         if not info.has_disk_tier:
             raise CheckpointError(

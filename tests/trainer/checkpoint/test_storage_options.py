@@ -10,6 +10,7 @@ import safetensors
 
 import pserver
 from pserver.cli import main
+from pserver_trainer.checkpoint.exporting import export_checkpoint
 from tests.direct import connect, new_cores, stored_rows, without_storage_options, without_views
 
 pytestmark = pytest.mark.usefixtures("quick_storage")
@@ -131,6 +132,17 @@ def test_a_billion_rows_of_which_few_are_written_save_and_load_at_once(shards, t
     with pserver.open_checkpoint(tmp_path / "c") as checkpoint:
         for table in (other.table("t"), checkpoint.table("t")):
             assert table.pull(ids).tobytes() == saved.pull(ids).tobytes() and table.contains(ids).all()
+
+
+def test_an_export_that_cannot_fit_is_refused_before_it_fills_the_disk(shards, tmp_path):
+    client = connect(shards())
+    table = step(make(client, height=2**55, tier="disk"))
+    client.save(tmp_path / "c")
+    refusal = f"cannot export .* the {2**55} rows of table 't' take .* is free"
+    with pytest.raises(pserver.CheckpointError, match=refusal):
+        client.export(table, tmp_path / "t.npy")
+    with pytest.raises(pserver.CheckpointError, match=refusal):
+        export_checkpoint(str(tmp_path / "c"), "t", str(tmp_path / "t.npy"), 1)
 
 
 def test_a_sparse_checkpoint_takes_no_more_rows_in_a_dense_table_on_disk(shards, tmp_path):

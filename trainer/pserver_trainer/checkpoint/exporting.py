@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import io
 import json
 import os
@@ -16,6 +17,7 @@ from pserver_kernels.arrays import HostArray
 from pserver_proto.errors import CheckpointError, LeaseLost, ViewLost
 from pserver_proto.formats import atomic_files
 from pserver_proto.formats.saved_rows import in_storage_of
+from pserver_proto.limits import size_text
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import IDS, Records
 
@@ -106,8 +108,9 @@ class _Output:
         self._spec = spec
         self._as_npy = str(path).endswith(".npy")
         self._done = 0
-        header = _npy_header(spec, count) if self._as_npy else _safetensors_header(spec, count)
         os.ftruncate(descriptor, 0)
+        _check_room(descriptor, spec, count)
+        header = _npy_header(spec, count) if self._as_npy else _safetensors_header(spec, count)
         self._start = atomic_files.write_at(descriptor, 0, [header])
         scattered = spec.is_dense and spec.placement == "hash"
         self._sorter = RowSorter(descriptor, self._start, spec, count) if scattered else None
@@ -148,6 +151,16 @@ class _Output:
 
     def _put(self, offset: int, array: HostArray) -> None:
         atomic_files.write_at(self._descriptor, self._start + offset, [array.reshape(-1).view(np.uint8).data])
+
+
+def _check_room(descriptor: int, spec: TableSpec, count: int) -> None:
+    """The unwritten rows of a table on the disk tier could otherwise fill the disk that its shards use."""
+    disk, size = os.fstatvfs(descriptor), count * spec.dim * spec.dtype.itemsize
+    # Some file systems do not know their size, and report no blocks at all.
+    if disk.f_blocks and size > (free := disk.f_bfree * disk.f_frsize):
+        raise OSError(
+            errno.ENOSPC, f"the {count} rows of {spec} take {size_text(size)}, and {size_text(free)} is free"
+        )
 
 
 def _npy_header(spec: TableSpec, count: int) -> bytes:

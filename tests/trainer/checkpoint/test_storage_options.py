@@ -134,6 +134,17 @@ def test_a_billion_rows_of_which_few_are_written_save_and_load_at_once(shards, t
             assert table.pull(ids).tobytes() == saved.pull(ids).tobytes() and table.contains(ids).all()
 
 
+def test_a_load_says_when_it_must_store_many_unwritten_rows(shards, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("pserver_trainer.checkpoint.first_rows._MANY_ROWS", HEIGHT)
+    client = connect(shards())
+    step(make(client, tier="disk"))
+    client.save(tmp_path / "c")
+    client.load(tmp_path / "c")
+    assert not caplog.text
+    client.load(tmp_path / "c", tables={"t": "u"})
+    assert f"table 'u': the load must make and store all {HEIGHT} rows" in caplog.text
+
+
 def test_an_export_that_cannot_fit_is_refused_before_it_fills_the_disk(shards, tmp_path):
     client = connect(shards())
     table = step(make(client, height=2**55, tier="disk"))

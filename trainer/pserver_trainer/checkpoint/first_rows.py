@@ -1,5 +1,6 @@
 """The rows that a checkpoint lacks, and that must be made up for a table to read as it did at the save."""
 
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,6 +19,10 @@ from pserver_proto.tables.stored_values import largest_stored
 from pserver_proto.wire.payload import Records
 
 from .manifest import SavedTable
+
+logger = logging.getLogger("pserver")
+
+_MANY_ROWS = 10**7
 
 
 class FirstRows:
@@ -41,6 +46,13 @@ class FirstRows:
                 f"{target} is too tall for the ids that the checkpoint lacks to be given rows; "
                 "load it into a table with tier='disk', and the saved name, init and storage_dtype"
             ) from None
+        if target.grows and len(self._unwritten) >= _MANY_ROWS:
+            logger.warning(
+                "%s: the load must make and store all %d rows, also those that had never been written; they stay "
+                "unwritten in a dense table with tier='disk', and the saved name, init and storage_dtype",
+                target,
+                height,
+            )
 
     def leave_out(self, saved_ids: Indices) -> None:
         if len(self._found):

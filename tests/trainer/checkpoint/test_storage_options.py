@@ -251,6 +251,16 @@ def test_shards_without_a_disk_tier_load_into_a_table_in_memory(shards, tmp_path
     assert (table.to_dense() == saved.to_dense()).all()
 
 
+def test_shards_that_cannot_create_a_table_are_not_told_to(shards, tmp_path):
+    client, cores = connect(shards()), new_cores(2)
+    make(client, tier="disk")
+    client.save(tmp_path / "c")
+    make(connect(cores))
+    cores[1] = new_cores(2)[1]
+    with pytest.raises(pserver.CheckpointError, match="restart every shard empty, then create"):
+        connect(cores).load(tmp_path / "c")
+
+
 @pytest.mark.parametrize(
     ("spec", "name"),
     [

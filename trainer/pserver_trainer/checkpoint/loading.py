@@ -156,7 +156,7 @@ def _prepare(shards: Shards, verifier: Verifier, *, after_reset: bool = False) -
     for table in source.tables:
         found = TableSpec.from_message(present[table.spec.name]) if table.spec.name in present else None
         specs.append(target_spec(table.spec, found, shards.count, source.optimizer_state))
-        _check_shards_can_hold(shards, infos, specs[-1])
+        _check_shards_can_hold(shards, infos, specs[-1], after_reset=after_reset)
     plans = yield from verifier.verify(specs, Roots(shards, infos))
     number = (max(info.load for info in infos) >> _LOAD_BITS) + 1
     load = number << _LOAD_BITS | secrets.randbits(_LOAD_BITS)
@@ -184,19 +184,23 @@ def _prepare(shards: Shards, verifier: Verifier, *, after_reset: bool = False) -
     return begins
 
 
-def _check_shards_can_hold(shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec) -> None:
+def _check_shards_can_hold(
+    shards: Shards, infos: Sequence[pb.ShardInfo], spec: TableSpec, *, after_reset: bool
+) -> None:
+    # Shards that do not belong together create no table, and a reset drops those that they have.
+    first = "restart every shard empty, then" if after_reset else "first"
     try:
         check_shards_know(shards, infos, spec)
     except PServerError as error:
         how = " with optimizer_state=False" if isinstance(spec.optimizer, RowwiseAdam) else ""
         raise CheckpointError(
-            f"{error}, or first create the table without that, and load into it{how}"
+            f"{error}, or {first} create the table without that, and load into it{how}"
         ) from None
     for info in infos if spec.on_disk else ():
         if not info.has_disk_tier:
             raise CheckpointError(
                 f"{spec} was saved with tier='disk', but {shards.name(info.index)} has no disk tier; start it on "
-                "the CPU with --disk-dir, or first create the table with tier='memory', and load into it"
+                f"the CPU with --disk-dir, or {first} create the table with tier='memory', and load into it"
             )
 
 

@@ -12,6 +12,7 @@ from pserver.shard.disk.store import DiskTier
 from pserver.shard.storage.data_dir import DataDir
 from pserver.shard.storage.log_format import RecordReader
 from pserver.shard.tables.catalog import Catalog
+from pserver.shard.tables.scans import scan_piece
 from pserver_kernels.arrays import aligned_bytes
 from pserver_kernels.devices import get_backend
 from pserver_proto import shard_pb2 as pb
@@ -141,7 +142,7 @@ def stored_rows(core, *, written_only=False):
         for content in (pb.Scan.ROWS, pb.Scan.WAITING) if not table.load else ():
             cursor = None
             while cursor != 0:
-                records, cursor = table.scan(content, cursor or 0, written_only or is_vast(table))
+                records, cursor = scan_piece(table, content, cursor or 0, written_only or is_vast(table))
                 for i, key in enumerate(records.get("ids", ())):
                     found[table.spec.name, content, int(key)] = {
                         k: v[i].tobytes() for k, v in records.items()

@@ -48,6 +48,7 @@ class Storage(enum.IntEnum):
 
 HALF_DTYPES: dict[Storage, DType] = {Storage.FLOAT16: np.dtype("<f2"), Storage.BFLOAT16: np.dtype("<u2")}
 """NumPy has no bfloat16, so an array of uint16 holds its bits."""
+LARGEST_HALVES = {Storage.FLOAT16: 65504.0, Storage.BFLOAT16: float.fromhex("0x1.fep127")}
 
 
 class Distribution(enum.IntEnum):

@@ -12,7 +12,7 @@ import numpy as np
 
 from pserver_kernels.arrays import TABLE_DTYPES, DType, as_integer, real_dtype
 from pserver_kernels.errors import BadType, BadValue
-from pserver_kernels.rules import RowFormat, Storage
+from pserver_kernels.rules import LARGEST_HALVES, RowFormat, Storage
 
 from .. import shard_pb2 as pb
 from ..checks import check_name
@@ -22,7 +22,7 @@ from .optimizers import OPTIMIZERS, Optimizer, RowwiseAdam, check_precision, rul
 
 S = TypeVar("S")
 
-_LARGEST_FLOAT16 = 65504
+_LARGEST_FLOAT16 = LARGEST_HALVES[Storage.FLOAT16]
 _CHOICES = {
     "reduce": ("mean", "sum"),
     "placement": ("range", "hash"),
@@ -72,7 +72,7 @@ class TableSpec:
                 raise BadValue(f"{self}: {name} is {value!r}, expected one of {choices}")
         if self.storage_dtype == "float16" and reach(self.init) > _LARGEST_FLOAT16:
             raise BadValue(
-                f"{self}: init is {self.init}, whose values can be past {_LARGEST_FLOAT16}, the largest float16; "
+                f"{self}: init is {self.init}, whose values can be past {_LARGEST_FLOAT16:g}, the largest float16; "
                 "use storage_dtype='bfloat16'"
             )
         if self.height is None:

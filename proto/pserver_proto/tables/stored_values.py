@@ -4,16 +4,14 @@ import numpy as np
 
 from pserver_kernels.arrays import HostArray, Indices
 from pserver_kernels.errors import BadValue
-from pserver_kernels.rules import Storage
+from pserver_kernels.rules import LARGEST_HALVES
 
 from .spec import TableSpec
-
-_LARGEST = {Storage.FLOAT16: 65504.0, Storage.BFLOAT16: float.fromhex("0x1.fep127")}
 
 
 def check_storable(spec: TableSpec, ids: Indices, values: HostArray) -> None:
     """Refuse finite components that are past the largest number that the table stores. There is one row per id."""
-    largest = _LARGEST.get(spec.row_format.storage)
+    largest = LARGEST_HALVES.get(spec.row_format.storage)
     if largest is None or (-largest <= values.min(initial=0) and values.max(initial=0) <= largest):
         return
     for row, column in np.argwhere(np.isfinite(values) & (abs(values) > largest))[:1]:
@@ -24,7 +22,7 @@ def check_storable(spec: TableSpec, ids: Indices, values: HostArray) -> None:
 
 
 def largest_stored(spec: TableSpec) -> float:
-    return _LARGEST.get(spec.row_format.storage) or float(np.finfo(spec.precision).max)
+    return LARGEST_HALVES.get(spec.row_format.storage) or float(np.finfo(spec.precision).max)
 
 
 def to_stored(spec: TableSpec, ids: Indices, values: HostArray) -> HostArray:

@@ -15,6 +15,7 @@ from pserver_proto.errors import DiskError
 from pserver_proto.formats.row_files import ROW_FILE_BYTES
 from pserver_proto.wire.payload import Records
 
+from ..tables.scans import unwritten
 from ..tables.table import Table
 
 _BATCH_BYTES = 512
@@ -133,7 +134,7 @@ class _UnwrittenSection:
 
     def sweep(self) -> None:
         stop = min(self._cursor + self.table.rows_per_piece, self._end)
-        records, _ = self.table.unwritten(pb.Scan.VALUES, self._cursor, stop, self._slots_then)
+        records, _ = unwritten(self.table, pb.Scan.VALUES, np.arange(self._cursor, stop), self._slots_then)
         self._rows, self._cursor = [records] if len(records["ids"]) else [], stop
 
     def take(self) -> Piece:

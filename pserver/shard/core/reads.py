@@ -23,6 +23,7 @@ from pserver_proto.wire.payload import (
     storage_of,
 )
 
+from ..tables.scans import scan_piece
 from ..tables.table import Table
 from .shard import ShardCore
 from .updates import checked_ids
@@ -99,7 +100,7 @@ def _changed(
 def scan(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, allocate: Allocate) -> Payload:
     table = shard.usable(request.scan.table)
     table.check_spec_hash(request.scan.layout)
-    records, cursor = table.scan(request.scan.content, request.scan.cursor, request.scan.written_only)
+    records, cursor = scan_piece(table, request.scan.content, request.scan.cursor, request.scan.written_only)
     reply.cursor = cursor
     piece = answer_with(records, request, reply, allocate)
     table.traffic["scan"].sent(len(records.get("ids", ())), len(piece))

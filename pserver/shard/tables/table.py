@@ -14,7 +14,7 @@ from pserver_kernels.backend import Backend, Contribution, RowStore, Staged
 from pserver_kernels.cpu.ids import SHARD_SHIFT, has_repeats
 from pserver_kernels.cpu.index import MAX_SLOTS
 from pserver_kernels.cpu.rounding import rounding_seeds
-from pserver_kernels.cpu.stored import first_rows, first_state, widened
+from pserver_kernels.cpu.stored import first_state, widened
 from pserver_kernels.cpu.threads import FairLock
 from pserver_kernels.cpu.unions import union
 from pserver_kernels.errors import BadValue
@@ -126,7 +126,11 @@ class Table:
             if blank:
                 self._write_zeros(slots)
             else:
-                self.store.initialize(slots, self._placement.ids_at(self._shard, slots))
+                self.store.initialize(slots, self.ids_at(slots))
+
+    def ids_at(self, offsets: Indices) -> Indices:
+        """The ids at these places in the section of a table with a height."""
+        return self._placement.ids_at(self._shard, offsets)
 
     @property
     def nbytes(self) -> int:
@@ -383,40 +387,6 @@ class Table:
             records.pop("touched", None)
             records["values"] = widened(records["values"], form.dtype)
         return records
-
-    def unwritten(self, content: int, start: int, stop: int, slots_then: int) -> tuple[Records, Indices]:
-        """Of this run of `implied_rows`: those that had no slot when there were `slots_then`, and the others' slots.
-
-        A dense table never frees a slot, so the later ones were all given out since.
-        """
-        ids = self._placement.ids_at(self._shard, np.arange(start, stop))
-        slots = self.rows.find(ids, self.steps)
-        written = (slots >= 0) & (slots < slots_then)
-        ids = ids[~written]
-        records = {"ids": ids, "values": widened(first_rows(self.form, ids), self.form.dtype)}
-        if content == pb.Scan.ROWS and self.form.state_width:
-            records["state"] = first_state(self.form, len(ids))
-        return records, slots[written]
-
-    def scan(self, content: int, cursor: int, written_only: bool = False) -> tuple[Records, int]:
-        """One piece, with its values in the table's precision, and the cursor of the next or 0."""
-        slot_map = self.waiting if content == pb.Scan.WAITING else self.rows
-        if slot_map is None:
-            return {}, 0
-        implied_rows = None if written_only else self.implied_rows
-        end = implied_rows or slot_map.end
-        start = min(cursor, end)
-        stop = min(start + self.rows_per_piece, end)
-        unwritten, slots = (
-            self.unwritten(content, start, stop, slot_map.end)
-            if implied_rows
-            else ({}, np.arange(start, stop))
-        )
-        records = self.records(content, slots, self.steps)
-        if "values" in records:
-            records["values"] = widened(records["values"], self.form.dtype)
-        records |= {name: np.concatenate([records[name], more]) for name, more in unwritten.items()}
-        return records, stop if stop < end else 0
 
     def check_restorable(self, records: Records) -> None:
         check_records(self.spec, records)

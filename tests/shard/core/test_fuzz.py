@@ -23,6 +23,7 @@ VIEW_OPERATIONS = ("freeze", "read_view", "rank_view", "close_view")
 def _small_disk_tier(monkeypatch):
     """A table on the disk tier must fit the limit, and give even a vast number of unwritten rows a few at a time."""
     monkeypatch.setattr("pserver_proto.tables.footprint.SEGMENT_BYTES", 512)
+    monkeypatch.setattr("pserver_proto.tables.footprint.REMEMBERED_IDS", 16)
     monkeypatch.setattr("pserver.shard.tables.table.ROW_FILE_BYTES", 4000)
 
 

@@ -218,13 +218,16 @@ def main() -> None:
     add("--no-table", action="store_true", help="train the transformer alone")
     add("--rows", type=positive, default=1_000_000, help="the table's height (default: %(default)s)")
     add("--tier", choices=["memory", "disk"], default="memory", help="where the shards keep the rows")
-    add("--disk-dir", type=Path, default="ngram-rows", help="where its own shard keeps them with --tier disk")
+    add("--disk-dir", type=Path, default="ngram-rows", help="for its own shard's (default: %(default)s)")
     args = parser.parse_args()
     text, held_out = read_text(args.text)
-    with joined(args) as client:
-        model = train(client, text, args)
-        if client.rank == 0:
-            say(f"held-out loss {held_out_loss(model, held_out, args.rows):.4f} nats per byte")
+    try:
+        with joined(args) as client:
+            model = train(client, text, args)
+            if client.rank == 0:
+                say(f"held-out loss {held_out_loss(model, held_out, args.rows):.4f} nats per byte")
+    except pserver.PServerError as error:
+        sys.exit(str(error))
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ def launch(
     env: Mapping[str, str],
     max_restarts: int = 0,
     data_dir: Path | None = None,
+    serve_args: Sequence[str] = (),
     device: str = "cpu",
     quiet: bool = False,
 ) -> int:
@@ -46,7 +47,9 @@ def launch(
             if data_dir is None and max_restarts:
                 # A shard that came back empty could not go on.
                 data_dir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pserver-")))
-            job.cluster = stack.enter_context(LocalCluster(shards, data_dir=data_dir, device=device))
+            job.cluster = stack.enter_context(
+                LocalCluster(shards, data_dir=data_dir, device=device, serve_args=serve_args)
+            )
             env["PSERVER_ADDRESSES"] = ",".join(job.cluster.addresses)
             env["PSERVER_JOB"] = env.get("PSERVER_JOB") or _job_name(data_dir)
         stack.callback(job.stop_ranks)

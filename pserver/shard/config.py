@@ -1,6 +1,7 @@
 """A shard's settings, and the checks that come before the slow part of a start."""
 
 import ipaddress
+import re
 import socket
 from dataclasses import dataclass
 from pathlib import Path
@@ -56,6 +57,10 @@ class Config:
             split_address(self.metrics, "--metrics")
         if self.fsync and self.data_dir is None:
             raise ValueError("--fsync needs --data-dir")
+        if self.disk_dir and re.match(r"\w+:/|~", str(self.disk_dir)):
+            raise ValueError(
+                f"--disk-dir is {str(self.disk_dir)!r}, expected a folder on a local disk, with no URL scheme or ~"
+            )
         if self.cache_memory and self.disk_dir is None:
             raise ValueError("--cache-memory needs --disk-dir")
         if (self.tls_cert is None) != (self.tls_key is None) or (self.tls_client_ca and not self.tls_cert):

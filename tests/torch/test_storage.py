@@ -115,7 +115,7 @@ def test_the_disk_tier_changes_no_bit(shared_cluster, tmp_path_factory, storage,
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"storage_dtype": torch.bfloat16}, r"storage_dtype is torch.bfloat16, expected .*'bfloat16'"),
+        ({"storage_dtype": torch.int8}, r"storage_dtype is torch.int8, expected .*'bfloat16'"),
         ({"tier": "ssd"}, r"tier is 'ssd', expected .*'disk'"),
     ],
 )

@@ -35,3 +35,12 @@ def test_a_handle_does_not_round_a_table_that_has_been_made_again_without_storag
     client.drop_table("t")
     client.table("t", height=1, dim=1).assign([0], [[1 / 3]])
     assert old.pull([0]) == np.float32(1 / 3)
+
+
+def test_a_storage_type_may_be_given_as_a_dtype():
+    client = connect(new_cores(1))
+    given = [np.float16, np.dtype("float16"), "torch.bfloat16", "float32", np.float32]
+    tables = [client.table(str(k), height=1, dim=1, storage_dtype=each) for k, each in enumerate(given)]
+    assert [table.storage_dtype for table in tables] == ["float16", "float16", "bfloat16", None, None]
+    with pytest.raises(ValueError, match="for values in 16 bits, use storage_dtype"):
+        client.table("t", height=1, dim=1, dtype="bfloat16")

@@ -23,7 +23,7 @@ from .optimizers import OPTIMIZERS, Optimizer, RowwiseAdam, check_precision, rul
 S = TypeVar("S")
 
 _LARGEST_FLOAT16 = LARGEST_HALVES[Storage.FLOAT16]
-_CHOICES = {
+_CHOICES: dict[str, tuple[str | None, ...]] = {
     "reduce": ("mean", "sum"),
     "placement": ("range", "hash"),
     "storage_dtype": (None, "float16", "bfloat16"),
@@ -67,6 +67,7 @@ class TableSpec:
                     f"{self}: {name} is {getattr(self, name)!r}, expected one of {', '.join(kinds)}"
                 )
         check_precision(self.optimizer, self.precision, str(self))
+        self._set("storage_dtype", self._named_storage())
         for name, choices in _CHOICES.items():
             if not isinstance(value := getattr(self, name), str | None) or value not in choices:
                 raise BadValue(f"{self}: {name} is {value!r}, expected one of {choices}")
@@ -96,7 +97,18 @@ class TableSpec:
                 return np.dtype(given)  # type: ignore[no-any-return]
         except (TypeError, ValueError, SyntaxError):
             pass
-        raise BadValue(f"{self}: dtype is {given!r}, expected one of {', '.join(map(str, TABLE_DTYPES))}")
+        advice = "; for values in 16 bits, use storage_dtype" if "float16" in str(given) else ""
+        raise BadValue(
+            f"{self}: dtype is {given!r}, expected one of {', '.join(map(str, TABLE_DTYPES))}{advice}"
+        )
+
+    def _named_storage(self) -> object:
+        """A dtype of NumPy or torch stands for its name, and the table's own for None."""
+        given: Any = self.storage_dtype
+        name = str(getattr(given, "__name__", given)).removeprefix("torch.")
+        if name in (self.dtype.name, self.precision.name):
+            return None
+        return name if name in _CHOICES["storage_dtype"] else given
 
     @functools.cached_property
     def precision(self) -> DType:

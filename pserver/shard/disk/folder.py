@@ -32,7 +32,8 @@ class Folder:
         self._buffer = np.empty(0, np.uint8)
         try:
             self.reader = reader_of(os.getpid())
-            path.mkdir(parents=True, exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # If it is no folder, the next lines say so.
+                path.mkdir(parents=True)
             self.device = path.stat().st_dev
             self._remove_leftovers()
             WorkingFile(self, "").close()

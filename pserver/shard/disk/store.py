@@ -1,5 +1,7 @@
 """The store of a table on the disk tier, and what the stores of one shard share."""
 
+import errno
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,13 +11,15 @@ from pserver_kernels.arrays import HostArray, Indices
 from pserver_kernels.backend import Contribution, Staged
 from pserver_kernels.cpu.store import CpuStore, sum_of
 from pserver_kernels.rules import Coefficients
-from pserver_proto.errors import OutOfSpace
+from pserver_proto.errors import DiskError, OutOfSpace
 from pserver_proto.tables.footprint import SEGMENT_BYTES
 from pserver_proto.tables.spec import TableSpec
 
 from .cache import Cache, CacheMemory
 from .folder import Folder, WorkingFile
 from .segments import Layout, Segments
+
+logger = logging.getLogger("pserver.shard")
 
 
 class DiskTier:
@@ -46,11 +50,13 @@ class DiskStore:
     """
 
     def __init__(self, spec: TableSpec, tier: DiskTier) -> None:
-        self._form = spec.row_format
+        self._form, self._subject = spec.row_format, str(spec)
+        self._has_warned = False
         try:
-            self.file = WorkingFile(tier.folder, str(spec))
+            self.file = WorkingFile(tier.folder, self._subject)
         except OSError as error:
-            raise OutOfSpace(f"{spec} can have no file under --disk-dir: {error.strerror}") from None
+            kind = OutOfSpace if error.errno in (errno.ENOSPC, errno.EDQUOT) else DiskError
+            raise kind(f"{spec} can have no file under --disk-dir: {error.strerror}") from None
         self._segments = Segments(self.file, tier.layout(spec))
         self.cache = Cache(self._form, self._segments, tier.memory)
         self.stage = self.cache.rows.stage
@@ -82,6 +88,14 @@ class DiskStore:
 
     def warm(self, slots: Indices) -> None:
         """Bring rows into the cache, which also proves that they can be read."""
+        if not self._has_warned and (stored := np.count_nonzero(slots >= 0)) > self.cache.most_at_once:
+            self._has_warned = True
+            logger.warning(
+                "%s: a write has %d rows, and its cache is sure of only %d; raise --cache-memory, or it will be slow",
+                self._subject,
+                stored,
+                self.cache.most_at_once,
+            )
         for some in self._pieces(slots):
             self.cache.hold(slots[some])
 

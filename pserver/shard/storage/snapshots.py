@@ -109,5 +109,5 @@ def read_snapshot(path: Path, core: ShardCore, now: float, progress: Progress) -
         for message, payload in found[1:]:
             core.thaw_part(pb.Request.FromString(message).part, payload)
     except REFUSALS as error:
-        raise StorageError(f"the snapshot {str(path)!r} cannot be read: {error}") from None
+        raise StorageError(f"the snapshot {str(path)!r} cannot be restored: {error}") from None
     return SnapshotBase(path, state.files, track_disk_tables(core.catalog))

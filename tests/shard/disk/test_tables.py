@@ -9,12 +9,14 @@ import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import pserver
+from pserver.shard.config import Config
 from pserver.shard.core.misses import may_miss
 from pserver.shard.core.shard import ShardCore
 from pserver.shard.disk.folder import Folder
@@ -327,3 +329,26 @@ def test_a_first_write_is_refused_if_the_cache_cannot_be_mapped(tmp_path, monkey
             table.push(IDS, ONES)
     table.push(IDS, ONES)
     assert table.steps() == 1
+
+
+def test_a_cache_that_is_smaller_than_a_step_is_reported_once(tmp_path, caplog):
+    table = make(connect(new_cores(1, tmp_path)))
+    for _ in range(3):
+        table.push(IDS, ONES)
+    assert caplog.text.count("table 't': a write has 200 rows, and its cache is sure of only 12") == 1
+
+
+def test_a_disk_dir_that_is_no_local_folder_is_refused(tmp_path):
+    for path in ("s3://bucket/rows", "~/rows"):
+        with pytest.raises(ValueError, match="expected a folder on a local disk"):
+            Config(0, 1, "127.0.0.1:0", disk_dir=Path(path))
+    (tmp_path / "file").touch()
+    with pytest.raises(pserver.PServerError, match="cannot be used: Not a directory"):
+        small_tier(tmp_path / "file")
+
+
+@pytest.mark.slow
+def test_launch_gives_its_shards_a_disk_tier(tmp_path):
+    script = "import pserver; print(pserver.connect().table('t', height=10**12, dim=1, tier='disk').count())"
+    launch = [sys.executable, "-m", "pserver", "launch", "--disk-dir", tmp_path, "--cache-memory", "1M"]
+    assert str(10**12) in subprocess.check_output([*launch, "--", sys.executable, "-c", script], text=True)

@@ -24,7 +24,7 @@ class Budget:
     ) -> None:
         """`cache` is set aside from `limit` for the disk tier."""
         self._pools = pools
-        self.limit, self._cache = limit - cache, cache
+        self.limit, self._set_aside = limit - cache, cache
         self.used = 0
         self._available = available
         self._enforced = True
@@ -56,7 +56,7 @@ class Budget:
     def describe(self) -> str:
         if self.is_bound_by_system:
             return f"the shard holds {size_text(self.used)}, and its machine, container or ulimit has no more"
-        besides = f", besides {size_text(self._cache)} of --cache-memory" if self._cache else ""
+        besides = f", besides {size_text(self._set_aside)} of --cache-memory" if self._set_aside else ""
         return f"the shard holds {size_text(self.used)} of its {size_text(self.limit)}{besides}"
 
     def remedy(self) -> str:

@@ -8,7 +8,6 @@ import signal
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TypeAlias
 
@@ -18,6 +17,7 @@ from pserver.models.kge.model import ComplEx, KgeSettings
 from pserver.models.kge.task import describe_ranking
 from pserver.models.kge.toy_graph import write_toy_graph
 from pserver.models.readers.triples import Graph, read_graph
+from pserver.models.recipe import settings_of
 from pserver.models.training import train
 
 _SETTINGS = KgeSettings(model="complex", rank=16, batch_size=128, regularization=0.01, lr=0.3, seed=0)
@@ -51,7 +51,7 @@ def demonstrate(start_partner: StartPartner) -> int:
 
 def _run(data: Path, graph: Graph, data_dir: Path, start_partner: StartPartner, *, kill: bool) -> str:
     """Train with this process as rank 0, and return a digest of the tables."""
-    flags = {**asdict(_SETTINGS), "epochs": _EPOCHS, "data": data}
+    flags = {**settings_of(_SETTINGS), "epochs": _EPOCHS, "data": data}
     words = ["train", "kge", *(f"--{name.replace('_', '-')}={value}" for name, value in flags.items())]
     with (
         LocalCluster(2, data_dir=data_dir) as cluster,

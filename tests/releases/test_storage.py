@@ -20,18 +20,18 @@ def job_killed_afterwards(release, data_dir):
         with release.shards(addresses, data_dir, "--log-limit=16K"):
             ranks = [trainers.enter_context(release.trainer(addresses, **as_rank(rank))) for rank in (0, 1)]
             train_together(ranks, HALF_WAY - 3)
-            wait_until(lambda: all(snapshots(data_dir)))
+            wait_until(lambda: all(newest_snapshots(data_dir)))
         # Back at the default limit, the shards take no more snapshots.
-        before = snapshots(data_dir)
+        before = newest_snapshots(data_dir)
         with release.shards(addresses, data_dir):
             train_together(ranks, HALF_WAY)
             yield addresses, ranks
-    assert snapshots(data_dir) == before
+    assert newest_snapshots(data_dir) == before
 
 
-def snapshots(data_dir):
-    """Each shard's finished snapshots."""
-    return [sorted(data_dir.glob(f"shard-{i}/snapshot-*[0-9]")) for i in (0, 1)]
+def newest_snapshots(data_dir):
+    """Each shard's, or None. A kill may leave an older one beside it, which the next start removes."""
+    return [max(data_dir.glob(f"shard-{i}/snapshot-*[0-9]"), default=None) for i in (0, 1)]
 
 
 def rounds(addresses):

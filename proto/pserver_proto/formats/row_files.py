@@ -135,20 +135,20 @@ def check_contents(spec: TableSpec, records: Records, *, finite: bool = True) ->
         return
     if not finite:
         return
-    _refuse_any(not_finite(records["values"]), ids, spec, "a value that is not finite")
+    if not (good := _is_finite(records["values"])).all():
+        _refuse_any(~good, ids, spec, "a value that is not finite")
     for name, columns in spec.row_format.state_columns.items() if "state" in records else ():
         part = records["state"][:, columns]
         # A sum of squares may have overflowed, which only stops that number from changing.
-        good = part >= 0 if name in SUMS_OF_SQUARES else np.isfinite(part)
-        _refuse_any(~good, ids, spec, "optimizer state that is not finite, or a negative sum of squares")
+        if not (good := part >= 0 if name in SUMS_OF_SQUARES else np.isfinite(part)).all():
+            _refuse_any(~good, ids, spec, "optimizer state that is not finite, or a negative sum of squares")
 
 
-def not_finite(stored: HostArray) -> HostArray:
-    """Which of a table's stored values are infinite or NaN."""
+def _is_finite(stored: HostArray) -> HostArray:
     if stored.itemsize != 2:
-        return ~np.isfinite(stored)
+        return np.isfinite(stored)
     exponent = 0x7F80 if stored.dtype.kind == "u" else 0x7C00
-    return stored.view(np.uint16) & exponent == exponent  # type: ignore[no-any-return]
+    return stored.view(np.uint16) & exponent != exponent  # type: ignore[no-any-return]
 
 
 def _refuse_any(bad: HostArray, ids: Indices, spec: TableSpec, problem: str) -> None:

@@ -90,8 +90,9 @@ def start_trainers(ray, cluster, pace, **options):
 
 
 def shard_process(address):
-    port = int(address.rpartition(":")[2])
-    (pid,) = {c.pid for c in psutil.net_connections() if c.status == "LISTEN" and c.laddr.port == port}
+    """The system may give one port number to listeners on different loopback addresses."""
+    listeners = [c for c in psutil.net_connections() if c.status == "LISTEN"]
+    (pid,) = {c.pid for c in listeners if f"{c.laddr.ip.removeprefix('::ffff:')}:{c.laddr.port}" == address}
     return psutil.Process(pid)
 
 

@@ -33,6 +33,7 @@ jobs:
           - test-ray
           - test-k8s
           - test-s3
+          - test-arbiters
     steps:
       - uses: actions/checkout@v4
         with:
@@ -42,7 +43,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
-      # For CPU-only torch, kustomize, SeaweedFS, and the oldest and newest Python.
+      # For CPU-only torch, kustomize, SeaweedFS, etcd, Kubernetes, and the oldest and newest Python.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
@@ -54,7 +55,7 @@ jobs:
       - name: Fetch the base image, which the tests never pull
         if: matrix.targets == 'test-compose'
         run: docker pull python:3.12-slim
-      - name: Allow the user namespace that keeps Ray and S3 on loopback
-        if: matrix.targets == 'test-ray' || matrix.targets == 'test-s3'
+      - name: Allow the user namespace that keeps Ray, S3 and the arbiters on loopback
+        if: matrix.targets == 'test-ray' || matrix.targets == 'test-s3' || matrix.targets == 'test-arbiters'
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make --keep-going ${{ matrix.targets }}

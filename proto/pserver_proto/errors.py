@@ -90,6 +90,14 @@ class ViewLost(PServerError):
     """A shard has ended a frozen view before its reader did, which then starts again or raises its own error."""
 
 
+class NotPrimary(PServerError):
+    """This copy of a shard does not serve, so its client tries the other one."""
+
+
+class Moved(ClusterMismatch):
+    """The cluster has moved to other shards. A client follows it by itself."""
+
+
 REFUSALS = (PServerError, BadInput, MemoryError)
 """What a shard's checks raise to turn a request down. Any other error is a bug in pserver."""
 
@@ -108,6 +116,7 @@ _BY_CODE: dict["Failure.Code", type[PServerError]] = {
     Failure.DENIED: AccessDenied,
     Failure.CHECKPOINT: CheckpointError,
     Failure.DISK: DiskError,
+    Failure.NOT_PRIMARY: NotPrimary,
 }
 
 

@@ -41,7 +41,7 @@ class LookupReply(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[_Union[LookupReply.Row, _Mapping]]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "large_messages", "want_ticket", "brief", "padding", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load", "probe_disk", "inspect", "freeze", "read_view", "close_view", "find_file", "save_view", "check_files", "restore_files", "rank_view")
+    __slots__ = ("payload", "payload_size", "lineage", "commit", "wait_ms", "lease", "want_lane", "in_lane", "large_messages", "want_ticket", "brief", "despite_move", "padding", "describe", "bind", "create_table", "drop_table", "pull", "scan", "register", "write", "forget", "retire", "join", "part", "poll", "withdraw", "pin", "begin_load", "restore", "end_load", "probe_disk", "inspect", "freeze", "read_view", "close_view", "find_file", "save_view", "check_files", "restore_files", "rank_view", "greet", "enlist", "follow", "promote", "pairing", "move", "carry", "carry_tables")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class Request(_message.Message):
     LARGE_MESSAGES_FIELD_NUMBER: _ClassVar[int]
     WANT_TICKET_FIELD_NUMBER: _ClassVar[int]
     BRIEF_FIELD_NUMBER: _ClassVar[int]
+    DESPITE_MOVE_FIELD_NUMBER: _ClassVar[int]
     PADDING_FIELD_NUMBER: _ClassVar[int]
     DESCRIBE_FIELD_NUMBER: _ClassVar[int]
     BIND_FIELD_NUMBER: _ClassVar[int]
@@ -82,6 +83,14 @@ class Request(_message.Message):
     CHECK_FILES_FIELD_NUMBER: _ClassVar[int]
     RESTORE_FILES_FIELD_NUMBER: _ClassVar[int]
     RANK_VIEW_FIELD_NUMBER: _ClassVar[int]
+    GREET_FIELD_NUMBER: _ClassVar[int]
+    ENLIST_FIELD_NUMBER: _ClassVar[int]
+    FOLLOW_FIELD_NUMBER: _ClassVar[int]
+    PROMOTE_FIELD_NUMBER: _ClassVar[int]
+    PAIRING_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
+    CARRY_FIELD_NUMBER: _ClassVar[int]
+    CARRY_TABLES_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     payload_size: int
     lineage: int
@@ -93,6 +102,7 @@ class Request(_message.Message):
     large_messages: bool
     want_ticket: bool
     brief: bool
+    despite_move: int
     padding: bytes
     describe: Describe
     bind: Bind
@@ -122,10 +132,18 @@ class Request(_message.Message):
     check_files: CheckFiles
     restore_files: RestoreFiles
     rank_view: RankView
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., large_messages: bool = ..., want_ticket: bool = ..., brief: bool = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ..., probe_disk: _Optional[_Union[ProbeDisk, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., freeze: _Optional[_Union[Freeze, _Mapping]] = ..., read_view: _Optional[_Union[ReadView, _Mapping]] = ..., close_view: _Optional[_Union[CloseView, _Mapping]] = ..., find_file: _Optional[_Union[FindFile, _Mapping]] = ..., save_view: _Optional[_Union[SaveView, _Mapping]] = ..., check_files: _Optional[_Union[CheckFiles, _Mapping]] = ..., restore_files: _Optional[_Union[RestoreFiles, _Mapping]] = ..., rank_view: _Optional[_Union[RankView, _Mapping]] = ...) -> None: ...
+    greet: Greet
+    enlist: Enlist
+    follow: Follow
+    promote: Promote
+    pairing: Pairing
+    move: Move
+    carry: Carry
+    carry_tables: Carry
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., lineage: _Optional[int] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ..., wait_ms: _Optional[int] = ..., lease: _Optional[int] = ..., want_lane: bool = ..., in_lane: bool = ..., large_messages: bool = ..., want_ticket: bool = ..., brief: bool = ..., despite_move: _Optional[int] = ..., padding: _Optional[bytes] = ..., describe: _Optional[_Union[Describe, _Mapping]] = ..., bind: _Optional[_Union[Bind, _Mapping]] = ..., create_table: _Optional[_Union[CreateTable, _Mapping]] = ..., drop_table: _Optional[_Union[DropTable, _Mapping]] = ..., pull: _Optional[_Union[Pull, _Mapping]] = ..., scan: _Optional[_Union[Scan, _Mapping]] = ..., register: _Optional[_Union[Register, _Mapping]] = ..., write: _Optional[_Union[Write, _Mapping]] = ..., forget: _Optional[_Union[Forget, _Mapping]] = ..., retire: _Optional[_Union[Retire, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., part: _Optional[_Union[Part, _Mapping]] = ..., poll: _Optional[_Union[Poll, _Mapping]] = ..., withdraw: _Optional[_Union[Withdraw, _Mapping]] = ..., pin: _Optional[_Union[Pin, _Mapping]] = ..., begin_load: _Optional[_Union[BeginLoad, _Mapping]] = ..., restore: _Optional[_Union[Restore, _Mapping]] = ..., end_load: _Optional[_Union[EndLoad, _Mapping]] = ..., probe_disk: _Optional[_Union[ProbeDisk, _Mapping]] = ..., inspect: _Optional[_Union[Inspect, _Mapping]] = ..., freeze: _Optional[_Union[Freeze, _Mapping]] = ..., read_view: _Optional[_Union[ReadView, _Mapping]] = ..., close_view: _Optional[_Union[CloseView, _Mapping]] = ..., find_file: _Optional[_Union[FindFile, _Mapping]] = ..., save_view: _Optional[_Union[SaveView, _Mapping]] = ..., check_files: _Optional[_Union[CheckFiles, _Mapping]] = ..., restore_files: _Optional[_Union[RestoreFiles, _Mapping]] = ..., rank_view: _Optional[_Union[RankView, _Mapping]] = ..., greet: _Optional[_Union[Greet, _Mapping]] = ..., enlist: _Optional[_Union[Enlist, _Mapping]] = ..., follow: _Optional[_Union[Follow, _Mapping]] = ..., promote: _Optional[_Union[Promote, _Mapping]] = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., move: _Optional[_Union[Move, _Mapping]] = ..., carry: _Optional[_Union[Carry, _Mapping]] = ..., carry_tables: _Optional[_Union[Carry, _Mapping]] = ...) -> None: ...
 
 class Reply(_message.Message):
-    __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "limit", "ticket", "waited_seconds", "padding", "info", "rows", "records", "cursor", "reserved", "disk_full", "fit", "view", "piece", "saved", "reports")
+    __slots__ = ("payload", "payload_size", "failure", "round", "room", "lane", "in_lane", "limit", "ticket", "waited_seconds", "padding", "info", "rows", "records", "cursor", "reserved", "disk_full", "fit", "view", "piece", "saved", "reports", "standing", "snapshot", "batch")
     PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     PAYLOAD_SIZE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
@@ -148,6 +166,9 @@ class Reply(_message.Message):
     PIECE_FIELD_NUMBER: _ClassVar[int]
     SAVED_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
+    STANDING_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
     payload: bytes
     payload_size: int
     failure: Failure
@@ -170,7 +191,10 @@ class Reply(_message.Message):
     piece: Piece
     saved: _containers.RepeatedCompositeFieldContainer[SavedFile]
     reports: _containers.RepeatedCompositeFieldContainer[FileReport]
-    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ..., in_lane: bool = ..., limit: _Optional[int] = ..., ticket: _Optional[_Union[Ticket, _Mapping]] = ..., waited_seconds: _Optional[float] = ..., padding: _Optional[bytes] = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ..., reserved: _Optional[int] = ..., disk_full: bool = ..., fit: _Optional[_Union[Fit, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., saved: _Optional[_Iterable[_Union[SavedFile, _Mapping]]] = ..., reports: _Optional[_Iterable[_Union[FileReport, _Mapping]]] = ...) -> None: ...
+    standing: Standing
+    snapshot: Snapshot
+    batch: Batch
+    def __init__(self, payload: _Optional[bytes] = ..., payload_size: _Optional[int] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., round: _Optional[_Union[Round, _Mapping]] = ..., room: _Optional[int] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ..., in_lane: bool = ..., limit: _Optional[int] = ..., ticket: _Optional[_Union[Ticket, _Mapping]] = ..., waited_seconds: _Optional[float] = ..., padding: _Optional[bytes] = ..., info: _Optional[_Union[ShardInfo, _Mapping]] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., records: _Optional[_Union[Records, _Mapping]] = ..., cursor: _Optional[int] = ..., reserved: _Optional[int] = ..., disk_full: bool = ..., fit: _Optional[_Union[Fit, _Mapping]] = ..., view: _Optional[_Union[View, _Mapping]] = ..., piece: _Optional[_Union[Piece, _Mapping]] = ..., saved: _Optional[_Iterable[_Union[SavedFile, _Mapping]]] = ..., reports: _Optional[_Iterable[_Union[FileReport, _Mapping]]] = ..., standing: _Optional[_Union[Standing, _Mapping]] = ..., snapshot: _Optional[_Union[Snapshot, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ...) -> None: ...
 
 class Lane(_message.Message):
     __slots__ = ("pid", "descriptor", "name")
@@ -195,7 +219,7 @@ class Ticket(_message.Message):
     def __init__(self, knock: _Optional[bytes] = ..., answer: _Optional[bytes] = ..., local_name: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("code", "message")
+    __slots__ = ("code", "message", "try_other_copy", "move")
     class Code(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         INTERNAL: _ClassVar[Failure.Code]
@@ -212,6 +236,7 @@ class Failure(_message.Message):
         VIEW_LOST: _ClassVar[Failure.Code]
         CHECKPOINT: _ClassVar[Failure.Code]
         DISK: _ClassVar[Failure.Code]
+        NOT_PRIMARY: _ClassVar[Failure.Code]
     INTERNAL: Failure.Code
     INVALID: Failure.Code
     TABLE_NOT_FOUND: Failure.Code
@@ -226,11 +251,16 @@ class Failure(_message.Message):
     VIEW_LOST: Failure.Code
     CHECKPOINT: Failure.Code
     DISK: Failure.Code
+    NOT_PRIMARY: Failure.Code
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    TRY_OTHER_COPY_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
     code: Failure.Code
     message: str
-    def __init__(self, code: _Optional[_Union[Failure.Code, str]] = ..., message: _Optional[str] = ...) -> None: ...
+    try_other_copy: bool
+    move: Move
+    def __init__(self, code: _Optional[_Union[Failure.Code, str]] = ..., message: _Optional[str] = ..., try_other_copy: bool = ..., move: _Optional[_Union[Move, _Mapping]] = ...) -> None: ...
 
 class TableSpec(_message.Message):
     __slots__ = ("name", "height", "dim", "dtype", "optimizer", "init", "sections", "reduce", "placement", "admit_after", "expire_after", "tag", "storage_dtype", "tier")
@@ -385,7 +415,7 @@ class Describe(_message.Message):
     def __init__(self, count: _Optional[str] = ..., only: _Optional[str] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation", "leases", "disk", "takes_digests", "takes_deletes", "views", "checkpoint_root", "takes_storage_options", "has_disk_tier")
+    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation", "leases", "disk", "takes_digests", "takes_deletes", "views", "checkpoint_root", "takes_storage_options", "has_disk_tier", "move")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -405,6 +435,7 @@ class ShardInfo(_message.Message):
     CHECKPOINT_ROOT_FIELD_NUMBER: _ClassVar[int]
     TAKES_STORAGE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     HAS_DISK_TIER_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     lineage: int
@@ -424,7 +455,8 @@ class ShardInfo(_message.Message):
     checkpoint_root: str
     takes_storage_options: bool
     has_disk_tier: bool
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ..., leases: _Optional[int] = ..., disk: _Optional[int] = ..., takes_digests: bool = ..., takes_deletes: bool = ..., views: _Optional[int] = ..., checkpoint_root: _Optional[str] = ..., takes_storage_options: bool = ..., has_disk_tier: bool = ...) -> None: ...
+    move: Move
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ..., leases: _Optional[int] = ..., disk: _Optional[int] = ..., takes_digests: bool = ..., takes_deletes: bool = ..., views: _Optional[int] = ..., checkpoint_root: _Optional[str] = ..., takes_storage_options: bool = ..., has_disk_tier: bool = ..., move: _Optional[_Union[Move, _Mapping]] = ...) -> None: ...
 
 class Bind(_message.Message):
     __slots__ = ("cluster", "reset", "replaces")
@@ -499,7 +531,7 @@ class Register(_message.Message):
     def __init__(self, writer: _Optional[int] = ..., after: _Optional[int] = ...) -> None: ...
 
 class Write(_message.Message):
-    __slots__ = ("writer", "number", "rows", "assign", "check_only", "reserve", "promised")
+    __slots__ = ("writer", "number", "rows", "assign", "check_only", "reserve", "promised", "counted")
     WRITER_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -507,6 +539,7 @@ class Write(_message.Message):
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
     RESERVE_FIELD_NUMBER: _ClassVar[int]
     PROMISED_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
     writer: int
     number: int
     rows: _containers.RepeatedCompositeFieldContainer[Rows]
@@ -514,7 +547,8 @@ class Write(_message.Message):
     check_only: bool
     reserve: int
     promised: bool
-    def __init__(self, writer: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., assign: bool = ..., check_only: bool = ..., reserve: _Optional[int] = ..., promised: bool = ...) -> None: ...
+    counted: bool
+    def __init__(self, writer: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., assign: bool = ..., check_only: bool = ..., reserve: _Optional[int] = ..., promised: bool = ..., counted: bool = ...) -> None: ...
 
 class Forget(_message.Message):
     __slots__ = ("writers",)
@@ -760,12 +794,14 @@ class View(_message.Message):
     def __init__(self, key: _Optional[int] = ..., tables: _Optional[_Mapping[str, View.Table]] = ...) -> None: ...
 
 class ReadView(_message.Message):
-    __slots__ = ("key", "piece")
+    __slots__ = ("key", "piece", "hurried")
     KEY_FIELD_NUMBER: _ClassVar[int]
     PIECE_FIELD_NUMBER: _ClassVar[int]
+    HURRIED_FIELD_NUMBER: _ClassVar[int]
     key: int
     piece: int
-    def __init__(self, key: _Optional[int] = ..., piece: _Optional[int] = ...) -> None: ...
+    hurried: bool
+    def __init__(self, key: _Optional[int] = ..., piece: _Optional[int] = ..., hurried: bool = ...) -> None: ...
 
 class Piece(_message.Message):
     __slots__ = ("table", "content", "removed", "last")
@@ -956,8 +992,220 @@ class RestoreFiles(_message.Message):
     allow_non_finite: bool
     def __init__(self, load: _Optional[int] = ..., spec: _Optional[_Union[TableSpec, _Mapping]] = ..., files: _Optional[_Iterable[_Union[ListedFile, _Mapping]]] = ..., optimizer_state: bool = ..., allow_non_finite: bool = ...) -> None: ...
 
+class Pairing(_message.Message):
+    __slots__ = ("epoch", "primary", "standby", "primary_address", "other_address", "gave_way", "lineage")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    PRIMARY_FIELD_NUMBER: _ClassVar[int]
+    STANDBY_FIELD_NUMBER: _ClassVar[int]
+    PRIMARY_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    OTHER_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    GAVE_WAY_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    primary: int
+    standby: int
+    primary_address: str
+    other_address: str
+    gave_way: bool
+    lineage: int
+    def __init__(self, epoch: _Optional[int] = ..., primary: _Optional[int] = ..., standby: _Optional[int] = ..., primary_address: _Optional[str] = ..., other_address: _Optional[str] = ..., gave_way: bool = ..., lineage: _Optional[int] = ...) -> None: ...
+
+class Standing(_message.Message):
+    __slots__ = ("role", "copy", "address", "index", "shards", "has_data", "pairing", "number", "arbiter", "in_step", "lag", "lag_seconds", "problem")
+    class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PRIMARY: _ClassVar[Standing.Role]
+        STANDBY: _ClassVar[Standing.Role]
+        JOINING: _ClassVar[Standing.Role]
+    PRIMARY: Standing.Role
+    STANDBY: Standing.Role
+    JOINING: Standing.Role
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    HAS_DATA_FIELD_NUMBER: _ClassVar[int]
+    PAIRING_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    ARBITER_FIELD_NUMBER: _ClassVar[int]
+    IN_STEP_FIELD_NUMBER: _ClassVar[int]
+    LAG_FIELD_NUMBER: _ClassVar[int]
+    LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    role: Standing.Role
+    copy: int
+    address: str
+    index: int
+    shards: int
+    has_data: bool
+    pairing: Pairing
+    number: int
+    arbiter: str
+    in_step: bool
+    lag: int
+    lag_seconds: float
+    problem: str
+    def __init__(self, role: _Optional[_Union[Standing.Role, str]] = ..., copy: _Optional[int] = ..., address: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ..., has_data: bool = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., number: _Optional[int] = ..., arbiter: _Optional[str] = ..., in_step: bool = ..., lag: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., problem: _Optional[str] = ...) -> None: ...
+
+class Greet(_message.Message):
+    __slots__ = ("standing",)
+    STANDING_FIELD_NUMBER: _ClassVar[int]
+    standing: Standing
+    def __init__(self, standing: _Optional[_Union[Standing, _Mapping]] = ...) -> None: ...
+
+class Enlist(_message.Message):
+    __slots__ = ("standing", "since", "copy", "holds_writers", "primary_address")
+    class SinceEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Moment
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Moment, _Mapping]] = ...) -> None: ...
+    STANDING_FIELD_NUMBER: _ClassVar[int]
+    SINCE_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_WRITERS_FIELD_NUMBER: _ClassVar[int]
+    PRIMARY_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    standing: Standing
+    since: _containers.MessageMap[str, Moment]
+    copy: int
+    holds_writers: bool
+    primary_address: str
+    def __init__(self, standing: _Optional[_Union[Standing, _Mapping]] = ..., since: _Optional[_Mapping[str, Moment]] = ..., copy: _Optional[int] = ..., holds_writers: bool = ..., primary_address: _Optional[str] = ...) -> None: ...
+
+class Follow(_message.Message):
+    __slots__ = ("copy", "number", "beat", "durable")
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    BEAT_FIELD_NUMBER: _ClassVar[int]
+    DURABLE_FIELD_NUMBER: _ClassVar[int]
+    copy: int
+    number: int
+    beat: int
+    durable: bool
+    def __init__(self, copy: _Optional[int] = ..., number: _Optional[int] = ..., beat: _Optional[int] = ..., durable: bool = ...) -> None: ...
+
+class Batch(_message.Message):
+    __slots__ = ("records", "beat", "gap", "in_step", "lag")
+    class Record(_message.Message):
+        __slots__ = ("request", "at", "size")
+        REQUEST_FIELD_NUMBER: _ClassVar[int]
+        AT_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        request: bytes
+        at: int
+        size: int
+        def __init__(self, request: _Optional[bytes] = ..., at: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    BEAT_FIELD_NUMBER: _ClassVar[int]
+    GAP_FIELD_NUMBER: _ClassVar[int]
+    IN_STEP_FIELD_NUMBER: _ClassVar[int]
+    LAG_FIELD_NUMBER: _ClassVar[int]
+    records: _containers.RepeatedCompositeFieldContainer[Batch.Record]
+    beat: int
+    gap: bool
+    in_step: bool
+    lag: int
+    def __init__(self, records: _Optional[_Iterable[_Union[Batch.Record, _Mapping]]] = ..., beat: _Optional[int] = ..., gap: bool = ..., in_step: bool = ..., lag: _Optional[int] = ...) -> None: ...
+
+class Promote(_message.Message):
+    __slots__ = ("empty",)
+    EMPTY_FIELD_NUMBER: _ClassVar[int]
+    empty: bool
+    def __init__(self, empty: bool = ...) -> None: ...
+
+class Move(_message.Message):
+    __slots__ = ("number", "stage", "sources", "targets", "addresses", "torn", "counter", "carried")
+    class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[Move.Stage]
+        COPYING: _ClassVar[Move.Stage]
+        PAUSED: _ClassVar[Move.Stage]
+        STAYED: _ClassVar[Move.Stage]
+        LEFT: _ClassVar[Move.Stage]
+        ARRIVING: _ClassVar[Move.Stage]
+        ARRIVED: _ClassVar[Move.Stage]
+    NONE: Move.Stage
+    COPYING: Move.Stage
+    PAUSED: Move.Stage
+    STAYED: Move.Stage
+    LEFT: Move.Stage
+    ARRIVING: Move.Stage
+    ARRIVED: Move.Stage
+    class Numbers(_message.Message):
+        __slots__ = ("by_shard",)
+        BY_SHARD_FIELD_NUMBER: _ClassVar[int]
+        by_shard: _containers.RepeatedScalarFieldContainer[int]
+        def __init__(self, by_shard: _Optional[_Iterable[int]] = ...) -> None: ...
+    class TornEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: Move.Numbers
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Move.Numbers, _Mapping]] = ...) -> None: ...
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    SOURCES_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    TORN_FIELD_NUMBER: _ClassVar[int]
+    COUNTER_FIELD_NUMBER: _ClassVar[int]
+    CARRIED_FIELD_NUMBER: _ClassVar[int]
+    number: int
+    stage: Move.Stage
+    sources: _containers.RepeatedScalarFieldContainer[int]
+    targets: _containers.RepeatedScalarFieldContainer[int]
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    torn: _containers.MessageMap[int, Move.Numbers]
+    counter: int
+    carried: int
+    def __init__(self, number: _Optional[int] = ..., stage: _Optional[_Union[Move.Stage, str]] = ..., sources: _Optional[_Iterable[int]] = ..., targets: _Optional[_Iterable[int]] = ..., addresses: _Optional[_Iterable[str]] = ..., torn: _Optional[_Mapping[int, Move.Numbers]] = ..., counter: _Optional[int] = ..., carried: _Optional[int] = ...) -> None: ...
+
+class Carry(_message.Message):
+    __slots__ = ("move", "number", "tables", "rows", "state")
+    class Tables(_message.Message):
+        __slots__ = ("tables",)
+        TABLES_FIELD_NUMBER: _ClassVar[int]
+        tables: _containers.RepeatedCompositeFieldContainer[TableInfo]
+        def __init__(self, tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ...) -> None: ...
+    class Rows(_message.Message):
+        __slots__ = ("piece", "records")
+        PIECE_FIELD_NUMBER: _ClassVar[int]
+        RECORDS_FIELD_NUMBER: _ClassVar[int]
+        piece: Piece
+        records: Records
+        def __init__(self, piece: _Optional[_Union[Piece, _Mapping]] = ..., records: _Optional[_Union[Records, _Mapping]] = ...) -> None: ...
+    class State(_message.Message):
+        __slots__ = ("job", "writers")
+        class WritersEntry(_message.Message):
+            __slots__ = ("key", "value")
+            KEY_FIELD_NUMBER: _ClassVar[int]
+            VALUE_FIELD_NUMBER: _ClassVar[int]
+            key: int
+            value: int
+            def __init__(self, key: _Optional[int] = ..., value: _Optional[int] = ...) -> None: ...
+        JOB_FIELD_NUMBER: _ClassVar[int]
+        WRITERS_FIELD_NUMBER: _ClassVar[int]
+        job: Job
+        writers: _containers.ScalarMap[int, int]
+        def __init__(self, job: _Optional[_Union[Job, _Mapping]] = ..., writers: _Optional[_Mapping[int, int]] = ...) -> None: ...
+    MOVE_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    TABLES_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    move: int
+    number: int
+    tables: Carry.Tables
+    rows: Carry.Rows
+    state: Carry.State
+    def __init__(self, move: _Optional[int] = ..., number: _Optional[int] = ..., tables: _Optional[_Union[Carry.Tables, _Mapping]] = ..., rows: _Optional[_Union[Carry.Rows, _Mapping]] = ..., state: _Optional[_Union[Carry.State, _Mapping]] = ...) -> None: ...
+
 class Snapshot(_message.Message):
-    __slots__ = ("info", "writers", "files", "parts")
+    __slots__ = ("info", "writers", "files", "parts", "number", "copy", "pairing", "move")
     class File(_message.Message):
         __slots__ = ("name", "table", "checksum", "removed")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -980,8 +1228,16 @@ class Snapshot(_message.Message):
     WRITERS_FIELD_NUMBER: _ClassVar[int]
     FILES_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    COPY_FIELD_NUMBER: _ClassVar[int]
+    PAIRING_FIELD_NUMBER: _ClassVar[int]
+    MOVE_FIELD_NUMBER: _ClassVar[int]
     info: ShardInfo
     writers: _containers.ScalarMap[int, int]
     files: _containers.RepeatedCompositeFieldContainer[Snapshot.File]
     parts: int
-    def __init__(self, info: _Optional[_Union[ShardInfo, _Mapping]] = ..., writers: _Optional[_Mapping[int, int]] = ..., files: _Optional[_Iterable[_Union[Snapshot.File, _Mapping]]] = ..., parts: _Optional[int] = ...) -> None: ...
+    number: int
+    copy: int
+    pairing: Pairing
+    move: Move
+    def __init__(self, info: _Optional[_Union[ShardInfo, _Mapping]] = ..., writers: _Optional[_Mapping[int, int]] = ..., files: _Optional[_Iterable[_Union[Snapshot.File, _Mapping]]] = ..., parts: _Optional[int] = ..., number: _Optional[int] = ..., copy: _Optional[int] = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., move: _Optional[_Union[Move, _Mapping]] = ...) -> None: ...

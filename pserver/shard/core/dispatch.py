@@ -4,15 +4,16 @@ from typing import Any
 
 from pserver_kernels.arrays import aligned_bytes
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import REFUSALS, Busy, ClusterMismatch, LeaseLost, OutOfSpace, to_failure
+from pserver_proto.errors import REFUSALS, Busy, LeaseLost, OutOfSpace, to_failure
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload
 
 from . import reads
+from .feed import Record
 from .misses import pulls_from_disk
 from .operations import OPERATIONS, Operation, operation_of
 from .shard import Change, ShardCore
 
-_COMMIT = OPERATIONS["commit"]
+_COMMIT, _MOVE = OPERATIONS["commit"], OPERATIONS["move"]
 _FORGOTTEN_AT_ONCE = 4096
 
 
@@ -28,7 +29,10 @@ def handle(
     shard.now = now
     reply = pb.Reply()
     try:
-        result = _run(shard, request, payload, reply, allocate)
+        if failure := _turn_away(shard, request):
+            reply, result = pb.Reply(failure=failure), EMPTY
+        else:
+            result = _run(shard, request, payload, reply, allocate)
     except REFUSALS as refusal:
         reply, result = pb.Reply(failure=to_failure(refusal)), EMPTY
     shard.report(request, reply)
@@ -44,14 +48,30 @@ def answer_held_part(shard: ShardCore, request: pb.Request) -> pb.Reply | None:
     return reply
 
 
-def _run(
-    shard: ShardCore, request: pb.Request, payload: Payload, reply: pb.Reply, allocate: Allocate
-) -> Payload:
+def _turn_away(shard: ShardCore, request: pb.Request) -> pb.Failure | None:
+    """The answer to a request that belongs elsewhere: with the shard's other copy, or with another cluster."""
+    if not shard.pair.serves:
+        return pb.Failure(code=pb.Failure.NOT_PRIMARY, message="it is not its shard's primary")
     if request.lineage and request.lineage != shard.lineage:
-        raise ClusterMismatch(
+        message = (
             "it has come back without its tables, or another shard has taken its address; "
             "load a checkpoint, and use --data-dir so that a shard survives restarts"
         )
+        return pb.Failure(code=pb.Failure.CLUSTER_MISMATCH, message=message, try_other_copy=True)
+    if not shard.move.is_closed or operation_of(request).during_moves:
+        return None
+    if not shard.catalog.shard and shard.move.is_abandoned(shard.now):
+        given_up = pb.Move()
+        given_up.CopyFrom(shard.move.record)
+        given_up.stage = pb.Move.STAYED
+        _change(shard, _MOVE, given_up, EMPTY)
+        return None
+    return shard.move.refusal(request.despite_move, shard.now)
+
+
+def _run(
+    shard: ShardCore, request: pb.Request, payload: Payload, reply: pb.Reply, allocate: Allocate
+) -> Payload:
     if request.HasField("commit"):
         _change(shard, _COMMIT, request.commit, EMPTY)
     if request.lease and not shard.leases.renew(request.lease, shard.now):
@@ -85,22 +105,42 @@ def _change(shard: ShardCore, operation: Operation, message: Any, payload: Paylo
 
 
 def _log_and_apply(shard: ShardCore, operation: Operation, change: Change) -> None:
-    """The point of no return: a change that reaches the log is applied, by this process or by the next."""
-    assert operation.apply
-    if shard.journal and operation.logged:
-        field: dict[str, Any] = {operation.name: change.message}
-        try:
-            shard.journal.append(pb.Request(**field), change.payload, essential=change.essential)
-        except OutOfSpace as error:
-            # An essential change may not be refused, so its sender is told to wait for space.
-            raise (Busy(str(error)) if change.essential else error) from None
-    shard.newest_logged = operation.apply, change
+    _log(shard, operation, change)
     if not operation.answered_early:
         shard.catch_up()
 
 
+def _log(shard: ShardCore, operation: Operation, change: Change) -> None:
+    """The point of no return: a change that reaches the log is applied, by this process or by the next."""
+    assert operation.apply
+    if operation.logged:
+        if shard.journal or shard.pair.feed:
+            field: dict[str, Any] = {operation.name: change.message}
+            _append(shard, pb.Request(**field), change)
+        shard.pair.number += 1
+    shard.newest_logged = operation.apply, change
+
+
+def _append(shard: ShardCore, record: pb.Request, change: Change) -> None:
+    try:
+        if shard.journal:
+            shard.journal.append(record, change.payload, essential=change.essential)
+    except OutOfSpace as error:
+        # An essential change may not be refused, so its sender is told to wait for space.
+        raise (Busy(str(error)) if change.essential else error) from None
+    if shard.pair.feed:
+        shard.pair.feed.append(Record(record.SerializeToString(), change.payload))
+
+
 def replay(shard: ShardCore, record: pb.Request, payload: Payload, now: float) -> None:
-    """Apply a record of the log, before the shard has a journal. It was accepted once, so no limit applies."""
+    """Apply a record that has been accepted once, so that no limit holds. It is logged if the shard has a journal."""
+    take_record(shard, record, payload, now)
+    shard.catch_up()
+
+
+def take_record(shard: ShardCore, record: pb.Request, payload: Payload, now: float) -> None:
+    """As `replay`, but applying it is left for `catch_up`."""
+    shard.catch_up()
     shard.now = now
     operation = _COMMIT if record.HasField("commit") else operation_of(record)
     message = getattr(record, operation.name, None)
@@ -108,8 +148,7 @@ def replay(shard: ShardCore, record: pb.Request, payload: Payload, now: float) -
         return
     with shard.catalog.unlimited():
         if change := operation.check(shard, message, payload):
-            _log_and_apply(shard, operation, change)
-            shard.catch_up()
+            _log(shard, operation, change)
 
 
 def peek(
@@ -123,6 +162,8 @@ def peek(
     job, commit = shard.rounds.job, request.commit
     brings_commit = request.HasField("commit") and (commit.run, commit.round) >= (job.run, job.round)
     if not request.HasField("pull") or brings_commit or request.lease:
+        return None
+    if shard.move.is_closed or not shard.pair.serves:
         return None
     if request.lineage not in (0, shard.lineage) or any(
         rows.HasField("version") for rows in request.pull.rows

@@ -30,7 +30,7 @@ def freeze(
     view = shard.views.open(wanted.reader, shard.now, is_feed=wanted.values_only and wanted.track)
     try:
         for table in tables:
-            _add(shard, view, table, wanted, reply.view.tables[table.spec.name])
+            add_table(shard, view, table, wanted, reply.view.tables[table.spec.name])
     except BaseException:
         shard.views.close(wanted.reader)
         raise
@@ -39,7 +39,9 @@ def freeze(
     return EMPTY
 
 
-def _add(shard: ShardCore, view: ClientView, table: Table, wanted: pb.Freeze, given: pb.View.Table) -> None:
+def add_table(
+    shard: ShardCore, view: ClientView, table: Table, wanted: pb.Freeze, given: pb.View.Table
+) -> None:
     since = wanted.since.get(table.spec.name, pb.Moment())
     sections = [
         (table.rows, pb.Scan.VALUES if wanted.values_only else pb.Scan.ROWS, since.rows, given.moment.rows)

@@ -7,7 +7,7 @@ from typing import Any
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import Allocate, Payload
 
-from . import freezing, lifecycle, loads, ranking, reads, screens, steps, writes
+from . import freezing, lifecycle, loads, moves, pairings, ranking, reads, screens, steps, writes
 from .shard import Apply, Change, ShardCore
 
 
@@ -52,13 +52,17 @@ class Operation:
     """Small pulls may be answered while a thread works on it."""
     uses_root: bool = False
     """The core only admits it. Its work is on files below the checkpoint root, and is done outside the core."""
+    between_copies: bool = False
+    """A copy answers it whatever its role, in the `standby` package."""
+    during_moves: bool = False
+    """A shard that a move has closed still answers it. It is the mover's, or finishes a read that has begun."""
 
 
 _TABLE = (
     # Reads
     Operation("round", for_readers=True),
     Operation("pull", answer=reads.pull, for_readers=True, beside_pulls=True),
-    Operation("scan", answer=reads.scan, for_readers=True, slow=True, beside_pulls=True),
+    Operation("scan", answer=reads.scan, for_readers=True, slow=True, beside_pulls=True, during_moves=True),
     Operation("inspect", answer=reads.inspect, for_readers=True, slow=True, beside_pulls=True),
     Operation("describe", answer=reads.describe, for_readers=True, slow=True, beside_pulls=True),
     Operation("poll", answer=reads.poll, for_readers=True, waits_for_round=True),
@@ -116,10 +120,17 @@ _TABLE = (
     ),
     # Frozen views
     Operation("freeze", answer=freezing.freeze, for_readers=True, slow=True, beside_pulls=True),
-    Operation("read_view", answer=freezing.read_view, for_readers=True, slow=True, beside_pulls=True),
+    Operation(
+        "read_view",
+        answer=freezing.read_view,
+        for_readers=True,
+        slow=True,
+        beside_pulls=True,
+        during_moves=True,
+    ),
     # A server takes these steps itself, in `net/rankings.py`, so that the core is free during the arithmetic.
     Operation("rank_view", answer=ranking.rank_view, for_readers=True, slow=True, beside_pulls=True),
-    Operation("close_view", answer=freezing.close_view, for_readers=True),
+    Operation("close_view", answer=freezing.close_view, for_readers=True, during_moves=True),
     # Leases and loads
     Operation("pin", loads.check_pin, loads.apply_pin, for_readers=True, logged=False),
     Operation(
@@ -144,10 +155,45 @@ _TABLE = (
     ),
     Operation("end_load", loads.check_end_load, loads.apply_end_load, is_new=loads.is_of_this_load),
     # Files below the checkpoint root
-    Operation("find_file", uses_root=True),
-    Operation("save_view", answer=freezing.admit_save, uses_root=True),
+    Operation("find_file", uses_root=True, during_moves=True),
+    Operation("save_view", answer=freezing.admit_save, uses_root=True, during_moves=True),
     Operation("check_files", uses_root=True),
     Operation("restore_files", answer=loads.admit_files, uses_root=True),
+    # Standbys
+    Operation("greet", for_readers=True, between_copies=True),
+    Operation("enlist", between_copies=True),
+    Operation("follow", between_copies=True),
+    Operation("promote", between_copies=True),
+    Operation("pairing", pairings.check_pairing, pairings.apply_pairing, screen=pairings.refuse_request),
+    # Moves
+    Operation(
+        "move",
+        moves.check_move,
+        moves.apply_move,
+        screen=screens.move,
+        answer=moves.describe_move,
+        slow=True,
+        during_moves=True,
+    ),
+    Operation(
+        "carry_tables",
+        moves.check_tables,
+        moves.apply_tables,
+        is_new=moves.is_new_carry,
+        screen=screens.carry,
+        slow=True,
+        fills_tables=True,
+        during_moves=True,
+    ),
+    Operation(
+        "carry",
+        moves.check_carry,
+        moves.apply_carry,
+        is_new=moves.is_new_carry,
+        screen=screens.carry,
+        slow=True,
+        during_moves=True,
+    ),
 )
 OPERATIONS = {operation.name: operation for operation in _TABLE}
 

@@ -70,6 +70,9 @@ class Rounds:
         """The updates of the parts that have arrived, in rank order."""
         return [update for rank in sorted(self.parts) for update in self.parts[rank].updates]
 
+    def is_missing(self, rank: int) -> bool:
+        return rank in self._missing
+
     def is_last_missing(self, rank: int) -> bool:
         return len(self._missing) == 1 and rank in self._missing
 

@@ -7,7 +7,15 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.checks import check_name
 from pserver_proto.errors import InvalidValue
 from pserver_proto.formats.row_files import check_contents, check_records
-from pserver_proto.limits import MAX_COUNT, MAX_FINGERPRINT_BYTES, MAX_MESSAGE_LENGTH, size_text
+from pserver_proto.limits import (
+    MAX_COUNT,
+    MAX_FINGERPRINT_BYTES,
+    MAX_MESSAGE_LENGTH,
+    MAX_SHARDS,
+    MAX_WORLD_SIZE,
+    MAX_WRITERS,
+    size_text,
+)
 from pserver_proto.tables.optimizers import Optimizer
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import Payload, decode_records
@@ -115,6 +123,29 @@ def begin_load(shard: ShardCore, message: pb.BeginLoad, _: Payload) -> None:
         raise InvalidValue("a load names a table twice")
     for info in message.tables:
         _check_count("a table's count of steps", info.steps)
+
+
+def move(shard: ShardCore, message: pb.Move, _: Payload) -> None:
+    _check_count("the move's number", message.number, shard.move.record.number)
+    if message.stage and (len(message.addresses) != len(message.targets) or not message.targets):
+        raise InvalidValue("a move needs an address for each of its new shards")
+    if len(message.targets) > MAX_SHARDS or len(message.torn) > MAX_WRITERS:
+        raise InvalidValue(f"a move has at most {MAX_SHARDS} new shards and {MAX_WRITERS} writers")
+
+
+def carry(shard: ShardCore, message: pb.Carry, _: Payload) -> None:
+    job, tables = message.state.job, message.tables.tables
+    _check_job(shard, job)
+    _check_count("the round", job.round)
+    if len(job.members) > MAX_WORLD_SIZE or len(message.state.writers) > MAX_WRITERS:
+        raise InvalidValue(f"a shard has at most {MAX_WORLD_SIZE} ranks and {MAX_WRITERS} writers")
+    if len({info.spec.name for info in tables}) < len(tables):
+        raise InvalidValue("a move names a table twice")
+    for info in tables:
+        _check_count("a table's count of steps", info.steps)
+        TableSpec.from_message(info.spec)
+        if info.load:
+            raise InvalidValue("a move cannot carry a table that is being loaded")
 
 
 def restore(shard: ShardCore, message: pb.Restore, payload: Payload) -> None:

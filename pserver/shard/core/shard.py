@@ -1,7 +1,7 @@
 """Everything that one shard knows, and the checks that its operations share."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from google.protobuf.message import Message
@@ -18,6 +18,8 @@ from ..tables.table import Table, Use
 from .frozen_view import FrozenView
 from .leases import Leases
 from .misses import fetch_rows_of
+from .move_stage import MoveStage
+from .pair import Pair
 from .reservations import Reservations
 from .rounds import AcceptedPart, Rounds
 from .updates import Update, prepare_update
@@ -84,6 +86,8 @@ class ShardCore:
         self.lineage = lineage
         self.cluster: list[int] = []
         """The lineage of every shard, once a client has bound them together."""
+        self.pair = Pair(lineage)
+        self.move = MoveStage()
         self.rounds = Rounds()
         self.writers = Writers()
         self.reservations = Reservations()
@@ -142,6 +146,8 @@ class ShardCore:
     def check_backlog(self) -> None:
         if self.frozen_view and self.frozen_view.backlog > _MAX_BACKLOG:
             raise Busy("a snapshot is waiting for the disk")
+        if (feed := self.pair.feed) and feed.holds_writers and feed.is_full:
+            raise Busy("its standby is catching up")
 
     def prepare_updates(
         self, rows: Sequence[pb.Rows], payload: Payload, operation: str, *, assign: bool
@@ -226,13 +232,21 @@ class ShardCore:
             if table.spec.name == count:
                 info.tables[-1].rows = self.usable(count).count(exactly=True)
 
+    def state(self) -> pb.Snapshot:
+        """All that `thaw` takes: everything but the rows, and the parts of the open round."""
+        state = pb.Snapshot(writers=self.writers.numbers(), parts=len(self.rounds.parts))
+        self.describe(state.info)
+        state.info.job.CopyFrom(self.rounds.job)
+        self.pair.freeze(state)
+        if self.move.record.number:
+            state.move.CopyFrom(self.move.record)
+        return state
+
     def freeze(self, since: Mapping[str, pb.Moment] | None = None) -> FrozenShard:
         """The present state, for a snapshot. Of a table in `since`, it has only the changes, if they are known."""
         self.catch_up()
         parts = [AcceptedPart(each.part, each.payload) for each in self.rounds.parts.values()]
-        state = pb.Snapshot(writers=self.writers.numbers(), parts=len(parts))
-        self.describe(state.info)
-        state.info.job.CopyFrom(self.rounds.job)
+        state = self.state()
         self.frozen_view = view = FrozenView()
         changes_only = set()
         for table in self.catalog:
@@ -256,16 +270,23 @@ class ShardCore:
             self.frozen_view.close()
         self.frozen_view = None
 
-    def thaw(self, state: pb.Snapshot, now: float) -> None:
-        """Take a snapshot's state. The caller then fills the tables, and calls `thaw_part` for each part."""
+    def thaw(self, state: pb.Snapshot, now: float, kept: Collection[str] = ()) -> None:
+        """Take a snapshot's state. The caller then fills the tables, and calls `thaw_part` for each part.
+
+        Of the tables that the shard has had, only those that are `kept` remain, with their rows.
+        """
         info = state.info
-        self.cluster = list(info.cluster)
+        self.end_views_of(table.spec.name for table in self.catalog)
+        self.lineage, self.cluster = info.lineage, list(info.cluster)
+        self.pair.thaw(state)
+        self.move.take(state.move, now)
         self.load, self.needs_load = info.load, info.needs_load
         self.rounds = Rounds(info.job)
+        self.leases, self.reservations, self.writers = Leases(), Reservations(), Writers()
         self.leases.loader_seen(now)
         for writer, last in state.writers.items():
             self.writers.register(writer, last, now)
-        self.catalog.thaw(info)
+        self.catalog.thaw(info, kept)
 
     def thaw_part(self, part: pb.Part, payload: Payload) -> None:
         """Take back a part of the open round. Its sender is not checked, as it may have been fenced since."""

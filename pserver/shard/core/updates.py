@@ -102,12 +102,14 @@ def check_together(updates: Iterable[Update], members: int) -> None:
             check_gradient(spec, total.rows, total.values * scale)
 
 
-def apply_updates(catalog: Catalog, updates: Iterable[Update], members: int) -> None:
+def apply_updates(
+    catalog: Catalog, updates: Iterable[Update], members: int, *, counted: bool = False
+) -> None:
     """Apply, in order, the updates of one round or of one asynchronous write."""
     groups = by_table(updates)
     for table, group in groups.items():
         if gradients := [update.gradient for update in group if update.gradient]:
-            table.step(gradients, group[0].lr, _scale(table, members))
+            table.step(gradients, group[0].lr, _scale(table, members), counted=counted)
         else:
             for update in group:
                 if update.deletes:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -101,14 +101,18 @@ class Catalog:
     def unlimited(self) -> contextlib.AbstractContextManager[None]:
         return self.budget.lifted()
 
-    def thaw(self, info: pb.ShardInfo) -> None:
-        """Take a snapshot's tables, whose rows are still to be restored."""
-        self.generation = info.generation
+    def thaw(self, info: pb.ShardInfo, kept: Collection[str] = ()) -> None:
+        """Take a snapshot's tables, whose rows are still to be restored. Those that are `kept` have some already."""
+        for name in self._tables.keys() - set(kept):
+            self.drop(name)
         for stored in info.tables:
-            with self.unlimited():
-                table = self.build(stored, fill=False)
-            self.put(table)
+            if not (table := self.find(stored.spec.name)):
+                with self.unlimited():
+                    table = self.build(stored, fill=False)
+                self.put(table)
+            table.take_counts(stored)
             table.generation = stored.generation
+        self.generation = info.generation
 
     def recount(self, tables: Iterable[Table]) -> None:
         """Note the size of tables that may have grown."""
@@ -195,9 +199,7 @@ class Catalog:
                 table.fill(self.budget.check_system, blank=blank)
         except MemoryError as error:
             raise OutOfSpace(f"{spec} does not fit in this shard's memory: {error}") from None
-        table.steps = info.steps
-        table.written = info.written
-        table.load = info.load
+        table.take_counts(info)
         return table
 
     def find_to_load(self, info: pb.TableInfo, check_only: bool) -> Table | None:

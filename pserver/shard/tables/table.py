@@ -25,7 +25,7 @@ from pserver_proto.tables.footprint import footprint
 from pserver_proto.tables.optimizers import coefficients
 from pserver_proto.tables.placement import Placement
 from pserver_proto.tables.spec import TableSpec
-from pserver_proto.wire.payload import Records
+from pserver_proto.wire.payload import IDS, Records
 
 from ..disk.store import DiskStore
 from .slot_maps import DenseSlotMap, IndexedSlotMap
@@ -102,6 +102,11 @@ class Table:
 
     def set_tag(self, tag: str) -> None:
         self.spec = dataclasses.replace(self.spec, tag=tag or None)
+
+    def take_counts(self, info: pb.TableInfo) -> None:
+        """Take on what another copy of this table says of itself, before its rows are restored."""
+        self.set_tag(info.spec.tag)
+        self.steps, self.written, self.load = info.steps, info.written, info.load
 
     def begin_load(self, load: int, info: pb.TableInfo) -> None:
         """Forget every id, for a load that will write all the rows again."""
@@ -228,8 +233,10 @@ class Table:
         slots = self.rows.find(ids, self.steps)
         return history.written_since(version, slots, or_absent=self.spec.expire_after is not None)
 
-    def step(self, gradients: Sequence[Gradient], lr: float, scale: float) -> None:
-        """One update with the sum of `gradients`, in their order."""
+    def step(self, gradients: Sequence[Gradient], lr: float, scale: float, *, counted: bool = False) -> None:
+        """One update with the sum of `gradients`, in their order. If it is `counted`, `steps` includes it already."""
+        if counted and self.steps:
+            self.steps -= 1
         if len(gradients) == 1:
             ids = gradients[0].ids
             contributions = [Contribution(gradients[0].staged)]
@@ -396,6 +403,17 @@ class Table:
         touched = records.get("touched")
         if touched is not None and len(touched) and not 0 <= touched.min() <= touched.max() <= self.steps:
             raise BadValue(f"{self.spec}: the records were touched outside steps 0 to {self.steps}")
+
+    def check_piece(self, piece: pb.Piece, records: Records) -> None:
+        """Refuse a piece of another shard's view that `restore`, or `forget` if it is of removals, could not take."""
+        if not piece.removed:
+            self.check_restorable(records)
+            return
+        ids, slot_map = records.get("ids"), self.waiting if piece.content == pb.Scan.WAITING else self.rows
+        if self.spec.is_dense or not slot_map or ids is None or (ids.ndim, ids.dtype) != (1, IDS):
+            raise BadValue(f"{self.spec}: these records are not ids that it could have removed")
+        if has_repeats(ids):
+            raise BadValue(f"{self.spec}: the records repeat an id")
 
     def forget(self, content: int, ids: Indices) -> None:
         """Take back rows or waiting counts that have been restored."""

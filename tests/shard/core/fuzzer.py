@@ -106,6 +106,10 @@ class Fuzzer:
         present = getattr(message, field.name)
         if field.name == "since":
             self.distort(present[self.random.choice([*sorted(present), *TEXTS[:5]])])
+        elif field.name == "torn":
+            self.distort(present[self.random.choice(INTEGERS)])
+        elif field.name == "writers" and not hasattr(present, "append"):
+            present[self.random.choice(INTEGERS)] = self.random.choice(INTEGERS)
         elif field.message_type and field.message_type.GetOptions().map_entry:
             present[self.random.choice([*present, "lr", "decay", "betas"])] = self.random.choice(NUMBERS)
         elif hasattr(present, "append"):
@@ -126,6 +130,7 @@ class Fuzzer:
             FieldDescriptor.CPPTYPE_UINT32: [number for number in INTEGERS if number < 2**32],
             FieldDescriptor.CPPTYPE_ENUM: [0, 1, 2, 3, 4, 77],
             FieldDescriptor.CPPTYPE_DOUBLE: NUMBERS,
+            FieldDescriptor.CPPTYPE_FLOAT: NUMBERS[:7],
             FieldDescriptor.CPPTYPE_BOOL: [False, True],
             FieldDescriptor.CPPTYPE_STRING: TEXTS,
         }[field.cpp_type]

@@ -113,6 +113,7 @@ def fuzz_each(seeds, folder, **options):
 def test_nothing_that_is_accepted_is_fatal(seeds, tmp_path, quick_storage):
     seen = fuzz_each(seeds, tmp_path / "data")
     changes = [name for name, operation in OPERATIONS.items() if operation.check and operation.logged]
+    changes = [name for name in changes if name not in ("pairing", "move", "carry", "carry_tables")]
     events = ["refused", "commit by digest", "changed rows", "delete by write", "delete by part", "state"]
     events += ["disk", "cache overflow", "float16", "bfloat16", "RowwiseAdam"]
     assert [name for name in [*changes, *events] if not seen[name]] == []

@@ -51,6 +51,19 @@ def split_address(address: str, subject: str) -> tuple[str, int]:
         or not (port.isascii() and port.isdecimal())
         or int(port) > 65535
         or host != "".join(host.split())
+        or "|" in host
     ):
         raise BadValue(f"{subject} is {address!r}, expected HOST:PORT")
     return host, int(port)
+
+
+def copies_of(address: str, subject: str = "the address") -> list[str]:
+    """The one or two copies that a shard's address names, as in "a:7100|b:7100"."""
+    copies = address.split("|")
+    if len(copies) > 2 or len(set(copies)) < len(copies):
+        raise BadValue(
+            f"{subject} is {address!r}, expected HOST:PORT, or two different ones with '|' between"
+        )
+    for each in copies:
+        split_address(each, subject)
+    return copies

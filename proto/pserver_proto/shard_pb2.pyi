@@ -1011,7 +1011,7 @@ class Pairing(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., primary: _Optional[int] = ..., standby: _Optional[int] = ..., primary_address: _Optional[str] = ..., other_address: _Optional[str] = ..., gave_way: bool = ..., lineage: _Optional[int] = ...) -> None: ...
 
 class Standing(_message.Message):
-    __slots__ = ("role", "copy", "address", "index", "shards", "has_data", "pairing", "number", "arbiter", "in_step", "lag", "lag_seconds", "problem")
+    __slots__ = ("role", "copy", "address", "index", "shards", "has_data", "pairing", "number", "arbiter", "in_step", "lag", "lag_seconds", "problem", "serves")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PRIMARY: _ClassVar[Standing.Role]
@@ -1033,6 +1033,7 @@ class Standing(_message.Message):
     LAG_FIELD_NUMBER: _ClassVar[int]
     LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    SERVES_FIELD_NUMBER: _ClassVar[int]
     role: Standing.Role
     copy: int
     address: str
@@ -1046,7 +1047,8 @@ class Standing(_message.Message):
     lag: int
     lag_seconds: float
     problem: str
-    def __init__(self, role: _Optional[_Union[Standing.Role, str]] = ..., copy: _Optional[int] = ..., address: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ..., has_data: bool = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., number: _Optional[int] = ..., arbiter: _Optional[str] = ..., in_step: bool = ..., lag: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., problem: _Optional[str] = ...) -> None: ...
+    serves: bool
+    def __init__(self, role: _Optional[_Union[Standing.Role, str]] = ..., copy: _Optional[int] = ..., address: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ..., has_data: bool = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., number: _Optional[int] = ..., arbiter: _Optional[str] = ..., in_step: bool = ..., lag: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., problem: _Optional[str] = ..., serves: bool = ...) -> None: ...
 
 class Greet(_message.Message):
     __slots__ = ("standing",)
@@ -1088,7 +1090,7 @@ class Follow(_message.Message):
     def __init__(self, copy: _Optional[int] = ..., number: _Optional[int] = ..., beat: _Optional[int] = ..., durable: bool = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("records", "beat", "gap", "in_step", "lag")
+    __slots__ = ("records", "beat", "gap")
     class Record(_message.Message):
         __slots__ = ("request", "at", "size")
         REQUEST_FIELD_NUMBER: _ClassVar[int]
@@ -1101,14 +1103,10 @@ class Batch(_message.Message):
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     BEAT_FIELD_NUMBER: _ClassVar[int]
     GAP_FIELD_NUMBER: _ClassVar[int]
-    IN_STEP_FIELD_NUMBER: _ClassVar[int]
-    LAG_FIELD_NUMBER: _ClassVar[int]
     records: _containers.RepeatedCompositeFieldContainer[Batch.Record]
     beat: int
     gap: bool
-    in_step: bool
-    lag: int
-    def __init__(self, records: _Optional[_Iterable[_Union[Batch.Record, _Mapping]]] = ..., beat: _Optional[int] = ..., gap: bool = ..., in_step: bool = ..., lag: _Optional[int] = ...) -> None: ...
+    def __init__(self, records: _Optional[_Iterable[_Union[Batch.Record, _Mapping]]] = ..., beat: _Optional[int] = ..., gap: bool = ...) -> None: ...
 
 class Promote(_message.Message):
     __slots__ = ("empty",)

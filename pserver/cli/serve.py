@@ -3,13 +3,18 @@
 import argparse
 import dataclasses
 import datetime
+import functools
 import json
 import logging
 import os
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pserver.shard.config import Config
+    from pserver_trainer.transport.caller import Caller
 
 DEFAULT_PORT = 7100
 _SWITCH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -47,6 +52,20 @@ _FLAGS: dict[str, tuple[Any, str, Any, str]] = {
         "SIZE",
         None,
         "snapshot at this log size (default: 4 times the tables, at least 256M)",
+    ),
+    "standby_of": (str, "HOST:PORT", None, "copy that shard and keep in step with it, ready to take over"),
+    "arbiter": (
+        str,
+        "URL",
+        None,
+        "etcd://HOST:PORT/KEY or kubernetes:LEASE; lets either copy go on alone without an operator",
+    ),
+    "advertise": (str, "HOST:PORT", None, "where the other copy can reach this one (default: from --listen)"),
+    "failover_after": (
+        float,
+        "SECONDS",
+        3.0,
+        "silence after which the other copy counts as lost (default: 3)",
     ),
     "checkpoint_root": (str, "URL", None, "below this folder or URL, the shard saves and loads its own rows"),
     "disk_dir": (Path, "DIR", None, "working space for the rows of tables with tier='disk'"),
@@ -103,7 +122,9 @@ def _setting(args: argparse.Namespace, name: str) -> Any:
     try:
         return _SWITCH[text.lower()] if kind is bool else kind(text)
     except (ValueError, KeyError, argparse.ArgumentTypeError):
-        expected = {bool: "1 or 0", int: "a whole number"}.get(kind, "a size such as 512M or 16G")
+        expected = {bool: "1 or 0", int: "a whole number", float: "a number"}.get(
+            kind, "a size such as 512M or 16G"
+        )
         raise ValueError(f"{variable} is {text!r}, expected {expected}") from None
 
 
@@ -142,5 +163,15 @@ def run(args: argparse.Namespace) -> int:
     config = Config(**{field.name: values[field.name] for field in dataclasses.fields(Config)})
     if sys.stderr.isatty():
         logging.getLogger("pserver").info("starting; a first start compiles the kernels, and takes longer")
-    serve(config)
+    serve(config, functools.partial(_new_caller, config))
     return 0
+
+
+def _new_caller(config: "Config") -> "Caller":
+    """A copy reaches the other as a client would, with the shard's own token. Most shards never need one."""
+    from pserver_proto.wire.tokens import find_token
+    from pserver_trainer.transport.caller import Caller
+    from pserver_trainer.transport.credentials import Credentials
+
+    token = find_token(config.token_file, "PSERVER_TOKEN")
+    return Caller(Credentials.resolve(token, tls=bool(config.tls_cert)))

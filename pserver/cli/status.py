@@ -8,6 +8,8 @@ from typing import Any
 
 from pserver.cli import cluster_flags
 from pserver.cli.columns import columns
+from pserver_proto.checks import copies_of
+from pserver_proto.errors import PServerError
 from pserver_proto.limits import size_text
 from pserver_trainer.connect import parse_addresses
 
@@ -27,7 +29,7 @@ def register(commands: Any) -> None:
     health = commands.add_parser(
         "health",
         help="exit with 0 if a shard is serving",
-        description="Exit with 0 if a shard is serving, and with 1 if it is starting, recovering or away.",
+        description="Exit with 0 if a shard is serving or is a standby in step, and otherwise with 1.",
     )
     health.add_argument("address", metavar="HOST:PORT", help="one shard")
     health.set_defaults(run=run_health)
@@ -38,12 +40,27 @@ def register(commands: Any) -> None:
 def run_health(args: argparse.Namespace) -> int:
     from pserver_trainer.survey import is_serving
 
-    listed = parse_addresses(args.address)
+    listed = [copy for address in parse_addresses(args.address) for copy in copies_of(address)]
     if len(listed) > 1:
         raise ValueError(f"health takes one shard, not {len(listed)}; `pserver status` asks several")
     serving = is_serving(listed[0], args.timeout)
-    print("serving" if serving else "not serving")
+    print(("serving" if serving else "not serving") + _role(listed[0], args.timeout))
     return 0 if serving else 1
+
+
+def _role(address: str, timeout: float) -> str:
+    """Health needs no token. With one, a copy of a pair says more."""
+    from pserver_trainer.standings import describe_standing, standing_of
+    from pserver_trainer.transport.credentials import Credentials
+
+    try:
+        standing = standing_of(address, Credentials.resolve(), timeout)
+    except (PServerError, ValueError, OSError):
+        return ""
+    if not (standing.role or standing.pairing.other_address):
+        return ""
+    text = ": {role}, epoch {epoch}, lag {lag}".format_map(describe_standing(standing))
+    return f"{text}; {standing.problem}" if standing.problem else text
 
 
 def run_status(args: argparse.Namespace) -> int:
@@ -72,6 +89,11 @@ def _disk_line(name: str, use: dict[str, Any]) -> list[Any]:
     return [name, use["rows"], size_text(use["file_bytes"]), size_text(use["cached_bytes"]), rate]
 
 
+def _copy_line(shard: dict[str, Any], copy: dict[str, Any]) -> list[Any]:
+    state = copy["problem"] or ("in step" if copy["in_step"] else "not in step")
+    return [shard["shard"], copy["address"], copy["role"], copy["epoch"], copy["lag"], state]
+
+
 def render(report: dict[str, Any]) -> str:
     shards = [
         [
@@ -91,6 +113,8 @@ def render(report: dict[str, Any]) -> str:
         for table in report["tables"]
     ]
     lines = [*columns([["shard", "address", "device", "durable", "memory", "room", "state"], *shards])]
+    if copies := [_copy_line(shard, copy) for shard in report["shards"] for copy in shard["copies"]]:
+        lines += ["", *columns([["shard", "copy", "role", "epoch", "lag", "state"], *copies])]
     if tables:
         lines += ["", *columns([["table", *keys[1:], "memory"], *tables])]
     elif not any(shard["problem"] for shard in report["shards"]):

@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Self
 
-from pserver.launch.shard_process import ShardProcess, shard_options, stop_shards
+from pserver.launch.local_shard import LocalShard
+from pserver.launch.shard_process import shard_options, stop_shards
 
 
 class LocalCluster:
@@ -12,6 +13,9 @@ class LocalCluster:
 
     With `data_dir`, shard I keeps its state in `data_dir/shard-I`. `serve_args` are further flags
     of `pserver serve`. The constructor returns once every shard is serving.
+
+    With `standbys`, each shard has a second process, whose folder is `data_dir/shard-I-standby`, and the
+    constructor waits until that is in step.
     """
 
     def __init__(
@@ -21,44 +25,71 @@ class LocalCluster:
         data_dir: str | os.PathLike[str] | None = None,
         device: str = "cpu",
         serve_args: Sequence[str] = (),
+        standbys: bool = False,
     ) -> None:
-        self._options = shard_options("LocalCluster", shards, data_dir, device, serve_args)
+        options = shard_options("LocalCluster", shards, data_dir, device, serve_args)
         self._owner = os.getpid()
         self._closed = False
-        self._shards: list[ShardProcess] = []
+        self._has_standbys = standbys
+        self._shards: list[LocalShard] = []
         try:
-            for options in self._options:
-                self._shards.append(ShardProcess(options, "127.0.0.1:0"))
-            self._addresses = [shard.wait_until_serving() for shard in self._shards]
+            for each in options:
+                self._shards.append(LocalShard(each))
+            steps = [LocalShard.add_standby, LocalShard.wait_until_serving, LocalShard.wait_until_in_step]
+            for step in [LocalShard.wait_until_serving, *(steps if standbys else [])]:
+                for shard in self._shards:
+                    step(shard)
         except BaseException:
             self.close()
             raise
 
     @property
     def addresses(self) -> list[str]:
-        """`HOST:PORT` of each shard, in order: the first argument of `connect`."""
-        return list(self._addresses)
+        """`HOST:PORT` of each shard, in order, or both its copies with `|` between: the first argument of `connect`."""
+        return ["|".join(shard.addresses) for shard in self._shards]
 
     @property
     def pids(self) -> list[int]:
-        """The process id of each shard; a restart changes it."""
-        return [shard.process.pid for shard in self._shards]
+        """The process id of each shard, or of its present primary; a restart changes it."""
+        return [shard.processes[shard.primary].process.pid for shard in self._shards]
+
+    @property
+    def standby_pids(self) -> list[int]:
+        """The process id of each shard's present standby. Without `standbys` the list is empty."""
+        return [
+            shard.processes[1 - shard.primary].process.pid for shard in self._shards if self._has_standbys
+        ]
 
     def restart(self, i: int) -> None:
-        """Stop shard `i` if it is alive, start it on the same port, and wait until it is serving."""
+        """Stop shard `i` if it is alive, start it on the same port, and wait until it is serving.
+
+        Of two copies, this restarts the one that has ended, or else the primary.
+        """
+        self._shard(i, "restart").restart()
+
+    def promote(self, i: int) -> None:
+        """End shard `i`'s primary, promote its standby, and wait until a new, empty one on the old port is in step.
+
+        If one of the two copies has ended already, that is the one that is replaced.
+        """
+        if not self._has_standbys:
+            raise ValueError("LocalCluster: there is no standby to promote; pass standbys=True")
+        self._shard(i, "promote").promote()
+
+    def _shard(self, i: int, action: str) -> LocalShard:
         if self._closed or os.getpid() != self._owner:
-            raise ValueError("LocalCluster: only the process that made it can restart a shard, before close")
+            raise ValueError(
+                f"LocalCluster: only the process that made it can {action} a shard, before close"
+            )
         if not 0 <= i < len(self._shards):
             raise ValueError(f"LocalCluster: shard {i} is outside [0, {len(self._shards)})")
-        stop_shards([self._shards[i]])
-        self._shards[i] = ShardProcess(self._options[i], self._addresses[i])
-        self._shards[i].wait_until_serving()
+        return self._shards[i]
 
     def close(self) -> None:
         """Stop the shards and wait for them. In a forked child this does nothing."""
         if os.getpid() == self._owner:
             self._closed = True
-            stop_shards(self._shards)
+            stop_shards([process for shard in self._shards for process in shard.processes])
 
     def __enter__(self) -> Self:
         return self
@@ -69,5 +100,5 @@ class LocalCluster:
 
 def ended_shards(cluster: LocalCluster) -> dict[int, int]:
     """Return the exit status of each shard that has ended."""
-    statuses = [shard.process.poll() for shard in cluster._shards]
+    statuses = [shard.processes[shard.primary].process.poll() for shard in cluster._shards]
     return {i: status for i, status in enumerate(statuses) if status is not None}

@@ -21,7 +21,14 @@ START_SECONDS = 600.0
 _ROUTINE = re.compile(r"\S+ \S+ INFO ")
 """Log lines that are for a shard's operator, and would be noise in its parent's output."""
 _READY = re.compile(r"shard \d+ of \d+ listening on (\S+)")
-_PLACES = ("PSERVER_DATA_DIR", "PSERVER_DIRECT_PORT", "PSERVER_LISTEN", "PSERVER_METRICS")
+_PLACES = (
+    "PSERVER_ADVERTISE",
+    "PSERVER_DATA_DIR",
+    "PSERVER_DIRECT_PORT",
+    "PSERVER_LISTEN",
+    "PSERVER_METRICS",
+    "PSERVER_STANDBY_OF",
+)
 """A folder or a port in the environment is meant for one shard that somebody else starts."""
 
 

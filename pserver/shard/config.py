@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pserver_kernels.arrays import as_integer
-from pserver_proto.checks import split_address
+from pserver_proto.checks import as_number, split_address
 from pserver_proto.errors import PServerError
 from pserver_proto.limits import MAX_SHARDS, size_text
 
@@ -43,6 +43,10 @@ class Config:
     checkpoint_root: str | None = None
     disk_dir: Path | None = None
     cache_memory: int | None = None
+    standby_of: str | None = None
+    arbiter: str | None = None
+    advertise: str | None = None
+    failover_after: float = 3.0
 
     def __post_init__(self) -> None:
         as_integer(self.shards, "--shards", 1, MAX_SHARDS)
@@ -53,8 +57,18 @@ class Config:
             )
         if self.threads is not None:
             as_integer(self.threads, "--threads", 1, 1024)
-        if self.metrics:
-            split_address(self.metrics, "--metrics")
+        for flag, address in (
+            ("--metrics", self.metrics),
+            ("--standby-of", self.standby_of),
+            ("--advertise", self.advertise),
+        ):
+            if address:
+                split_address(address, flag)
+        if self.standby_of and self.standby_of in (self.listen, self.advertise):
+            raise ValueError(
+                f"--standby-of is {self.standby_of}, which is this copy's own address; name the primary"
+            )
+        as_number(self.failover_after, "--failover-after", 0.5, 3600)
         if self.fsync and self.data_dir is None:
             raise ValueError("--fsync needs --data-dir")
         if self.disk_dir and re.match(r"\w+:/|~", str(self.disk_dir)):
@@ -86,6 +100,11 @@ class Config:
                 f"cannot listen on {self.listen}: {error.strerror}; choose another --listen"
             ) from None
         return all(ipaddress.ip_address(place[4][0]).is_loopback for place in places)
+
+    def own_address(self, listening: str) -> str:
+        """Where the shard's other copy can reach this one."""
+        host, port = split_address(listening, "--listen")
+        return self.advertise or f"{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"
 
     def cache_bytes(self, memory_limit: int) -> int:
         """The disk tier's part of the memory that the tables may take."""

@@ -9,7 +9,7 @@ import resource
 import signal
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -17,7 +17,7 @@ from pserver_kernels.devices import get_backend
 from pserver_proto.errors import PServerError
 from pserver_proto.limits import MAX_STREAMS
 from pserver_proto.wire.allocator import keep_freed_memory
-from pserver_proto.wire.grpc_options import SERVER_OPTIONS, SERVICE
+from pserver_proto.wire.grpc_options import SERVER_OPTIONS
 from pserver_proto.wire.tokens import find_token, read_pem
 
 from .config import Config
@@ -25,12 +25,16 @@ from .net.access import Access, Gate
 from .net.connections import Connections
 from .net.grpc_methods import grpc_handler
 from .net.service import Service
+from .net.standard_services import StandardServices
 from .net.startup import Startup
 from .net.stats import Stats
 from .tables import memory
 
 if TYPE_CHECKING:
+    from .arbiters import Arbiter
     from .core.shard import ShardCore
+    from .net.copy_host import CopyHost, NewCaller
+    from .standby.host import Settings
     from .storage.checkpoint_root import CheckpointRoot
     from .storage.data_dir import DataDir
 
@@ -39,7 +43,7 @@ _GRACE_SECONDS = 0.2
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
-def serve(config: Config) -> None:
+def serve(config: Config, new_caller: "NewCaller") -> None:
     _fill_standard_descriptors()
     access = Access(
         config.shard,
@@ -53,7 +57,7 @@ def serve(config: Config) -> None:
             f"anyone who can reach {config.listen} could read and change the tables; "
             "set --token-file or --tls-client-ca, or pass --insecure"
         )
-    root = _open_root(config)
+    root, arbiter = _open_root(config), _open_arbiter(config)
     # Until the shard serves, nothing is in flight and a stop can be abrupt.
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
@@ -61,7 +65,7 @@ def serve(config: Config) -> None:
         threading.Thread(target=_stop_with_parent, args=(config.parent_fd,), daemon=True).start()
     _tune_process()
     with asyncio.Runner(loop_factory=_new_loop) as runner:
-        runner.run(_run(config, access, root, config.kernel_threads(loopback=loopback)))
+        runner.run(_run(config, access, root, config.kernel_threads(loopback=loopback), arbiter, new_caller))
 
 
 def _open_root(config: Config) -> "CheckpointRoot | None":
@@ -70,6 +74,14 @@ def _open_root(config: Config) -> "CheckpointRoot | None":
     from .storage.checkpoint_root import CheckpointRoot
 
     return CheckpointRoot(config.checkpoint_root)
+
+
+def _open_arbiter(config: Config) -> "Arbiter | None":
+    if config.arbiter is None:
+        return None
+    from .arbiters import open_arbiter
+
+    return open_arbiter(config.arbiter)
 
 
 def _fill_standard_descriptors() -> None:
@@ -158,72 +170,78 @@ def _listen(server: grpc.aio.Server, config: Config) -> str:
     return f"{config.listen.rpartition(':')[0]}:{port}"
 
 
-class _StandardServices:
-    """The health and reflection services of gRPC. A source tree without their packages still serves."""
+async def _start_copy(
+    service: Service, host: "CopyHost", core: "ShardCore", settings: "Settings"
+) -> list[asyncio.Task[None]]:
+    """Settle this copy's first role. Returns the tasks that keep it in touch with the other copy."""
+    from .standby.copy import Copy
 
-    def __init__(self, server: grpc.aio.Server) -> None:
-        self._health: Any = None
-        try:
-            from grpc_health.v1 import health, health_pb2_grpc
-            from grpc_reflection.v1alpha import reflection
-        except ImportError as error:
-            logger.warning("this shard has no health service and no reflection: %s", error)
-            return
-        self._health = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
-        reflection.enable_server_reflection([SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-
-    async def report(self, *, serving: bool) -> None:
-        if self._health:
-            await self._health.set("liveness", "SERVING")
-            for name in ("", SERVICE):
-                await self._health.set(name, "SERVING" if serving else "NOT_SERVING")
+    service.copy = copy = Copy(core, host, settings)
+    if service.early_greeting:
+        await copy.greeter.hear(service.early_greeting)
+    await host.report(copy.standings.own())
+    return [asyncio.create_task(task) for task in copy.tasks()]
 
 
-async def _run(config: Config, access: Access, root: "CheckpointRoot | None", threads: int) -> None:
+async def _run(
+    config: Config,
+    access: Access,
+    root: "CheckpointRoot | None",
+    threads: int,
+    arbiter: "Arbiter | None",
+    new_caller: "NewCaller",
+) -> None:
     stats = Stats()
     connections = Connections(config.max_pending or memory.total_memory() // 2, stats)
     service = Service(access, connections)
     gates = [Gate(access, stats)] if access.has_tokens else []
     server = grpc.aio.server(None, [grpc_handler(service)], gates, SERVER_OPTIONS, MAX_STREAMS)
-    standard, address = _StandardServices(server), _listen(server, config)
-    await standard.report(serving=False)
+    standard, address = StandardServices(server), _listen(server, config)
+    await standard.report(None)
     await server.start()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, None)
         stack.callback(service.doors.close)
         service.doors.open(config.listen, config.direct_port)
         core, storage = await asyncio.to_thread(_open_core, config, threads, service.startup)
+        from .net.copy_host import CopyHost
         from .net.rankings import Rankings
         from .net.root_requests import RootRequests
         from .net.runner import Runner
+        from .standby.host import Settings
 
         if storage:
             stack.callback(storage.close)
+        core.pull_limit = connections.limit
+        runner = Runner(core, storage, stats)
+        host = CopyHost(runner, storage, arbiter, new_caller, standard.report)
+        stack.callback(host.close)
         if config.metrics:
             from .net.metrics import serve_metrics
 
-            serve_metrics(config.metrics, core, storage, stats)
-        core.pull_limit = connections.limit
-        service.runner = runner = Runner(core, storage, stats)
-        service.root_requests = RootRequests(runner, root)
-        stack.callback(service.root_requests.close)
-        service.rankings = Rankings(runner)
-        stack.callback(service.rankings.close)
-        service.startup.finish()
+            serve_metrics(config.metrics, core, storage, stats, lambda: host.standing)
+        standby_of = config.standby_of or (storage and storage.joining) or ""
+        settings = Settings(
+            config.own_address(address), standby_of, arbiter.name if arbiter else "", config.failover_after
+        )
+        chores = await _start_copy(service, host, core, settings)
+        service.open(runner, root_requests := RootRequests(runner, root), rankings := Rankings(runner))
+        stack.callback(root_requests.close)
+        stack.callback(rankings.close)
         for number in _STOP_SIGNALS:
             asyncio.get_running_loop().add_signal_handler(number, runner.stopping.set)
-        chores = [asyncio.create_task(runner.maintain()), asyncio.create_task(connections.drop_stalled())]
-        chores[0].add_done_callback(lambda _: runner.stopping.set())
-        await standard.report(serving=True)
+        chores += [asyncio.create_task(runner.maintain()), asyncio.create_task(connections.drop_stalled())]
+        for chore in chores:
+            chore.add_done_callback(lambda _: runner.stopping.set())
         print(f"shard {config.shard} of {config.shards} listening on {address}", flush=True)
         await runner.stopping.wait()
-        await standard.report(serving=False)
-        await server.stop(_GRACE_SECONDS)
         for chore in chores:
             chore.cancel()
+        await standard.report(None)
+        await server.stop(_GRACE_SECONDS)
         await runner.close()
     if runner.failure:
         raise PServerError(f"the shard has stopped: {runner.failure}") from runner.failure
-    with contextlib.suppress(asyncio.CancelledError):
-        await chores[0]
+    for chore in chores:
+        with contextlib.suppress(asyncio.CancelledError):
+            await chore

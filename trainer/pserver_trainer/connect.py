@@ -1,13 +1,14 @@
 """`connect`: its arguments, and their defaults from the environment."""
 
 import os
+import re
 import sys
 import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from pserver_kernels.arrays import as_integer
-from pserver_proto.checks import as_number, check_name, split_address
+from pserver_proto.checks import as_number, check_name, copies_of
 from pserver_proto.limits import MAX_SHARDS, MAX_WORLD_SIZE
 
 from .protocol.session import Mode, Seat, Session
@@ -76,7 +77,9 @@ def connect(
 
 def parse_addresses(addresses: str | Iterable[str] | None) -> list[str]:
     given = os.environ.get("PSERVER_ADDRESSES", "") if addresses is None else addresses
-    listed = given.replace(",", " ").split() if isinstance(given, str) else list(given)
+    listed = (
+        re.sub(r"\s*\|\s*", "|", given).replace(",", " ").split() if isinstance(given, str) else list(given)
+    )
     if not listed:
         raise ValueError("no shard addresses were given; list them as HOST:PORT, or set PSERVER_ADDRESSES")
     if len(listed) > MAX_SHARDS:
@@ -84,7 +87,7 @@ def parse_addresses(addresses: str | Iterable[str] | None) -> list[str]:
     for position, address in enumerate(listed):
         if not isinstance(address, str):
             raise TypeError(f"address {position} is {address!r}, expected a string such as '127.0.0.1:7100'")
-        split_address(address, f"address {position}")
+        copies_of(address, f"address {position}")
     return listed
 
 

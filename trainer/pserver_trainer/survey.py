@@ -1,21 +1,22 @@
 """Asks each shard once how it stands, for `pserver status` and `pserver health`. It loads no kernels."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import grpc
 
 from pserver_proto import shard_pb2 as pb
+from pserver_proto.checks import copies_of
 from pserver_proto.errors import ShardUnavailable
 from pserver_proto.jobs import is_running
 from pserver_proto.tables.spec import TableSpec
-from pserver_proto.wire.grpc_options import SERVICE
 
 from .protocol.shards import decided
 from .protocol.tables import sections_of
+from .standings import GREET, call_method, describe_standing, why_failed
 from .transport.credentials import Credentials
-from .transport.diagnosis import diagnose
 
 _UNBOUNDED_ROOM = 2**61
 """A shard whose writes take neither memory nor disk reports more room than this."""
@@ -31,37 +32,59 @@ def is_serving(address: str, timeout: float) -> bool:
         try:
             reply = stub.Check(health_pb2.HealthCheckRequest(), timeout=timeout)
         except grpc.RpcError as error:
-            raise ShardUnavailable(f"{address}: {_reason(address, credentials, error, timeout)}") from None
+            raise ShardUnavailable(f"{address}: {why_failed(address, credentials, error, timeout)}") from None
     return bool(reply.status == reply.SERVING)
 
 
 def reports(addresses: Sequence[str], timeout: float) -> Iterator[dict[str, Any]]:
     """A new report on the cluster whenever one is taken, in the form of `pserver status --json`."""
     credentials = Credentials.resolve()
-    request = pb.Request(describe=pb.Describe())
+    shards = [copies_of(address) for address in addresses]
     with contextlib.ExitStack() as stack:
-        calls = [
-            stack.enter_context(credentials.channel(address)).unary_unary(
-                f"/{SERVICE}/Call", pb.Request.SerializeToString, pb.Reply.FromString
-            )
-            for address in addresses
-        ]
+        calls = {
+            copy: call_method(stack.enter_context(credentials.channel(copy)))
+            for copy in itertools.chain(*shards)
+        }
+
+        def start(request: pb.Request) -> dict[str, Any]:
+            options = {"timeout": timeout, "metadata": credentials.metadata}
+            return {copy: call.future(request, **options) for copy, call in calls.items()}
+
+        def outcome(copy: str, call: Any) -> pb.Reply | str:
+            return why_failed(copy, credentials, call, timeout) if call.exception() else call.result()
+
         while True:
-            asked = [call.future(request, timeout=timeout, metadata=credentials.metadata) for call in calls]
-            answers = [
-                _reason(address, credentials, call, timeout) if call.exception() else call.result()
-                for address, call in zip(addresses, asked, strict=True)
-            ]
-            yield _summarize(addresses, answers)
+            described, greeted = start(pb.Request(describe=pb.Describe())), start(GREET)
+            greetings = {copy: outcome(copy, call) for copy, call in greeted.items()}
+            serving = [max(copies, key=lambda copy: _claim(greetings[copy])) for copies in shards]
+            report = _summarize(addresses, [outcome(copy, described[copy]) for copy in serving])
+            for entry, copies in zip(report["shards"], shards, strict=True):
+                _add_copies(entry, {copy: greetings[copy] for copy in copies})
+            yield report
 
 
-def _reason(address: str, credentials: Credentials, error: Any, timeout: float) -> str:
-    """Why a call failed, without gRPC's account of its attempts."""
-    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-        return f"no answer in {timeout:g} s"
-    unavailable = error.code() == grpc.StatusCode.UNAVAILABLE
-    cause = diagnose(address, tls=credentials.tls) if unavailable else None
-    return cause or str(error.details() or "no answer")
+def _claim(greeting: pb.Reply | str) -> tuple[bool, bool, int]:
+    """Of a shard's copies, the one for which this is greatest speaks for the shard."""
+    if isinstance(greeting, str):
+        return False, False, 0
+    return True, greeting.standing.serves, greeting.standing.pairing.epoch
+
+
+def _add_copies(entry: dict[str, Any], greetings: Mapping[str, pb.Reply | str]) -> None:
+    """A shard that has never had a standby lists none."""
+    standings = {copy: each.standing for copy, each in greetings.items() if not isinstance(each, str)}
+    is_paired = len(greetings) > 1 or any(
+        each.role or each.pairing.other_address for each in standings.values()
+    )
+    absent = dict.fromkeys(describe_standing(pb.Standing()))
+    entry["copies"] = [
+        {"address": copy}
+        | (absent | {"problem": each} if isinstance(each, str) else describe_standing(each.standing))
+        for copy, each in greetings.items()
+        if is_paired
+    ]
+    if len(greetings) > 1 and not entry["problem"] and not all(copy["in_step"] for copy in entry["copies"]):
+        entry["problem"] = "it serves, but has no standby in step"
 
 
 def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[str, Any]:

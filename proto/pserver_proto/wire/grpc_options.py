@@ -24,9 +24,17 @@ CLIENT_OPTIONS = (
     # The client repeats operations itself; gRPC's own retries would keep a copy of what is sent.
     ("grpc.enable_retries", 0),
 )
+_SOONER = {
+    "grpc.keepalive_time_ms": 2000,
+    "grpc.keepalive_timeout_ms": 1500,
+    "grpc.http2.ping_timeout_ms": 1500,
+    "grpc.min_reconnect_backoff_ms": 2000,  # Despite its name, this is how long connecting may take.
+}
+PAIR_OPTIONS = tuple((dict(CLIENT_OPTIONS) | _SOONER).items())
+"""A client gives up sooner on a copy that is frozen or cut off, as it has another to try."""
 SERVER_OPTIONS = (
     *_COMMON,
-    ("grpc.http2.min_ping_interval_without_data_ms", 2000),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     # Otherwise two shards share a port without a word.
     ("grpc.so_reuseport", 0),
 )

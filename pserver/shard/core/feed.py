@@ -50,6 +50,10 @@ class Feed:
         return self._appended_bytes - self._acknowledged_bytes
 
     @property
+    def is_empty(self) -> bool:
+        return not self._records
+
+    @property
     def is_full(self) -> bool:
         return self.size > MAX_BYTES
 

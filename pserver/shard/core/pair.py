@@ -18,7 +18,9 @@ class Pair:
         """That of the last record."""
         self.feed: Feed | None = None
         self.stands_down = False
-        """It is not to be a primary, whatever its log says: it is new, and its shard has another copy."""
+        """It is not to be a primary, whatever its log says: it is new, or holds only part of a copy."""
+        self.has_rival = False
+        """The other copy calls itself the primary of the same epoch."""
         self.is_unmet = False
         """It is a primary that has restarted, and has not yet compared its log with its standby's."""
         self._work_out_role()
@@ -27,7 +29,7 @@ class Pair:
         pairing = self.pairing
         roles = {pairing.standby: STANDBY, pairing.primary: PRIMARY}
         self.role = JOINING if self.stands_down or pairing.gave_way else roles.get(self.copy, JOINING)
-        self.serves = self.role == PRIMARY and not self.is_unmet
+        self.serves = self.role == PRIMARY and not (self.is_unmet or self.has_rival)
         self.is_alone = self.serves and not pairing.standby
         """Whether it may answer without waiting for another copy."""
 
@@ -61,6 +63,10 @@ class Pair:
         self.stands_down = stands_down
         self._work_out_role()
 
+    def note_rival(self, has_rival: bool) -> None:
+        self.has_rival = has_rival
+        self._work_out_role()
+
     def await_standby(self) -> None:
         """Call this after a recovery. A power cut may have taken records that the standby has."""
         if self.role == PRIMARY and self.pairing.standby:
@@ -83,5 +89,4 @@ class Pair:
         # A part of `state` would keep all of it in memory.
         pairing.CopyFrom(state.pairing if state.copy else pb.Pairing(primary=lineage, lineage=lineage))
         self.copy, self.number = state.copy or lineage, state.number
-        self.stands_down = False
         self.take(pairing)

@@ -88,6 +88,8 @@ class Access:
             )
         if request.HasField("pin"):
             request.pin.by_reader = True
+        if request.HasField("greet"):
+            request.greet.ClearField("standing")  # Only the other copy may say how it stands.
         request.brief = False  # Signatures cover the attempts themselves.
         if request.HasField("commit"):
             if not self._proven(request.commit):

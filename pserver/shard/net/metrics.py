@@ -1,13 +1,14 @@
 """Serves a shard's counts to Prometheus. docs/operations.md lists the metrics."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from prometheus_client import CollectorRegistry, ProcessCollector, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from pserver_proto import shard_pb2 as pb
 from pserver_proto.checks import split_address
 from pserver_proto.errors import PServerError
 
@@ -28,13 +29,17 @@ def _family(kind: Any, name: str, meaning: str, label: str, values: Mapping[Any,
 class _ShardCollector(Collector):
     """The source of a shard's metrics. It runs in the HTTP server's thread, so it reads copies and never waits."""
 
-    def __init__(self, core: "ShardCore", storage: "DataDir | None", stats: Stats) -> None:
+    def __init__(
+        self, core: "ShardCore", storage: "DataDir | None", stats: Stats, standing: Callable[[], pb.Standing]
+    ) -> None:
         self._core = core
+        self._standing = standing
         self._storage = storage
         self._stats = stats
 
     def collect(self) -> Iterator[Metric]:
-        core, stats = self._core, self._stats
+        core, stats, standing = self._core, self._stats, self._standing()
+        roles = {name.lower(): role == standing.role for name, role in pb.Standing.Role.items()}
         counter, gauge = CounterMetricFamily, GaugeMetricFamily
         operations = dict(stats.operations)
         tables = {table.spec.name: table for table in core.catalog}
@@ -67,6 +72,7 @@ class _ShardCollector(Collector):
         for kind, name, meaning, label, values in (
             (counter, "refusals", "Operations refused.", "reason", dict(stats.refusals)),
             (counter, "rank_wait_seconds", "Time that rounds waited for a rank.", "rank", dict(stats.waited)),
+            (gauge, "role", "1 for the role that this copy has.", "role", roles),
             (gauge, "table_rows", "Rows stored.", "table", {k: t.count() for k, t in tables.items()}),
             (gauge, "table_bytes", "Host memory of rows.", "table", {k: t.nbytes for k, t in tables.items()}),
             (gauge, "table_steps", "Steps that named it.", "table", {k: t.steps for k, t in tables.items()}),
@@ -76,6 +82,10 @@ class _ShardCollector(Collector):
             ("step", "The synchronous job's step.", core.rounds.job.step),
             ("memory_limit_bytes", "What the tables may take.", core.catalog.budget.limit),
             ("log_bytes", "What a recovery would replay.", self._storage.log_bytes if self._storage else 0),
+            ("epoch", "Rises whenever a copy goes on alone.", standing.pairing.epoch),
+            ("in_step", "1 if the shard would survive the loss of either copy.", standing.in_step),
+            ("lag_records", "Records that the standby lacks.", standing.lag),
+            ("lag_seconds", "How long a reply has been waiting for the standby.", standing.lag_seconds),
             ("streams", "Open streams.", stats.streams),
             ("sockets", "Streams that have moved to a Unix socket or the direct port.", stats.sockets),
             ("pending_bytes", "Payloads on their way in or out.", stats.pending_bytes),
@@ -83,10 +93,16 @@ class _ShardCollector(Collector):
             yield gauge(f"pserver_{name}", meaning, value)
 
 
-def serve_metrics(address: str, core: "ShardCore", storage: "DataDir | None", stats: Stats) -> None:
+def serve_metrics(
+    address: str,
+    core: "ShardCore",
+    storage: "DataDir | None",
+    stats: Stats,
+    standing: Callable[[], pb.Standing],
+) -> None:
     host, port = split_address(address, "--metrics")
     registry = CollectorRegistry()
-    registry.register(_ShardCollector(core, storage, stats))
+    registry.register(_ShardCollector(core, storage, stats, standing))
     ProcessCollector(registry=registry)
     try:
         start_http_server(port, host.strip("[]"), registry)

@@ -55,6 +55,9 @@ class Runner:
         self._slow_creates = SlowCreates(self._create)
         self._pacing = Pacing(core.views)
         self._snapshot_wanted = asyncio.Event()
+        self._snapshot_lock = asyncio.Lock()
+        self.on_feed: Callable[[], None] = lambda: None
+        """Called after each operation that may have added to the core's feed."""
         self._round = 0, 0
         """The run and the round that the waiters are in."""
         self.stopping = asyncio.Event()
@@ -62,6 +65,9 @@ class Runner:
 
     def is_for_readers(self, request: pb.Request) -> bool:
         return operation_of(request).for_readers
+
+    def is_between_copies(self, request: pb.Request) -> bool:
+        return operation_of(request).between_copies
 
     def uses_root(self, request: pb.Request) -> bool:
         return operation_of(request).uses_root
@@ -76,7 +82,7 @@ class Runner:
                 return answer
             if failure := await self._slow_creates.wait(request, operation, patience(request)):
                 return pb.Reply(failure=failure), EMPTY
-        if operation.name == "read_view":
+        if operation.name == "read_view" and not request.read_view.hurried:
             async with self._pacing.turn():
                 return await self._execute(request, operation, payload, allocate)
         return await self._execute(request, operation, payload, allocate)
@@ -84,7 +90,7 @@ class Runner:
     async def take_piece(self, key: int, number: int) -> freezing.Taken:
         """A piece of a client's view, for the shard itself to write."""
         async with self._pacing.turn():
-            return await self._alone(
+            return await self.alone(
                 lambda: freezing.take_piece(self.core, key, number, time.monotonic()),
                 slow=lambda: True,
                 admits_pulls=self._on_cpu,
@@ -127,15 +133,18 @@ class Runner:
     async def _handle_in_turn(
         self, request: pb.Request, operation: Operation, payload: Payload, allocate: Allocate
     ) -> tuple[pb.Reply, Payload]:
-        return self._peek(request, payload, allocate) or await self._alone(
+        return self._peek(request, payload, allocate) or await self.alone(
             lambda: dispatch.handle(self.core, request, payload, time.monotonic(), allocate),
             lambda: self._is_slow(request, operation, payload),
             admits_pulls=self._on_cpu and operation.beside_pulls and not request.HasField("commit"),
         )
 
+    def is_large(self, request: pb.Request, operation: Operation, payload: Payload) -> bool:
+        return operation.slow or self._size(request, payload) > _INLINE_BYTES
+
     def _is_slow(self, request: pb.Request, operation: Operation, payload: Payload) -> bool:
         """Ask only while the thread is idle."""
-        if operation.slow or self._size(request, payload) > _INLINE_BYTES:
+        if self.is_large(request, operation, payload):
             return True
         if not self.core.catalog.on_disk:
             return False
@@ -165,7 +174,7 @@ class Runner:
                 size += rows.count * table.form.width * table.form.dtype.itemsize
         return size
 
-    async def _alone(
+    async def alone(
         self, work: Callable[[], T], slow: Callable[[], bool] = lambda: False, *, admits_pulls: bool = False
     ) -> T:
         """Wait until the thread is idle, and then do `work`: in the thread if it is `slow`, else on the loop."""
@@ -184,6 +193,21 @@ class Runner:
         # The lock is held until the thread is done, even if the caller is cancelled.
         running.add_done_callback(lambda _: self._release())
         return await asyncio.shield(running)
+
+    async def beside(self, work: Callable[[], None]) -> None:
+        """Do work on the log in another thread, while the core goes on."""
+        try:
+            await asyncio.to_thread(work)
+        except ShardBroken as error:
+            self.failure = error
+            self.stopping.set()
+            raise
+
+    async def between_snapshots(self, work: Callable[[], None]) -> None:
+        """End any snapshot that is under way, and do `work` before the next."""
+        await self.alone(self.core.abandon_frozen_view)
+        async with self._snapshot_lock:
+            await self.alone(work, slow=lambda: True)
 
     def _inline(self, work: Callable[..., T], *arguments: object) -> T:
         """Do `work` on the loop itself, while the thread is idle."""
@@ -224,10 +248,17 @@ class Runner:
         """Note a part's arrival, wake the ranks that wait for this round, and see if a snapshot is due."""
         if operation.name == "part" and not reply.HasField("failure"):
             self.stats.arrived(request.part, reply.round, time.monotonic())
-        if self._waiters and (reply.round.HasField("ready") or _name_of(reply.round) != self._round):
+        if self._waiters and (
+            reply.round.HasField("ready") or _name_of(reply.round) != self._round or operation.name == "move"
+        ):
             waiters, self._waiters = self._waiters, set()
             for waiter in waiters:
                 _wake(waiter)
+        if self.core.pair.feed:
+            self.on_feed()
+        self.look_at_storage()
+
+    def look_at_storage(self) -> None:
         if self._storage and not self._snapshot_wanted.is_set() and self._storage.wants_snapshot():
             self._snapshot_wanted.set()
 
@@ -254,11 +285,12 @@ class Runner:
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._snapshot_wanted.wait(), _TICK_SECONDS)
-            await self._alone(lambda: dispatch.forget_idle_clients(self.core, time.monotonic()))
+            await self.alone(lambda: dispatch.forget_idle_clients(self.core, time.monotonic()))
             if self._storage and self._snapshot_wanted.is_set():
                 written = self._storage.log.written
                 try:
-                    await self._snapshot(self._storage)
+                    async with self._snapshot_lock:
+                        await self._snapshot(self._storage)
                 except (OSError, MemoryError, DiskError) as error:
                     logger.warning("a snapshot failed, so the log goes on growing: %s", error)
                     await asyncio.sleep(_SNAPSHOT_RETRY_SECONDS)
@@ -267,16 +299,18 @@ class Runner:
                     self._snapshot_wanted.clear()
 
     async def _snapshot(self, storage: "DataDir") -> None:
-        await asyncio.to_thread(storage.log.flush)
-        writer = await self._alone(storage.begin_snapshot, slow=lambda: True)
+        if not self.core.journal:
+            return  # The data has been discarded since the snapshot was wanted.
+        await asyncio.to_thread(storage.log.flush)  # So the syncs that start a new segment find little to do.
+        writer = await self.alone(storage.begin_snapshot, slow=lambda: True)
         try:
-            while piece := await self._alone(writer.view.take, lambda: self.core.catalog.on_disk > 0):
+            while piece := await self.alone(writer.view.take, lambda: self.core.catalog.on_disk > 0):
                 await asyncio.to_thread(writer.write, piece)
             if not writer.view.abandoned:
                 await asyncio.to_thread(storage.finish_snapshot, writer)
         finally:
             if not asyncio.current_task().cancelling():  # type: ignore[union-attr]
-                await self._alone(self.core.abandon_frozen_view)
+                await self.alone(self.core.abandon_frozen_view)
                 await asyncio.to_thread(writer.discard)
 
     async def close(self) -> None:

@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING, Protocol
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import REFUSALS, AccessDenied, to_failure
+from pserver_proto.errors import REFUSALS, AccessDenied, NotPrimary, to_failure
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload
 
 from .access import Access, Role
@@ -17,6 +17,7 @@ from .startup import Startup
 if TYPE_CHECKING:
     import socket
 
+    from ..standby.copy import Copy
     from .rankings import Rankings
     from .root_requests import RootRequests
     from .runner import Runner
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("pserver.shard")
 
 _MAX_STARTUP_WAIT_MS = 1000
+_MAX_WAIT_BESIDE_COPY_MS = 50
 
 
 class Path(Protocol):
@@ -54,7 +56,18 @@ class Service:
         """Set along with the runner. It does the part of an operation that needs files."""
         self.rankings: Rankings | None = None
         """Set along with the runner."""
+        self.copy: Copy | None = None
+        """Set before the runner."""
+        self.early_greeting: pb.Standing | None = None
+        """The last one that came while the shard was starting."""
         self.startup = Startup()
+
+    def open(self, runner: "Runner", root_requests: "RootRequests", rankings: "Rankings") -> None:
+        """End the start."""
+        self.runner, self.root_requests, self.rankings = runner, root_requests, rankings
+        if self.copy:
+            runner.on_feed = self.copy.leader.has_work.notify
+        self.startup.finish()
 
     async def serve(self, path: Path, connection: Connection) -> None:
         """Answer a client's operations in order, until it goes."""
@@ -112,20 +125,20 @@ class Service:
     ) -> tuple[pb.Reply, Payload]:
         runner, started = self.runner, time.perf_counter()
         if runner is None:
-            return await self._answer_while_starting(request), EMPTY
+            return await self._answer_while_starting(request, role), EMPTY
         try:
             if role is not Role.WRITE:
                 self.access.check_read(request, for_readers=runner.is_for_readers(request))
-            executor = self.rankings if self.rankings and request.HasField("rank_view") else runner
-            reply, result = await executor.execute(request, payload, allocate)
-            if (files := self.root_requests) and reply.HasField("info"):
-                files.describe(reply.info)
-            elif files and runner.uses_root(request) and not reply.HasField("failure"):
-                result = await files.complete(request, reply, allocate)
+            if self.copy and runner.is_between_copies(request):
+                return await self.copy.answer(request, allocate)
+            reply, result = await self._execute(runner, request, payload, allocate)
             if role is not Role.WRITE:
                 self.access.fit_for_reader(reply)
         except AccessDenied as error:
             reply, result = pb.Reply(failure=to_failure(error)), EMPTY
+        except NotPrimary as error:
+            self._stats.refusals["not_primary"] += 1
+            raise TryLater(error) from None
         except Overloaded:
             raise
         except Exception as error:
@@ -137,12 +150,34 @@ class Service:
         self._stats.answered(request.WhichOneof("operation"), reply, time.perf_counter() - started)
         return reply, result
 
-    async def _answer_while_starting(self, request: pb.Request) -> pb.Reply:
+    async def _execute(
+        self, runner: "Runner", request: pb.Request, payload: Payload, allocate: Allocate
+    ) -> tuple[pb.Reply, Payload]:
+        pair = runner.core.pair
+        if self.copy and not pair.serves:
+            raise self.copy.standings.refusal()
+        identity = pair.copy
+        executor = self.rankings if self.rankings and request.HasField("rank_view") else runner
+        reply, result = await executor.execute(request, payload, allocate)
+        if (files := self.root_requests) and reply.HasField("info"):
+            files.describe(reply.info)
+        elif files and runner.uses_root(request) and not reply.HasField("failure"):
+            result = await files.complete(request, reply, allocate)
+        if self.copy and not (pair.is_alone and pair.copy == identity and not reply.HasField("failure")):
+            await self.copy.confirm(identity, reply)
+        return reply, result
+
+    async def _answer_while_starting(self, request: pb.Request, role: Role) -> pb.Reply:
         """BUSY makes a client wait beyond its `timeout`, so only a start that advances may answer with it."""
+        if role is Role.WRITE and request.greet.HasField("standing"):
+            self.early_greeting = request.greet.standing
         if not (request.wait_ms and self.startup.is_advancing()):
             raise TryLater(self.startup.describe())
-        await self.startup.wait(min(request.wait_ms, _MAX_STARTUP_WAIT_MS) / 1000)
-        return pb.Reply(failure=pb.Failure(code=pb.Failure.BUSY, message=self.startup.describe()))
+        longest = _MAX_WAIT_BESIDE_COPY_MS if self.early_greeting else _MAX_STARTUP_WAIT_MS
+        await self.startup.wait(min(request.wait_ms, longest) / 1000)
+        return pb.Reply(
+            failure=pb.Failure(code=pb.Failure.BUSY, message=self.startup.describe(), try_other_copy=True)
+        )
 
     def refusal(self, error: Exception) -> pb.Reply:
         """The reply to a request that could not be read."""

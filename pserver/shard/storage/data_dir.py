@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 import re
 import time
@@ -32,6 +33,8 @@ _LOG_TO_TABLES = 4
 _LOOK_BYTES = 1 << 20
 _NAME = re.compile(r"(log|snapshot)-(\d{8,})(\.tmp)?")
 _LOCK_FILE = "lock"
+_JOINING_FILE = "joining"
+"""While this exists, the other files hold only part of a copy of the shard whose address it holds."""
 _LOCK_SECONDS = 2.0
 """A process that was just killed may hold the lock for a moment longer."""
 
@@ -64,6 +67,11 @@ class DataDir:
         self._progress.begin("opening its data directory")
         with contextlib.ExitStack() as self._resources:
             self._lock()
+            self.joining: str | None = None
+            """The text of that file, if it exists."""
+            if (folder / _JOINING_FILE).exists():
+                self.joining = (folder / _JOINING_FILE).read_text()
+                self._remove_before(math.inf)
             if not self._numbers("log") and not self._numbers("snapshot"):
                 self._write_segment(0, new_lineage(), 0)
             start = max(self._numbers("snapshot"), default=0)
@@ -78,7 +86,8 @@ class DataDir:
             if last.format < log_format.FORMAT:
                 self._leave_old_format()
             self._remove_before(start)
-            self.core.journal = self.log
+            self.log.syncs_later = lambda: not self.core.pair.is_alone
+            self.core.journal = self.log if self.joining is None else None
             self._resources = self._resources.pop_all()
 
     def close(self) -> None:
@@ -185,10 +194,25 @@ class DataDir:
                         f"{error.strerror}; start the shard again when its disk can be written"
                     ) from None
 
-    def _remove_before(self, number: int) -> None:
+    def _remove_before(self, number: float) -> None:
         for match in self._entries():
             if match[3] or int(match[2]) < number:
                 atomic_files.remove(self._folder / match[0])
+
+    def discard(self, primary: str) -> None:
+        """Stop logging and remove all data, to take a copy of another shard. No snapshot may be under way."""
+        atomic_files.write_atomically(self._folder / _JOINING_FILE, [primary.encode()])
+        self.joining = primary
+        self.core.journal = self._base = None
+        self._remove_before(math.inf)
+
+    def keep(self) -> None:
+        """Log again. The folder is whole once the next snapshot is."""
+        self._segment += 1
+        self.log.open(
+            self._path("log", self._segment), self._write_segment(self._segment, self.core.lineage, 0)
+        )
+        self.core.journal = self.log
 
     @property
     def log_bytes(self) -> int:
@@ -196,6 +220,8 @@ class DataDir:
 
     def wants_snapshot(self) -> bool:
         """Whether the log is too large, too slow to replay, or worth trading while the disk still has room."""
+        if self.joining is not None:
+            return self.core.journal is not None
         if self._replay_may_lack_disk():
             return True
         size = self.log_bytes
@@ -259,3 +285,7 @@ class DataDir:
         self._dropped_before_snapshot = self._dropped_at_snapshot_start
         self._older_logs = self._next_look = 0
         self._remove_before(self._segment)
+        if self.joining is not None:
+            atomic_files.remove(self._folder / _JOINING_FILE)
+            atomic_files.sync_folder(self._folder)
+            self.joining = None

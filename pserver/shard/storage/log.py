@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from pserver_proto import shard_pb2 as pb
@@ -28,6 +30,11 @@ class Log:
         self._reserve = os.open(reserve, os.O_RDWR | os.O_CREAT, 0o666)
         self._reserved = os.fstat(self._reserve).st_size
         self._descriptor = -1
+        self._switching = threading.Lock()
+        """Keeps a sync in another thread off a descriptor that `open` is closing."""
+        self._synced = 0
+        self.syncs_later: Callable[[], bool] = lambda: False
+        """Whether whoever answers for a record will call `sync` first, once for many records."""
         self._room = 0
         self._checked_at = 0
         self.size = 0
@@ -39,9 +46,10 @@ class Log:
         """Go on in `path`, dropping whatever follows `end`."""
         descriptor = os.open(path, os.O_WRONLY)
         os.ftruncate(descriptor, end)
-        if self._descriptor >= 0:
-            os.close(self._descriptor)
-        self._descriptor = descriptor
+        with self._switching:
+            if self._descriptor >= 0:
+                os.close(self._descriptor)
+            self._descriptor = descriptor
         self.size = end
         self._room = 0
         # A killed process may have left a record unsynced, and a repeat of it is acknowledged without a write.
@@ -50,15 +58,24 @@ class Log:
     def sync(self) -> None:
         if self._fsync:
             try:
-                os.fsync(self._descriptor)
+                self._write_out()
             except OSError as error:
                 # The system may have dropped the pages, and would report success the next time.
                 raise ShardBroken(f"the log cannot be synced: {error.strerror}") from error
 
+    def owes_sync(self, written: int) -> bool:
+        return self._fsync and self._synced < written
+
     def flush(self) -> None:
-        """Write out what is cached, beside appends, so that the syncs that start a new segment find little to do."""
+        """Write out what is cached, beside appends, for a log that does not sync its records."""
         if not self._fsync:
+            self._write_out()
+
+    def _write_out(self) -> None:
+        with self._switching:
+            written = self.written
             os.fsync(self._descriptor)
+            self._synced = written
 
     def close(self) -> None:
         for descriptor in (self._descriptor, self._reserve):
@@ -89,9 +106,10 @@ class Log:
                 # Reads wait for commits, so however many steps are refused, half is left for those.
                 if not (essential and self._release(0 if record.HasField("commit") else RESERVE_BYTES // 2)):
                     raise OutOfSpace(f"its log cannot be written: {error.strerror}") from None
-        self.sync()
         self.written += end - self.size
         self.size = end
+        if self._fsync and (record.HasField("pairing") or not self.syncs_later()):
+            self.sync()
         self._replay_time.count(record, len(payload))
 
     def _fill_reserve(self) -> None:

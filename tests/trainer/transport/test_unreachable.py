@@ -53,8 +53,10 @@ def test_the_timeout_does_not_grow_with_the_number_of_absent_shards(monkeypatch,
 
 def test_a_shard_that_came_back_while_another_was_waited_for_is_tried_again(monkeypatch, shared_cluster):
     clock, addresses = Clock(monkeypatch), [free_address()] * 2 + shared_cluster(1)
-    credentials = SimpleNamespace(metadata=(), channel=lambda _: Credentials().channel(addresses.pop(0)))
-    returning = driver.Link("shard 1", "", credentials, Wishes(shared_memory=False))
+    credentials = SimpleNamespace(
+        metadata=(), channel=lambda _, **__: Credentials().channel(addresses.pop(0))
+    )
+    returning = driver.Link("shard 1", "any:1", credentials, Wishes(shared_memory=False))
     returning.start(Message(pb.Request(describe=pb.Describe())), 2)
     returning.advance()
     clock.sleep(100)

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
-from pserver_proto.wire.grpc_options import CLIENT_OPTIONS
+from pserver_proto.wire.grpc_options import CLIENT_OPTIONS, PAIR_OPTIONS
 from pserver_proto.wire.tokens import HEADER, check_token, find_token, header_value, read_pem
 
 if TYPE_CHECKING:
@@ -61,16 +61,17 @@ class Credentials:
             () if token is None else ((HEADER, header_value(check_token(token, "token"))),), tls or None
         )
 
-    def channel(self, address: str) -> "grpc.Channel":
+    def channel(self, address: str, *, has_standby: bool = False) -> "grpc.Channel":
         import grpc
 
         # With the scheme given, a host called "unix" or "dns" is still a host.
         target, tls = f"dns:///{address}", self.tls
+        options = PAIR_OPTIONS if has_standby else CLIENT_OPTIONS
         if tls is None:
-            return grpc.insecure_channel(target, CLIENT_OPTIONS)
+            return grpc.insecure_channel(target, options)
         files = ((tls.ca, "the CA file"), (tls.key, "the key file"), (tls.cert, "the certificate file"))
         secure = grpc.ssl_channel_credentials(
             *(None if path is None else read_pem(path, what) for path, what in files)
         )
         name = [("grpc.ssl_target_name_override", tls.server_name)] if tls.server_name else []
-        return grpc.secure_channel(target, secure, [*CLIENT_OPTIONS, *name])
+        return grpc.secure_channel(target, secure, [*options, *name])

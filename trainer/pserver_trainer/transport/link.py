@@ -15,12 +15,14 @@ from pserver_proto.wire.shared_memory import HALF_BYTES, SharedMemory, find_shar
 
 from ..protocol.shards import Answer, Message
 from .carriers import Carrier, GrpcCarrier, SocketCarrier
+from .copies import CopyChoice
 from .credentials import Credentials
 from .diagnosis import diagnose
 from .offers import Offers, Wishes
 from .streams import StreamBroken, open_stream
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.01, 0.25
+_LAST_RETRY_SECONDS_OF_PAIR = 0.05
 _SHARE_BETWEEN_TRIES = 0.25
 """How much of its patience a link that is down can lose between two tries, while its thread is with other links."""
 _SLACK_BYTES = 64
@@ -33,6 +35,11 @@ _FINAL = {
 }
 
 
+def _cause(error: StreamBroken) -> str:
+    """What has gone wrong, without gRPC's account of its attempts to connect."""
+    return str(error).rpartition("Failed to connect to remote host: ")[2]
+
+
 class Link:
     """A path to one shard, with the message that is on its way.
 
@@ -42,10 +49,11 @@ class Link:
 
     def __init__(self, name: str, address: str, credentials: Credentials, wishes: Wishes) -> None:
         self._name = name
-        self._address = address
+        self._copies = CopyChoice(address, wishes)
+        self._has_tried_other_copy = False
         self._credentials = credentials
         self._wishes = wishes
-        self._offers = Offers(name, address, wishes)
+        self._offers = Offers(name, wishes)
         self._carrier: Carrier | None = None
         self._shared: SharedMemory | None = None
         self._last_path = "grpc"
@@ -89,6 +97,7 @@ class Link:
         self._most_moved = 0
         self._pause = _FIRST_RETRY_SECONDS
         self._last_error = ""
+        self._has_tried_other_copy = False
         self._begin(message)
 
     def post(self, request: pb.Request) -> None:
@@ -113,11 +122,15 @@ class Link:
             request.large_messages = is_first = self._carrier is None
             request.want_lane = self._wishes.shared_memory and is_first
             request.want_ticket = self._offers.are_wanted()
-            self._carrier = self._carrier or GrpcCarrier(open_stream(self._address, self._credentials))
+            self._carrier = self._carrier or self._connect()
         request.in_lane = self._shared is not None and message.payload.base is self._shared.requests
         self._carrier.begin(request, message.payload)
         self.is_sending = True
         self.advance()
+
+    def _connect(self) -> Carrier:
+        copies = self._copies
+        return GrpcCarrier(open_stream(copies.choose(), self._credentials, has_standby=copies.is_pair))
 
     def _move_to_socket(self) -> None:
         assert isinstance(self._carrier, GrpcCarrier)
@@ -138,6 +151,8 @@ class Link:
             elif (whole := carrier.receive_more()) and self._unwanted:
                 self._unwanted -= 1
                 whole = None
+            elif whole and self._copies.is_pair:
+                self._check_right_copy(whole[0].failure)
         except StreamBroken as error:
             self._retry(error)
             return None
@@ -150,6 +165,11 @@ class Link:
             self._silence = 0.0
         return whole and self._finish(*whole)
 
+    def _check_right_copy(self, failure: pb.Failure) -> None:
+        if failure.try_other_copy and not self._has_tried_other_copy:
+            self._has_tried_other_copy = True
+            raise StreamBroken(grpc.StatusCode.UNAVAILABLE, failure.message)
+
     def _finish(self, reply: pb.Reply, payload: Payload) -> Answer:
         message, self._message = self._message, None
         if reply.in_lane and self._shared:
@@ -159,7 +179,7 @@ class Link:
             if reply.HasField("lane"):
                 self._shared = find_shared_memory(reply.lane)
             if message and message.request.want_ticket:
-                self._offers.take(reply.ticket, shares_memory=self._shared is not None)
+                self._offers.take(reply.ticket, self._copies.address, shares_memory=self._shared is not None)
             else:
                 self._offers.note_pause()
         return Answer(reply, payload)
@@ -172,20 +192,28 @@ class Link:
         self.abandon()
         if error.code in _FINAL:
             raise _FINAL[error.code](f"{self._name} refused the connection: {error}") from None
+        self._copies.pass_over("no answer" if error.code == grpc.StatusCode.CANCELLED else _cause(error))
         if error.code != grpc.StatusCode.CANCELLED:
             self._last_error = f" (last error: {error})"
+            if not self._wishes.tries_again:
+                raise ShardUnavailable(_cause(error)) from None
         if self._silence >= self._patience:
             raise self._unavailable() from None
         # The links of one thread pause side by side: time spent on the others is part of this one's pause.
         time.sleep(max(0.0, self._next_try - time.monotonic()))
         self._next_try = time.monotonic() + self._pause
-        self._pause = min(2 * self._pause, _LAST_RETRY_SECONDS)
+        longest = _LAST_RETRY_SECONDS_OF_PAIR if self._copies.is_pair else _LAST_RETRY_SECONDS
+        self._pause = min(2 * self._pause, longest)
         self._countable = _SHARE_BETWEEN_TRIES * self._patience
         self._begin(message)
 
     def _unavailable(self) -> ShardUnavailable:
+        if self._copies.is_pair:
+            return ShardUnavailable(
+                f"{self._name} has not served for {self._patience:g} s: {self._copies.describe()}"
+            )
         # With no error of its own the shard is frozen or cut off, and asking it more would only add a wait.
-        cause = self._last_error and diagnose(self._address, tls=self._credentials.tls)
+        cause = self._last_error and diagnose(self._copies.address, tls=self._credentials.tls)
         advice = f": {cause}" if cause else f"; is it running?{self._last_error}"
         return ShardUnavailable(f"{self._name} has not answered for {self._patience:g} s{advice}")
 

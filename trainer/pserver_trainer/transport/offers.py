@@ -4,7 +4,7 @@ import logging
 import socket
 import time
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.checks import split_address
@@ -25,14 +25,16 @@ class Wishes:
     shared_memory: bool = True
     direct: bool = True
     has_warned: bool = False
+    tries_again: bool = True
+    chosen: dict[str, str] = field(default_factory=dict)
+    """For each shard that has two copies, the one to try next."""
 
 
 class Offers:
     """One link's tries at a socket. They run on a thread, so that a port behind a firewall delays only the first."""
 
-    def __init__(self, name: str, address: str, wishes: Wishes) -> None:
+    def __init__(self, name: str, wishes: Wishes) -> None:
         self._name = name
-        self._address = address
         self._wishes = wishes
         self.dialling: Future[socket.socket] | None = None
         self._dialled_at: float | None = None
@@ -49,14 +51,14 @@ class Offers:
             return False
         return self._dialled_at is None or time.monotonic() >= self._dialled_at + self._pause
 
-    def take(self, ticket: pb.Ticket, *, shares_memory: bool) -> None:
+    def take(self, ticket: pb.Ticket, address: str, *, shares_memory: bool) -> None:
         """Start to connect, if the ticket is for a path that this client would take."""
         place: str | tuple[str, int]
         self._loss = None
         if shares_memory and ticket.local_name:
             place = f"\0{ticket.local_name}"
         elif ticket.port and self._wishes.direct:
-            place = split_address(self._address, "the address")[0].strip("[]"), ticket.port
+            place = split_address(address, "the address")[0].strip("[]"), ticket.port
         else:
             self._is_useless = True
             return

@@ -50,11 +50,11 @@ class Stream(Protocol):
         """Close the stream and its channel."""
 
 
-def open_stream(address: str, credentials: Credentials) -> Stream:
+def open_stream(address: str, credentials: Credentials, *, has_standby: bool = False) -> Stream:
     """Its channel is new, and so looks the name up again: a shard that has moved is found."""
     try:
         fork_gate.enter()
-        channel = credentials.channel(address)
+        channel = credentials.channel(address, has_standby=has_standby)
         try:
             return InnerStream(channel, credentials.metadata)
         except (ImportError, AttributeError, TypeError) as error:

@@ -1,0 +1,61 @@
+"""Single tries at one address, for the copies of a shard and for those who look after them."""
+
+from collections.abc import Callable
+
+from pserver_kernels.arrays import aligned_bytes
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import ShardUnavailable
+from pserver_proto.wire.payload import Payload
+
+from ..protocol.shards import Message
+from .credentials import Credentials
+from .link import Link
+from .offers import Wishes
+
+
+class Caller:
+    """A link that does not try again. Another thread must `tick` it, and may `cancel` it."""
+
+    def __init__(self, credentials: Credentials) -> None:
+        self._credentials = credentials
+        self._address = ""
+        self._link: Link | None = None
+        self._is_cancelled = False
+
+    def ask(
+        self, address: str, request: pb.Request, patience: float, sent: Callable[[], object]
+    ) -> tuple[pb.Reply, Payload]:
+        """`sent` is called once the request is on its way."""
+        if not self._link or address != self._address:
+            self.close()
+            self._address = address
+            self._link = Link("it", address, self._credentials, Wishes(has_warned=True, tries_again=False))
+        link = self._link
+        if self._is_cancelled:
+            raise ShardUnavailable("this copy is stopping")
+        try:
+            link.start(Message(request), patience)
+            sent()
+            while not (answer := link.advance()):
+                pass
+        except BaseException:
+            link.abandon()
+            raise
+        if not answer.reply.in_lane:
+            return answer
+        kept = aligned_bytes(len(answer.payload))
+        kept[:] = answer.payload
+        return answer.reply, kept
+
+    def tick(self, seconds: float) -> None:
+        if link := self._link:
+            link.tick(seconds)
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
+        if link := self._link:
+            link.cancel()
+
+    def close(self) -> None:
+        if self._link:
+            self._link.close()

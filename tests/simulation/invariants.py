@@ -11,6 +11,7 @@ class Invariant(enum.Enum):
     ONCE = "Once"
     FRESH = "Fresh reads"
     DURABLE = "Restarts change nothing"
+    ONE_PRIMARY = "One primary"
     PROGRESS = "Progress"
 
 

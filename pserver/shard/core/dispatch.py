@@ -128,8 +128,10 @@ def _append(shard: ShardCore, record: pb.Request, change: Change) -> None:
     except OutOfSpace as error:
         # An essential change may not be refused, so its sender is told to wait for space.
         raise (Busy(str(error)) if change.essential else error) from None
-    if shard.pair.feed:
-        shard.pair.feed.append(Record(record.SerializeToString(), change.payload))
+    if feed := shard.pair.feed:
+        feed.append(Record(record.SerializeToString(), change.payload))
+        if shard.pair.is_unmet:
+            feed.keep_newest()
 
 
 def replay(shard: ShardCore, record: pb.Request, payload: Payload, now: float) -> None:

@@ -64,6 +64,11 @@ class Feed:
             self._records.append(record)
             self._appended_bytes += record.size
 
+    def keep_newest(self) -> None:
+        """For a replay of the log, whose older records the standby must have acknowledged."""
+        while self.is_full:
+            self.acknowledge(self.acknowledged + 1)
+
     def acknowledge(self, number: int) -> bool:
         """Let go of the records up to `number`. Returns whether the feed can go on from there."""
         if self.has_overflowed or not 0 <= number - self.acknowledged <= len(self._records):

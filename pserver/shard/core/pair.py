@@ -53,10 +53,12 @@ class Pair:
     def take(self, pairing: pb.Pairing) -> None:
         self.pairing = pairing
         self.is_unmet = False
-        if self.feed and self.feed.copy == pairing.standby and not pairing.gave_way:
-            self.feed.holds_writers = True
-        else:
+        if pairing.gave_way or pairing.primary != self.copy or not pairing.standby:
             self.feed = None
+        elif not self.feed:
+            # This is a recovery. The standby may lack the last records, or have some that a power cut has taken.
+            self.feed = Feed(pairing, self.number, holds_writers=True)
+            self.is_unmet = True
         self._work_out_role()
 
     def stand_down(self, stands_down: bool = True) -> None:
@@ -66,13 +68,6 @@ class Pair:
     def note_rival(self, has_rival: bool) -> None:
         self.has_rival = has_rival
         self._work_out_role()
-
-    def await_standby(self) -> None:
-        """Call this after a recovery. A power cut may have taken records that the standby has."""
-        if self.role == PRIMARY and self.pairing.standby:
-            self.feed = Feed(self.pairing, self.number, holds_writers=True)
-            self.is_unmet = True
-            self._work_out_role()
 
     def meet_standby(self) -> None:
         self.is_unmet = False

@@ -111,7 +111,7 @@ class CopyHost:
             caller.tick(_TICK_SECONDS)
             timer = loop.call_later(_TICK_SECONDS, tick)
 
-        timer = loop.call_later(_TICK_SECONDS, tick)
+        timer: asyncio.TimerHandle = loop.call_later(_TICK_SECONDS, tick)
         try:
             return await loop.run_in_executor(thread, caller.ask, address, request, patience, sent)
         finally:

@@ -45,7 +45,6 @@ class Copy:
         elif self._settings.arbiter and pair.is_new:
             pair.stand_down()
             self._succession.may_claim = True
-        pair.await_standby()
 
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
         """They last as long as the process. They sleep for good if the shard has one copy and no arbiter."""

@@ -30,7 +30,7 @@ class Follower:
     ) -> None:
         self._core, self._pair, self._host = core, core.pair, host
         self._settings, self._contact, self._succession = settings, contact, succession
-        self.joiner = Joiner(core, host, succession)
+        self.joiner = Joiner(core, host, settings, succession)
         self._beat = 0
         self._rest = _FIRST_REST_SECONDS
         self.problem = ""

@@ -24,6 +24,11 @@ class Settings:
     failover_after: float = 3.0
     """The seconds of silence after which the other copy counts as lost."""
 
+    @property
+    def longest_wait(self) -> float:
+        """How long the other copy may take over a large piece of work, while it shows that it is alive."""
+        return 10 * self.failover_after
+
 
 class Signal(Protocol):
     """Wakes the tasks that are waiting. It does not remember having done so."""

@@ -12,18 +12,18 @@ from ..core.feed import unpack
 from ..core.moves import take_piece
 from ..core.pair import JOINING
 from ..core.shard import ShardCore
-from .host import Host
+from .host import Host, Settings
 from .succession import Succession
 
-_PATIENCE_SECONDS = 60.0
 _FREE_PASSES = 2
 
 
 class Joiner:
     """Copies in passes. If too many records have piled up behind one, the next takes only the rows that changed."""
 
-    def __init__(self, core: ShardCore, host: Host, succession: Succession) -> None:
+    def __init__(self, core: ShardCore, host: Host, settings: Settings, succession: Succession) -> None:
         self._core, self._host, self._succession = core, host, succession
+        self._patience = settings.longest_wait
         self.is_copying = False
         self.start_afresh()
 
@@ -94,7 +94,7 @@ class Joiner:
             self._core.thaw_part(record.part, payload)
 
     async def _ask(self, address: str, request: pb.Request) -> tuple[pb.Reply, Payload]:
-        reply, payload = await self._host.ask("records", address, request, _PATIENCE_SECONDS)
+        reply, payload = await self._host.ask("records", address, request, self._patience)
         if reply.HasField("failure"):
             raise PServerError(reply.failure.message)
         return reply, payload

@@ -142,7 +142,8 @@ class Succession:
             pair.stand_down(entry.primary != pair.copy)
         if pair.role == JOINING and entry.primary != pair.copy:
             self._contact.hint = entry.primary_address
-        if pair.stands_down or not pair.is_named or not is_later(entry, pair.pairing):
+        if pair.stands_down or not is_later(entry, pair.pairing):
             return None
-        # Even a copy that has given way since its swap goes on, as the other can no longer do so.
-        return entry if entry.primary == pair.copy and not entry.standby else self._given_way()
+        if entry.primary == pair.copy and not entry.standby:
+            return entry  # Even if it has given way since its swap, as the other copy can no longer go on.
+        return self._given_way() if pair.is_named else None

@@ -15,8 +15,6 @@ TICK_SECONDS = 0.05
 _RETRY_SECONDS = 0.25
 _REGISTER_SECONDS = 5.0
 """A swap that seemed to fail may yet take effect, so a copy looks at the arbiter now and then."""
-SLOW_FACTOR = 10
-"""A standby that is alive may keep a reply waiting for this many times `failover_after`."""
 
 
 class Watch:
@@ -94,7 +92,7 @@ class Watch:
 
     @property
     def _has_lost_partner(self) -> bool:
-        is_slow = self._leader.lag_seconds > SLOW_FACTOR * self._settings.failover_after
+        is_slow = self._leader.lag_seconds > self._settings.longest_wait
         return self._is_paired and (self._contact.is_lost or is_slow)
 
     @property

@@ -83,11 +83,13 @@ class DirectTransport:
         return answer
 
 
-def connect(cores, job=None, *, rank=0, world_size=1, takeover=False, before=lambda shard, request: None):
+def connect(
+    cores, job=None, *, rank=0, world_size=1, takeover=False, resize=False, before=lambda shard, request: None
+):
     """Synchronous if there is a `job`. Nothing else runs while it waits, so its waits are short."""
     shards = Shards([f"direct:{i}" for i in range(len(cores))], time.monotonic, 1.0, 0.05)
     seat = Seat(job, rank, world_size) if job else None
-    session = Session(shards, "sync" if job else "async", seat, takeover=takeover)
+    session = Session(shards, "sync" if job else "async", seat, takeover=takeover, resize=resize)
     transport = DirectTransport(cores, before)
     transport.run(lambda _: session.open())
     return Client(Connection(session, transport))

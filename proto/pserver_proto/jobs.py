@@ -22,8 +22,13 @@ def digest_of(attempts: Sequence[int]) -> bytes:
     return hashlib.blake2b(struct.pack(f"<{len(attempts)}Q", *attempts), digest_size=16).digest()
 
 
+def is_ended(job: pb.Job) -> bool:
+    """Whether the job has been stopped for good, and not just to go on with other ranks."""
+    return job.retired and not job.resizing
+
+
 def is_running(job: pb.Job) -> bool:
-    return bool(job.members) and not job.retired and any(not member.left for member in job.members)
+    return bool(job.members) and not is_ended(job) and any(not member.left for member in job.members)
 
 
 def remaining_ranks(job: pb.Job) -> list[int]:

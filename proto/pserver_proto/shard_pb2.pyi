@@ -415,7 +415,7 @@ class Describe(_message.Message):
     def __init__(self, count: _Optional[str] = ..., only: _Optional[str] = ...) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation", "leases", "disk", "takes_digests", "takes_deletes", "views", "checkpoint_root", "takes_storage_options", "has_disk_tier", "move")
+    __slots__ = ("index", "shards", "lineage", "cluster", "device", "durable", "tables", "job", "load", "needs_load", "generation", "leases", "disk", "takes_digests", "takes_deletes", "views", "checkpoint_root", "takes_storage_options", "has_disk_tier", "move", "takes_resizes")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
@@ -436,6 +436,7 @@ class ShardInfo(_message.Message):
     TAKES_STORAGE_OPTIONS_FIELD_NUMBER: _ClassVar[int]
     HAS_DISK_TIER_FIELD_NUMBER: _ClassVar[int]
     MOVE_FIELD_NUMBER: _ClassVar[int]
+    TAKES_RESIZES_FIELD_NUMBER: _ClassVar[int]
     index: int
     shards: int
     lineage: int
@@ -456,7 +457,8 @@ class ShardInfo(_message.Message):
     takes_storage_options: bool
     has_disk_tier: bool
     move: Move
-    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ..., leases: _Optional[int] = ..., disk: _Optional[int] = ..., takes_digests: bool = ..., takes_deletes: bool = ..., views: _Optional[int] = ..., checkpoint_root: _Optional[str] = ..., takes_storage_options: bool = ..., has_disk_tier: bool = ..., move: _Optional[_Union[Move, _Mapping]] = ...) -> None: ...
+    takes_resizes: bool
+    def __init__(self, index: _Optional[int] = ..., shards: _Optional[int] = ..., lineage: _Optional[int] = ..., cluster: _Optional[_Iterable[int]] = ..., device: _Optional[str] = ..., durable: bool = ..., tables: _Optional[_Iterable[_Union[TableInfo, _Mapping]]] = ..., job: _Optional[_Union[Job, _Mapping]] = ..., load: _Optional[int] = ..., needs_load: bool = ..., generation: _Optional[int] = ..., leases: _Optional[int] = ..., disk: _Optional[int] = ..., takes_digests: bool = ..., takes_deletes: bool = ..., views: _Optional[int] = ..., checkpoint_root: _Optional[str] = ..., takes_storage_options: bool = ..., has_disk_tier: bool = ..., move: _Optional[_Union[Move, _Mapping]] = ..., takes_resizes: bool = ...) -> None: ...
 
 class Bind(_message.Message):
     __slots__ = ("cluster", "reset", "replaces")
@@ -557,7 +559,7 @@ class Forget(_message.Message):
     def __init__(self, writers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Job(_message.Message):
-    __slots__ = ("run", "name", "members", "round", "step", "retired", "trained", "setup", "recent", "loading", "last")
+    __slots__ = ("run", "name", "members", "round", "step", "retired", "trained", "setup", "recent", "loading", "last", "resizing")
     RUN_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
@@ -569,6 +571,7 @@ class Job(_message.Message):
     RECENT_FIELD_NUMBER: _ClassVar[int]
     LOADING_FIELD_NUMBER: _ClassVar[int]
     LAST_FIELD_NUMBER: _ClassVar[int]
+    RESIZING_FIELD_NUMBER: _ClassVar[int]
     run: int
     name: str
     members: _containers.RepeatedCompositeFieldContainer[Member]
@@ -580,7 +583,8 @@ class Job(_message.Message):
     recent: _containers.RepeatedCompositeFieldContainer[Marks]
     loading: int
     last: Commit
-    def __init__(self, run: _Optional[int] = ..., name: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., round: _Optional[int] = ..., step: _Optional[int] = ..., retired: bool = ..., trained: bool = ..., setup: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ..., recent: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ..., loading: _Optional[int] = ..., last: _Optional[_Union[Commit, _Mapping]] = ...) -> None: ...
+    resizing: bool
+    def __init__(self, run: _Optional[int] = ..., name: _Optional[str] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., round: _Optional[int] = ..., step: _Optional[int] = ..., retired: bool = ..., trained: bool = ..., setup: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ..., recent: _Optional[_Iterable[_Union[Marks, _Mapping]]] = ..., loading: _Optional[int] = ..., last: _Optional[_Union[Commit, _Mapping]] = ..., resizing: bool = ...) -> None: ...
 
 class Marks(_message.Message):
     __slots__ = ("marks", "table")
@@ -603,10 +607,12 @@ class Member(_message.Message):
     def __init__(self, client: _Optional[int] = ..., fence: _Optional[int] = ..., left: bool = ..., holding: _Optional[_Union[Part.Kind, str]] = ...) -> None: ...
 
 class Retire(_message.Message):
-    __slots__ = ("run",)
+    __slots__ = ("run", "resizing")
     RUN_FIELD_NUMBER: _ClassVar[int]
+    RESIZING_FIELD_NUMBER: _ClassVar[int]
     run: int
-    def __init__(self, run: _Optional[int] = ...) -> None: ...
+    resizing: bool
+    def __init__(self, run: _Optional[int] = ..., resizing: bool = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("job", "rank", "client", "fence")

@@ -34,6 +34,18 @@ def test_release_1_refuses_delete_contains_and_state(mode, tmp_path):
         assert column(table) == [1, 0]
 
 
+def test_release_1_refuses_a_resize_and_keeps_its_job(tmp_path):
+    addresses = [free_address()]
+    seat = {"mode": "sync", "job": "j", "rank": 0, "resize": True}
+    with RELEASES[0].shards(addresses, tmp_path), pserver.connect(addresses, world_size=1, **seat) as client:
+        table = plain_table(client, height=2)
+        table.push([0], [[1]])
+        with pytest.raises(pserver.PServerError, match=r"shard 0 .* too old for resize=True"):
+            pserver.connect(addresses, world_size=2, **seat)
+        table.push([1], [[2]])
+        assert (client.step, column(table)) == (2, [-1, -2])
+
+
 def test_release_1_is_given_no_storage_option_and_refuses_a_checkpoint_with_one(tmp_path):
     addresses = [free_address()]
     options = {"storage_dtype": "bfloat16", "tier": "disk", "optimizer": pserver.RowwiseAdam()}

@@ -302,6 +302,7 @@ class Runner:
             self.ranks, series = [], Series(self.seen)
             for rank in range(program.ranks):
                 seat = {"job": f"seed-{program.seed}", "rank": rank, "world_size": program.ranks}
+                seat["resize"] = self.configuration.resize
                 client = self.connect(mode="sync", **seat) if program.mode == "sync" else self.connect()
                 stack.enter_context(client)
                 self.ranks.append(

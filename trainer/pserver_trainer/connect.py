@@ -35,6 +35,7 @@ def connect(
     tls: TLS | bool | None = None,
     takeover: bool = False,
     direct: bool = True,
+    resize: bool = False,
 ) -> "Client":
     """Connect to the shards at `addresses`, given in shard order.
 
@@ -42,8 +43,9 @@ def connect(
     PSERVER_JOB, and in sync mode from RANK and WORLD_SIZE, or else from `torch.distributed`. `timeout` bounds
     the wait for a shard, and `step_timeout` the wait for other ranks. With `shared_memory`, arrays for shards on
     this host bypass the network. With `direct`, other shards are reached at their `--direct-port`, if they have one.
-    `token` and `tls` also have defaults in the environment. `takeover` replaces a
-    job that did not finish.
+    `token` and `tls` also have defaults in the environment. `takeover` replaces a job that did not finish.
+    `resize` lets a named job go on at its last decided step with this world size, and fences out its old ranks if
+    they had another.
     """
     listed = parse_addresses(addresses)
     chosen: Any = mode if mode is not None else os.environ.get("PSERVER_MODE") or "async"
@@ -52,6 +54,8 @@ def connect(
     seat = _seat(job, rank, world_size) if chosen == "sync" else None
     if seat is None and (job, rank, world_size) != (None, None, None):
         raise ValueError(f"job, rank and world_size need mode='sync', but the mode is {chosen!r}")
+    if resize:
+        _check_resize(chosen, seat, takeover)
     for name, seconds in (("timeout", timeout), ("step_timeout", step_timeout)):
         if not as_number(seconds, name):
             raise ValueError(f"{name} is 0, expected a positive number of seconds")
@@ -64,7 +68,7 @@ def connect(
     from .transport.offers import Wishes
 
     shards = Shards(listed, time.monotonic, timeout, step_timeout)
-    session = Session(shards, chosen, seat, takeover=takeover)
+    session = Session(shards, chosen, seat, takeover=takeover, resize=resize)
     names = [shards.name(shard) for shard in range(shards.count)]
     transport = Transport(names, listed, timeout, credentials, Wishes(shared_memory, direct))
     try:
@@ -106,6 +110,19 @@ def _seat(job: str | None, rank: int | None, world_size: int | None) -> Seat:
         raise ValueError(f"the world size is {size}, but there is no rank; pass rank= or set RANK")
     rank = as_integer(_from_environment("RANK", 0) if rank is None else rank, "rank", 0, size - 1)
     return Seat(None if name is None else check_name(name, "the job's name"), rank, size)
+
+
+def _check_resize(mode: Mode, seat: Seat | None, takeover: bool) -> None:
+    if seat is None:
+        raise ValueError(f"resize=True needs mode='sync', but the mode is {mode!r}")
+    if seat.job is None:
+        raise ValueError(
+            "resize=True needs a job with a name, but there is none; pass job= or set PSERVER_JOB"
+        )
+    if takeover:
+        raise ValueError(
+            f"resize=True goes on with job {seat.job!r}, but takeover=True starts it again at step 0; pass only one"
+        )
 
 
 def _from_environment(name: str, default: int) -> int:

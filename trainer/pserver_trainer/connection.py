@@ -31,8 +31,9 @@ from .batches.pushes import cut_assign, cut_gradients, hand_over
 from .batches.routing import Router
 from .copies import Copies
 from .look_ahead import LookAhead
+from .protocol.resizing import unique_fingerprint
 from .protocol.session import Session
-from .protocol.shards import Lend, Op, random_id
+from .protocol.shards import Lend, Op
 from .tally import Tally
 from .transport.driver import Transport
 
@@ -230,7 +231,7 @@ class Connection:
         except BadInput as error:
             yield from self.session.refuse(error, assign=True)
         else:
-            write = write if once else write._replace(fingerprint=random_id())
+            write = write if once else write._replace(fingerprint=unique_fingerprint())
             yield from self.session.write(write, assign=True)
 
     def delete(self, router: Router, ids: Any) -> None:

@@ -136,6 +136,7 @@ def describe(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply,
     reply.info.takes_digests = True
     reply.info.takes_deletes = True
     reply.info.takes_storage_options = True
+    reply.info.takes_resizes = True
     reply.info.has_disk_tier = shard.catalog.disk is not None
     for info in reply.info.tables if shard.catalog.on_disk else ():
         if use := shard.catalog.get(info.spec.name).disk_use():

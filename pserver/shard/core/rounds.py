@@ -13,7 +13,7 @@ from pserver_kernels.errors import BadInput
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.checks import check_name
 from pserver_proto.errors import ClusterMismatch, InvalidValue, JobConflict
-from pserver_proto.jobs import describe_job, digest_of, incarnation, is_running, remaining_ranks
+from pserver_proto.jobs import describe_job, digest_of, incarnation, is_ended, is_running, remaining_ranks
 from pserver_proto.limits import MAX_MESSAGE_LENGTH, MAX_WORLD_SIZE
 from pserver_proto.wire.payload import EMPTY, Payload
 
@@ -56,7 +56,7 @@ class Rounds:
 
     @property
     def running(self) -> bool:
-        return is_running(self.job) or (bool(self.parts) and not self.job.retired)
+        return is_running(self.job) or (bool(self.parts) and not is_ended(self.job))
 
     def staying(self) -> list[AcceptedPart]:
         """The parts of a round that is ready, in rank order, less those of ranks that are leaving."""
@@ -126,16 +126,25 @@ class Rounds:
 
     def replace(self, job: pb.Job) -> None:
         members = [pb.Member() for _ in job.members]
-        self._start(pb.Job(run=job.run, name=job.name, members=members, step=job.step, setup=job.setup))
+        started = pb.Job(run=job.run, name=job.name, members=members, step=job.step, setup=job.setup)
+        # Only a resize brings these. In any other job they are set by rounds, and it has had none.
+        started.trained = job.trained
+        started.loading = job.loading
+        started.recent.extend(job.recent)
+        self._start(started)
 
     def check_retire(self, retire: pb.Retire) -> bool:
-        return retire.run > self.job.run or (retire.run == self.job.run and not self.job.retired)
+        job = self.job
+        if retire.run != job.run:
+            return retire.run > job.run
+        return not job.retired or (retire.resizing and not job.resizing)
 
     def retire(self, retire: pb.Retire) -> None:
         if retire.run > self.job.run:
             # The job's Join may still be on its way, and must not start it here once it has ended elsewhere.
             self.replace(pb.Job(run=retire.run))
         self.job.retired = True
+        self.job.resizing = retire.resizing
 
     def check_join(self, join: pb.Join) -> bool:
         wanted, job = join.job, self.job

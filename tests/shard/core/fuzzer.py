@@ -295,7 +295,7 @@ class Fuzzer:
         return pb.DropTable(name=self.random.choice(NAMES))
 
     def retire(self):
-        return pb.Retire(run=self.count(self.job.run))
+        return pb.Retire(run=self.count(self.job.run), resizing=self.job.step % 2 == 1)
 
     def join(self):
         job = (

@@ -315,4 +315,8 @@ def cut_assign(router: Router, ids: Any, given: Any, shards: int, lend: Lend) ->
     source = _Source(spec, router.spec_hash, router.plan(flat), values, number_of(spec.precision))
     write, (target,) = _lay_out([source], shards, lend)
     scatter(target.block_table, 0, source.plan.slots, values.view(np.uint8))
-    return write._replace(fingerprint=fingerprint_of(spec.name.encode(), flat.view(np.uint8).data))
+    return write._replace(fingerprint=assign_fingerprint(spec.name, flat))
+
+
+def assign_fingerprint(table: str, distinct_ids: HostArray) -> int:
+    return fingerprint_of(table.encode(), distinct_ids.view(np.uint8).data)

@@ -14,8 +14,9 @@ from pserver_proto.errors import (
     PServerError,
     StepTimeout,
 )
-from pserver_proto.jobs import describe_job, first_attempt_after, is_running
+from pserver_proto.jobs import describe_job, first_attempt_after, is_ended, is_running
 
+from . import resizing
 from .shards import Answers, Messages, Op, Shards, before_this_call, decided, infos_of, random_id, rounds_of
 
 logger = logging.getLogger("pserver")
@@ -58,34 +59,50 @@ class Member:
     def identity(self) -> pb.Poll:
         return pb.Poll(run=self.job.run, round=self.round, rank=self.rank, client=self._client)
 
-    def join(self, *, takeover: bool = False) -> Op[None]:
+    def join(self, *, takeover: bool = False, resize: bool = False) -> Op[None]:
         for _ in range(_JOIN_TRIES):
-            yield from self._choose_job(takeover)
+            try:
+                yield from self._choose_job(takeover, resize)
+            except resizing.Overtaken:
+                continue
             # Of two jobs that start at once, shard 0 picks one. The last Join of a killed process may also come
             # between the look and this one, so a conflict calls for another look.
             with contextlib.suppress(JobConflict):
-                yield from self._shards.ask(self._shards.each([0], join=self._join()))
+                yield from self._join_first_shard()
                 break
         else:
             raise JobConflict(f"other processes keep joining as rank {self.rank}, or starting other jobs")
         yield from self._recover()
         self._repeats = [*self.job.setup, *self.job.recent]
 
-    def _choose_job(self, takeover: bool) -> Op[None]:
+    def _join_first_shard(self) -> Op[None]:
+        answers = yield from self._shards.ask(self._shards.each([0], join=self._join()))
+        # Another rank may have started this run at another step, and the other shards must get the same one.
+        self.job = answers[0].reply.info.job
+
+    def _choose_job(self, takeover: bool, resize: bool) -> Op[None]:
         shards, started = self._shards, self._shards.clock()
         while True:
             yield from shards.settle()
             answers = yield from shards.ask(shards.each(describe=pb.Describe()))
             jobs, running = _newest(answers)
             job = jobs[0]
+            if not takeover:
+                resizing.check_whole(job)
             same = (job.name, len(job.members)) == (self._name, self._world_size)
+            is_ours = bool(self._name) and job.name == self._name and not takeover
+            if is_ours and resizing.needs_new_run(jobs, same=same, resize=resize):
+                resizing.check_shards_resize(shards, infos_of(answers), job)
+                self._choose_new_run((yield from resizing.continuation(shards, job, self._world_size)))
+                return
             seats = [each.members[self.rank] for each in jobs if self.rank < len(each.members)]
             if takeover or not running or (same and (self._name or not _has_left(seats, shards.count))):
                 break
             if not _has_left(seats, shards.count):
+                or_resize = "with its name and resize=True to change that size, " if job.name else ""
                 raise JobConflict(
                     f"the shards are serving {describe_job(job)}, which has not finished; "
-                    "connect with its name and world size to resume it, or with takeover=True to replace it"
+                    f"connect with its name and world size to resume it, {or_resize}or with takeover=True to replace it"
                 )
             # This rank has closed that job and is early for the next.
             yield from self._pause(job, started)
@@ -94,10 +111,14 @@ class Member:
             self.job = job
             self._attempt = first_attempt_after(max(seat.fence for seat in seats))
         else:
-            self.job = yield from successor(shards, job)
-            self._attempt = first_attempt_after(0)
-            self.job.name = self._name
-            self.job.members.extend(pb.Member() for _ in range(self._world_size))
+            self._choose_new_run((yield from successor(shards, job)))
+
+    def _choose_new_run(self, job: pb.Job) -> None:
+        """Fill in a job that no shard has yet."""
+        self.job = job
+        self._attempt = first_attempt_after(0)
+        self.job.name = self._name
+        self.job.members.extend(pb.Member() for _ in range(self._world_size))
 
     def _join(self) -> pb.Join:
         return pb.Join(job=self.job, rank=self.rank, client=self._client, fence=self._attempt)
@@ -170,8 +191,10 @@ class Member:
         """A load undoes the assigns and deletes of its tables, so they are due again, unless it has `saved` them."""
         unmatched, kept = list(saved), []
         for noted in self._repeats[:before]:
-            if list(noted.marks) in unmatched:
-                unmatched.remove(list(noted.marks))
+            # The checkpoint may be from before a resize.
+            wanted = resizing.exact(noted.marks, noted.table)
+            if found := [marks for marks in unmatched if resizing.exact(marks, noted.table) == wanted]:
+                unmatched.remove(found[0])
             elif noted.table in tables:
                 continue
             kept.append(noted)
@@ -369,7 +392,8 @@ def _newest(answers: Answers) -> tuple[list[pb.Job], bool]:
     run = max(state.run for state in rounds_of(answers))
     jobs = [info.job for info in infos_of(answers) if info.job.run == run]
     active = any(is_running(job) or any(seat.HasField("holding") for seat in job.members) for job in jobs)
-    return jobs, active and not any(job.retired for job in jobs)
+    ended = any(map(is_ended, jobs)) and not any(job.resizing for job in jobs)
+    return jobs, active and not ended
 
 
 def newest_job(shards: Shards, *, only: str = "") -> Op[tuple[pb.Job, bool]]:

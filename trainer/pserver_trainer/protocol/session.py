@@ -22,6 +22,7 @@ from pserver_proto.limits import MAX_REASON_LENGTH
 from pserver_proto.wire.payload import Payload
 
 from .member import Member, newest_job
+from .resizing import known_as
 from .shards import Message, Op, Shards
 from .tables import drop_table, sections_of
 from .writer import Writer
@@ -72,12 +73,19 @@ class Session:
     """
 
     def __init__(
-        self, shards: Shards, mode: Mode, seat: Seat | None = None, *, takeover: bool = False
+        self,
+        shards: Shards,
+        mode: Mode,
+        seat: Seat | None = None,
+        *,
+        takeover: bool = False,
+        resize: bool = False,
     ) -> None:
         self.shards = shards
         self.mode = mode
         self.seat = seat
         self.takeover = takeover
+        self.resize = resize
         self.writer = Writer(shards)
         self.member: Member | None = None
         self._made_anew: set[str] = set()
@@ -91,7 +99,7 @@ class Session:
     def open(self) -> Op[None]:
         yield from self.shards.open(bind=self.mode != "read")
         if not self.shards.mismatch:
-            yield from self._start_over(takeover=self.takeover)
+            yield from self._start_over(takeover=self.takeover, resize=self.resize)
 
     def reopen(self) -> Op[bool]:
         """Look at the shards afresh. Unless they are the ones that this session knows, only `mend` may follow."""
@@ -121,12 +129,12 @@ class Session:
             shards.mismatch = mismatch
             raise
 
-    def _start_over(self, *, takeover: bool = False) -> Op[None]:
+    def _start_over(self, *, takeover: bool = False, resize: bool = False) -> Op[None]:
         """Take a new place among shards that have just been opened."""
         self.writer = Writer(self.shards)
         if self.seat:
             self.member = Member(self.shards, *self.seat)
-            yield from self.member.join(takeover=takeover)
+            yield from self.member.join(takeover=takeover, resize=resize)
 
     def check_writable(self) -> None:
         if self.mode == "read":
@@ -234,13 +242,21 @@ class Session:
     def _is_repeat(self, member: Member, write: ShardedWrite) -> Op[bool]:
         """Whether the job made this assign before this rank joined. Not so if its table has been made anew since."""
         name = write.rows[0][0].table
-        if name in self._made_anew or member.earlier(write.fingerprint) is None:
+        known = [mark for mark in known_as(write.fingerprint, name) if member.earlier(mark)]
+        if name in self._made_anew or not known:
             return False
         sections = sections_of((yield from self.shards.describe(only=name)), name)
         if not any(section.written for section in sections.values()):
             self._made_anew.add(name)
+            return False
+        if known[0] != write.fingerprint:
+            logger.warning(
+                "table %r: skipping %s, which is taken for one that the job made with other ids before its resize",
+                name,
+                _assign_name(write),
+            )
         # The fingerprint is used up last, so that it is still there for a retry if a shard has not answered.
-        return name not in self._made_anew and member.is_repeat(write.fingerprint)
+        return member.is_repeat(known[0])
 
     def leave(self) -> Op[None]:
         """What a clean close tells the shards. A rank with a round still open stays in the job."""

@@ -1,14 +1,17 @@
 """Copies a model's weights into its new tables, and leaves alone the rows that anything else has put there."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
+import torch
 
 from pserver_kernels.arrays import HostArray
 
+from ..batches.pushes import assign_fingerprint
 from ..client import Client
 from ..connection import connection_of
+from ..protocol.resizing import any_ids
 from ..protocol.tables import sections_of
 from ..table import Table
 from . import rows
@@ -41,12 +44,14 @@ def upload(client: Client, choices: Sequence[Choice], tables: Sequence[Table]) -
             )
         elif not all(section.written for section in sections) or _is_unfinished(table, len(choice.weight)):
             _upload(client, choice, table)
+            continue
         elif not choice.weight.is_meta:
             logger.warning(
                 "table %r has been filled already, so it keeps its rows rather than the model's; "
                 "if those are of another model, give offload a prefix",
                 table.name,
             )
+        _pass_over(client, choice, table)
 
 
 def _is_unfinished(table: Table, height: int) -> bool:
@@ -55,18 +60,30 @@ def _is_unfinished(table: Table, height: int) -> bool:
 
 
 def _upload(client: Client, choice: Choice, table: Table) -> None:
-    def assign(ids: HostArray, values: HostArray) -> None:
+    for ids, source in _assigns(choice, table):
         # As in DDP, rank 0's weights count. The other ranks join each round with no rows.
         count = len(ids) if client.rank == 0 else 0
-        table.assign(ids[:count], values[:count])
+        values = source[:count]
+        table.assign(ids[:count], values if isinstance(values, np.ndarray) else to_host(values))
 
+
+def _pass_over(client: Client, choice: Choice, table: Table) -> None:
+    """After a resize, the job's record of an upload would otherwise answer for the script's next assign or delete."""
+    member = connection_of(client).session.member
+    if member and (member.earlier(any_ids(table.name)) or member.earlier(any_ids(""))):
+        for ids, _ in _assigns(choice, table):
+            member.is_repeat(assign_fingerprint(table.name, ids))
+
+
+def _assigns(choice: Choice, table: Table) -> Iterator[tuple[HostArray, HostArray | torch.Tensor]]:
+    """The ids and the values of each assign of an upload."""
     weight = choice.weight.detach()
     if weight.is_meta:
         if padding := sorted({m.padding_idx for m in choice.modules.values() if m.padding_idx is not None}):
-            assign(np.array(padding), np.zeros((len(padding), table.dim)))
+            yield np.array(padding), np.zeros((len(padding), table.dim))
         return
     chunks = list(rows.chunks(table, 0, len(weight)))
     if len(chunks) > 1:
-        assign(np.array([len(weight) - 1]), np.full((1, table.dim), _UNFINISHED[table.storage_dtype]))
+        yield np.array([len(weight) - 1]), np.full((1, table.dim), _UNFINISHED[table.storage_dtype])
     for chunk in chunks:
-        assign(np.arange(chunk.start, chunk.stop), to_host(weight[chunk] if client.rank == 0 else weight[:0]))
+        yield np.arange(chunk.start, chunk.stop), weight[chunk]

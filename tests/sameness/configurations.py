@@ -23,7 +23,7 @@ class Configuration:
     connect_args: dict = field(default_factory=dict)
     """Further arguments of `pserver.connect`."""
     resize: bool = False
-    """Whether the ranks of a job pass `resize=True`, although their number stays the same."""
+    """Whether a job is resized before each kill of a shard, and resized back after it."""
     look_ahead: bool = False
     """Whether the clients prefetch, and push with `wait=False`."""
     on_disk: bool = False
@@ -99,7 +99,7 @@ CONFIGURATIONS = [
     Configuration("1-memory", shards=1, quick=True),
     Configuration("1-fsync", shards=1, **FSYNC),
     Configuration("2-memory-grpc", shards=2, **NO_SHARED_MEMORY),
-    Configuration("2-log", shards=2, **LOG, resize=True),
+    Configuration("2-log-resize", shards=2, **LOG, resize=True),
     Configuration("3-snapshots-grpc", shards=3, **SNAPSHOTS, **NO_SHARED_MEMORY, quick=True),
     Configuration("2-log-direct", shards=2, **LOG, **DIRECT),
     Configuration("2-log-look-ahead", shards=2, **LOG, **LOOK_AHEAD, quick=True),

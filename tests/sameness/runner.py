@@ -12,6 +12,7 @@ from unittest import mock
 
 import fsspec
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 import pserver
@@ -275,6 +276,7 @@ class Runner:
             configuration.shards, data_dir=self.data_dir, serve_args=[*configuration.serve_args, *flags]
         )
         self.pids_seen = set(self.cluster.pids)
+        self.program = self.clients = None
         self.ranks = []
         self.seen = Counter()  # What the series and the followers have met.
 
@@ -291,6 +293,12 @@ class Runner:
             self.cluster.addresses, step_timeout=60, **self.configuration.connect_args, **arguments
         )
 
+    def take_seat(self, rank, world_size):
+        """A client that stays open until the program ends."""
+        seat = {"mode": "sync", "job": f"seed-{self.program.seed}", "rank": rank, "world_size": world_size}
+        arguments = seat | {"resize": self.configuration.resize} if self.program.mode == "sync" else {}
+        return self.clients.enter_context(self.connect(**arguments))
+
     @contextlib.contextmanager
     def clients_for(self, program):
         """Clear the shards and connect the program's ranks. `run` may be called inside the block."""
@@ -299,12 +307,10 @@ class Runner:
             for table in TABLES:
                 cleaner.drop_table(table)
         with contextlib.ExitStack() as stack:
+            self.program, self.clients = program, stack
             self.ranks, series = [], Series(self.seen)
             for rank in range(program.ranks):
-                seat = {"job": f"seed-{program.seed}", "rank": rank, "world_size": program.ranks}
-                seat["resize"] = self.configuration.resize
-                client = self.connect(mode="sync", **seat) if program.mode == "sync" else self.connect()
-                stack.enter_context(client)
+                client = self.take_seat(rank, program.ranks)
                 self.ranks.append(
                     Rank(client, self.checkpoints, series, self.configuration.look_ahead, self.disk_dir)
                 )
@@ -326,9 +332,16 @@ class Runner:
         self.wait_for_evidence()
         if not self.configuration.durable:
             self.run(Save("restart", extra=b""))
+        resizes = self.configuration.resize and self.program.mode == "sync"
+        if resizes:
+            self.take_seat(0, len(self.ranks) + 1)
+            with pytest.raises(pserver.JobConflict):
+                self.ranks[0].client.skip_step("this rank has been fenced out")
         os.kill(self.cluster.pids[shard], signal.SIGKILL)
         self.cluster.restart(shard)
         self.pids_seen.update(self.cluster.pids)
+        for number, rank in enumerate(self.ranks) if resizes else ():
+            rank.client, rank.handles = self.take_seat(number, len(self.ranks)), {}
         if not self.configuration.durable:
             self.run(Load("restart", tables=None, optimizer_state=True))
 

@@ -211,7 +211,12 @@ class Fuzzer:
         return {"run": self.job.run, "round": self.job.round, "rank": rank, "client": self.member.client}
 
     def next_job(self, size):
-        return pb.Job(run=self.count(self.job.run + 1), step=self.count(0), members=[pb.Member()] * size)
+        job = pb.Job(run=self.count(self.job.run + 1), step=self.count(0), members=[pb.Member()] * size)
+        if (old := self.job).resizing:
+            job.MergeFrom(
+                pb.Job(trained=old.trained, loading=old.loading, setup=old.setup, recent=old.recent)
+            )
+        return job
 
     # One method for each operation.
 
@@ -295,7 +300,7 @@ class Fuzzer:
         return pb.DropTable(name=self.random.choice(NAMES))
 
     def retire(self):
-        return pb.Retire(run=self.count(self.job.run), resizing=self.job.step % 2 == 1)
+        return pb.Retire(run=self.count(self.job.run), resizing=self.random.random() < 0.5)
 
     def join(self):
         job = (

@@ -43,6 +43,7 @@ def fuzz(seed, folder, tier, weights=WEIGHTS, requests=REQUESTS, restarts=0.04):
     def send(now):
         request, payload = fuzzer.next(storage.core)
         logged, by_digest = storage.log.written, bool(request.commit.digest)
+        was_resizing = storage.core.rounds.job.resizing
         only_views = request.WhichOneof("operation") in VIEW_OPERATIONS and not request.HasField("commit")
         before = contents(storage.core) if only_views else None
         try:
@@ -57,6 +58,7 @@ def fuzz(seed, folder, tier, weights=WEIGHTS, requests=REQUESTS, restarts=0.04):
         name = "commit" if request.HasField("commit") else operation_of(request).name
         seen[name] += storage.log.written > logged
         seen["commit by digest"] += by_digest and storage.log.written > logged
+        seen["resize"] += was_resizing and name == "join" and storage.log.written > logged
         deletes = any(rows.delete and rows.count for rows in [*request.write.rows, *request.part.rows])
         seen[f"delete by {name}"] += deletes and storage.log.written > logged
         seen["state"] += request.inspect.state and len(reply.records.columns) > 1
@@ -115,7 +117,7 @@ def test_nothing_that_is_accepted_is_fatal(seeds, tmp_path, quick_storage):
     changes = [name for name, operation in OPERATIONS.items() if operation.check and operation.logged]
     changes = [name for name in changes if name not in ("pairing", "move", "carry", "carry_tables")]
     events = ["refused", "commit by digest", "changed rows", "delete by write", "delete by part", "state"]
-    events += ["disk", "cache overflow", "float16", "bfloat16", "RowwiseAdam"]
+    events += ["disk", "cache overflow", "float16", "bfloat16", "RowwiseAdam", "resize"]
     assert [name for name in [*changes, *events] if not seen[name]] == []
 
 

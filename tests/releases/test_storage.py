@@ -88,6 +88,22 @@ def test_shards_killed_with_a_round_decided_but_not_committed(release, sync_bits
         assert first.bits() == sync_bits
 
 
+def test_a_job_with_a_round_decided_but_not_committed_is_resized(release, sync_bits, tmp_path):
+    with job_killed_afterwards(release, tmp_path) as (addresses, ranks):
+        train_together(ranks, HALF_WAY + 1)
+        assert is_decided_but_not_committed(addresses)
+
+    with (
+        pserver.LocalCluster(2, data_dir=tmp_path) as cluster,
+        Trainer(cluster.addresses, **as_rank(0) | {"world_size": 3}, resize=True) as of_three,
+        Trainer(cluster.addresses, **as_rank(0), resize=True) as first,
+        release.trainer(cluster.addresses, **as_rank(1)) as second,
+    ):
+        assert of_three.step() == first.step() == second.step() == HALF_WAY + 1
+        train_together([first, second], STEPS)
+        assert first.bits() == sync_bits
+
+
 def test_a_checkpoint_loads(release, shards, async_bits, tmp_path):
     addresses = [free_address(), free_address()]
     with release.shards(addresses, tmp_path / "data"), release.trainer(addresses) as old:

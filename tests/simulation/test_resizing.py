@@ -20,8 +20,8 @@ def folders(tmp_path_factory):
 
 
 RUNS = [
-    range(4),
-    pytest.param(range(4, 200), marks=pytest.mark.slow),
+    range(2),
+    pytest.param(range(2, 200), marks=pytest.mark.slow),
     pytest.param(range(200, 3000), marks=pytest.mark.soak),
 ]
 

@@ -11,6 +11,7 @@ import pytest
 
 import pserver
 import pserver.aio
+from pserver.shard.core import screens
 from pserver.shard.core.dispatch import handle
 from pserver_proto.wire.payload import EMPTY
 from pserver_trainer.connection import connection_of, router_of
@@ -205,3 +206,29 @@ def test_a_load_from_the_ranks_mends_a_set_up_of_another_size(tmp_path):
     plain_table(client).assign([3], [[100]])
     client.load(tmp_path / "c")
     assert (client.step, column(client.table("t"))) == (2, [98] * 12)
+
+
+@pytest.mark.parametrize(("first", "expected"), [(0, [5, 5, 0, 5]), (1, [0, 5, 5, 5])])
+def test_an_assign_of_the_loop_counts_as_set_up_only_in_step_0(caplog, first, expected):
+    def loop(client, until):
+        table = plain_table(client)
+        for step in range(client.step, until):
+            if step >= first:
+                table.assign([step], [[5]])
+            table.push([11], [[1]])
+        return column(table)[:4]
+
+    cores = new_cores(2)
+    loop(connect(cores, "j"), 2)
+    assert loop(resized_twice(cores), 4) == expected
+    assert ("before its resize" in caplog.text) == (first == 0)
+
+
+def test_a_job_whose_fingerprints_would_outgrow_their_limit_goes_on_with_its_old_size(monkeypatch):
+    cores = new_cores(2)
+    train(connect(cores, "j"), 2)
+    monkeypatch.setattr(screens, "MAX_FINGERPRINT_BYTES", cores[0].rounds.fingerprint_bytes)
+    monkeypatch.setattr(screens, "_ROUND_BYTES", 0)
+    with pytest.raises(ValueError, match="fingerprints are over the limit"):
+        connect(cores, "j", world_size=2, resize=True)
+    assert train(connect(cores, "j"), 3) == [97] * 12

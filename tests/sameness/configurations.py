@@ -24,6 +24,8 @@ class Configuration:
     """Further arguments of `pserver.connect`."""
     resize: bool = False
     """Whether a job is resized before each kill of a shard, and resized back after it."""
+    standbys: bool = False
+    """Whether each shard has one, which takes over when the shard is killed and its data is deleted."""
     look_ahead: bool = False
     """Whether the clients prefetch, and push with `wait=False`."""
     on_disk: bool = False
@@ -107,4 +109,6 @@ CONFIGURATIONS = [
     Configuration("3-memory-direct-look-ahead", shards=3, **DIRECT_LOOK_AHEAD),
     Configuration("2-snapshots-disk", shards=2, **DISK_SNAPSHOTS),
     Configuration("1-log-disk-look-ahead", shards=1, **LOG, **DISK_LOOK_AHEAD),
+    Configuration("2-memory-standbys-look-ahead", shards=2, standbys=True, **LOOK_AHEAD),
+    Configuration("1-snapshots-disk-standbys", shards=1, standbys=True, **DISK_SNAPSHOTS),
 ]

@@ -273,7 +273,10 @@ class Runner:
         self.disk_dir = folder / "rows" if configuration.on_disk else None
         flags = [f"--disk-dir={self.disk_dir}"] if self.disk_dir else []
         self.cluster = pserver.LocalCluster(
-            configuration.shards, data_dir=self.data_dir, serve_args=[*configuration.serve_args, *flags]
+            configuration.shards,
+            data_dir=self.data_dir,
+            serve_args=[*configuration.serve_args, *flags],
+            standbys=configuration.standbys,
         )
         self.pids_seen = set(self.cluster.pids)
         self.program = self.clients = None
@@ -330,7 +333,8 @@ class Runner:
         """A shard without a data directory comes back empty, so a checkpoint carries its tables over."""
         assert len({rank.client.step for rank in self.ranks}) == 1  # This waits for pushes in the background.
         self.wait_for_evidence()
-        if not self.configuration.durable:
+        comes_back_empty = not (self.configuration.durable or self.configuration.standbys)
+        if comes_back_empty:
             self.run(Save("restart", extra=b""))
         resizes = self.configuration.resize and self.program.mode == "sync"
         if resizes:
@@ -338,11 +342,11 @@ class Runner:
             with pytest.raises(pserver.JobConflict):
                 self.ranks[0].client.skip_step("this rank has been fenced out")
         os.kill(self.cluster.pids[shard], signal.SIGKILL)
-        self.cluster.restart(shard)
+        (self.cluster.promote if self.configuration.standbys else self.cluster.restart)(shard)
         self.pids_seen.update(self.cluster.pids)
         for number, rank in enumerate(self.ranks) if resizes else ():
             rank.client, rank.handles = self.take_seat(number, len(self.ranks)), {}
-        if not self.configuration.durable:
+        if comes_back_empty:
             self.run(Load("restart", tables=None, optimizer_state=True))
 
     def wait_for_evidence(self):

@@ -14,6 +14,7 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import NotPrimary, OutOfSpace, PServerError, ShardUnavailable
 from tests.direct import drop_tables
 
+from .invariants import Invariant, require
 from .simulator import HOP, Killed
 from .tasks import Signal, Tasks, until
 
@@ -28,6 +29,8 @@ class Disk:
     log: list = field(default_factory=list)
     synced: int = 0
     joining: str | None = None
+    by_number: dict = field(default_factory=dict)
+    """Every record that has been written, so that the copies can be compared."""
 
 
 class SimulatedCopy:
@@ -37,6 +40,7 @@ class SimulatedCopy:
         self.world, self.pair, self.address, self.standby_of = world, pair, address, standby_of
         self.store, self.tasks, self.core, self.copy = Disk(), None, None, None
         self.callers, self.early_greeting, self.shown = [], None, None
+        self._parts_to_take = 0
         self.start()
 
     # Its life.
@@ -46,7 +50,8 @@ class SimulatedCopy:
         self.tasks.start(self._start())
 
     async def _start(self):
-        await self.sleep(START_SECONDS)
+        is_empty = self.world.disks == "none" or not (self.store.log or self.store.snapshot)
+        await self.sleep(START_SECONDS if is_empty else self.world.random.uniform(0, START_SECONDS))
         if self.store.joining is not None or self.world.disks == "none":
             self.store = Disk(joining=self.store.joining)
         self.core = self._recover()
@@ -80,7 +85,7 @@ class SimulatedCopy:
         core.journal = self if world.disks != "none" and store.joining is None else None
         return core
 
-    def crash(self, *, power_cut=False, wipe=False):
+    def crash(self, power_cut=False, wipe=False):
         """It starts again after a while."""
         if not self.tasks.alive:
             return
@@ -128,7 +133,7 @@ class SimulatedCopy:
         identity = self.core.pair.copy
         reply, result = handle(self.core, request, payload, self.world.now)
         self.copy.leader.has_work.notify()
-        check = self.pair.note_reply(self.core)
+        check = self.pair.note_reply(self)
         await self.copy.confirm(identity, reply)
         check()
         return reply, result
@@ -145,13 +150,18 @@ class SimulatedCopy:
         return hash(self.address) % 2**32
 
     def append(self, record, payload, *, essential):
-        has_primary = any(
-            each.copy and each.core.pair.serves for each in self.pair.copies if each is not self
-        )
+        (other,) = (each for each in self.pair.copies if each is not self)
+        has_primary = other.copy and other.core.pair.serves
+        is_ahead = has_primary and self.world.disks == "synced" and other.store.synced < len(other.store.log)
+        if is_ahead and self.world.fault("power cut with the standby ahead"):
+            self.world.seen["shard kill"] += 1
+            self.world.cut_until[self.address, other.address] = self.world.now + FAILOVER_AFTER
+            self.world.later(0, other.crash, True)
         if has_primary and not essential and self.world.fault("standby's disk full"):
             raise OutOfSpace("its disk is full")
         store = self.store
         store.log.append((record.SerializeToString(), payload.copy()))
+        store.by_number[self.core.pair.number + 1] = record.SerializeToString(), payload.tobytes()
         if self.world.disks == "synced" and (self.core.pair.is_alone or record.HasField("pairing")):
             store.synced = len(store.log)
         point = "kill at pairing" if record.HasField("pairing") else "kill at record"
@@ -191,6 +201,8 @@ class SimulatedCopy:
         self.world.seen["pass of changes"] += any(each.changes_only for each in reply.view.tables.values())
         self.world.seen["pass with removals"] += reply.piece.removed
         self.world.seen["pass mid-round"] += request.HasField("enlist") and len(reply.batch.records) > 0
+        if request.HasField("enlist"):
+            self._parts_to_take = len(reply.batch.records)
         self.world.seen["pass that holds writers"] += request.enlist.holds_writers
         return reply, payload
 
@@ -228,6 +240,9 @@ class SimulatedCopy:
         await self.sleep(self.world.delay())
 
     async def keep_data(self):
+        require(
+            len(self.core.rounds.parts) == self._parts_to_take, Invariant.DURABLE, "a pass has lost parts"
+        )
         if self.world.disks != "none":
             state, parts, view, _ = self.core.freeze()
             self.store.lineage = self.core.lineage

@@ -31,7 +31,7 @@ def churning(world, folders):
     def writer(session):
         yield from again(session.open)
         yield from again(lambda: open_table(session.shards, spec.name, spec, may_create=True))
-        for _ in range(40):
+        for _ in range(20):
             ids = np.array(world.random.choices(range(12), k=4), np.int64)
             if deletes := world.random.random() < 0.2:
                 write = cut_delete(router, ids, unshared)
@@ -39,7 +39,7 @@ def churning(world, folders):
                 write = cut_gradients([(router, (ids, np.ones((4, 2))), 1.0)], None, world.count, unshared)
             yield from outcome_of(session.write(write, assign=deletes), session)
 
-    for _ in range(2):
+    for _ in range(4):
         scenarios.start(world, writer, {"mode": "async"}, restart=None)
     world.run()
     for pair in world.shards:
@@ -65,6 +65,7 @@ SCENARIOS = [
     scenarios.asynchronous,
     scenarios.resuming,
     looking,
+    scenarios.contention,
     scenarios.deleting,
     scenarios.looking_ahead,
 ]

@@ -52,20 +52,33 @@ class SimulatedPair:
     def core(self):
         return self.primary.core
 
-    def note_reply(self, core):
-        """Returns a check to make if the reply that `core` has just made does go out."""
-        copy, epoch, number = core.pair.copy, core.pair.pairing.epoch, core.pair.number
+    def note_reply(self, primary):
+        """Returns a check to make if the reply that a copy has just made does go out."""
+        pair = primary.core.pair
+        copy, pairing, number = pair.copy, pair.pairing, pair.number
         told_number, told_epochs = self.told_number, dict(self.told_epochs)
 
         def check():
-            is_newest = all(epoch > told or other == copy for other, told in told_epochs.items())
-            require(is_newest, Invariant.ONE_PRIMARY, f"a reply of epoch {epoch} follows {told_epochs}")
+            is_newest = all(pairing.epoch > told or other == copy for other, told in told_epochs.items())
+            require(
+                is_newest, Invariant.ONE_PRIMARY, f"a reply of epoch {pairing.epoch} follows {told_epochs}"
+            )
             if self.world.disks != "cached":
                 require(number >= told_number, Invariant.DURABLE, f"record {told_number} is lost")
+                if pair.pairing is pairing:
+                    self._check_standby(primary, number)
             self.told_number = max(self.told_number, number)
-            self.told_epochs[copy] = max(self.told_epochs.get(copy, 0), epoch)
+            self.told_epochs[copy] = max(self.told_epochs.get(copy, 0), pairing.epoch)
 
         return check
+
+    def _check_standby(self, primary, number):
+        (other,) = (each for each in self.copies if each is not primary)
+        if not other.core or other.core.pair.copy != primary.core.pair.pairing.standby:
+            return
+        record = primary.store.by_number.get(number)
+        has_it = other.core.pair.number >= number and other.store.by_number.get(number, record) == record
+        require(has_it or not record, Invariant.DURABLE, f"the standby lacks record {number}")
 
     @property
     def is_in_step(self):
@@ -131,6 +144,7 @@ class PairedWorld(World):
             "kill at swap": 0.2,
         }
         rates |= {"kill at pairing": 0.15, "kill at record": 0.01, "standby's disk full": 0.01}
+        rates["power cut with the standby ahead"] = 0.1
         self._rates |= {name: rate * self.random.choice([0, 1, 1]) for name, rate in rates.items()}
         self._rates["upset"] = rates["upset"]
         self.shards = [SimulatedPair(self, index) for index in range(self.count)]

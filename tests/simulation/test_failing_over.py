@@ -11,11 +11,12 @@ from pserver_proto.errors import PServerError
 from . import copies, pairs
 from .failing_over import churning, looking, simulate_pairs
 from .invariants import Invariant, Violation
-from .scenarios import Folders
+from .scenarios import Folders, contention
 
 FAULTS = ["primary lost", "standby lost", "restart", "power cut", "blackout", "pause", "records lost"]
 FAULTS += ["calls cut", "replies cut", "copies cut", "cut off", "call lost", "call repeated", "swap late"]
 FAULTS += ["kill at record", "kill at pairing", "kill at swap", "standby's disk full"]
+FAULTS += ["power cut with the standby ahead"]
 PASSES = ["pass of changes", "pass with removals", "pass mid-round"]
 
 
@@ -37,8 +38,8 @@ def test_a_few_schedules_keep_the_promises(folders):
 @pytest.mark.parametrize(
     "seeds",
     [
-        pytest.param(range(7, 300), marks=pytest.mark.slow),
-        pytest.param(range(300, 5000), marks=pytest.mark.soak),
+        pytest.param(range(7, 200), marks=pytest.mark.slow),
+        pytest.param(range(200, 5000), marks=pytest.mark.soak),
     ],
     ids=str,
 )
@@ -141,7 +142,7 @@ RULES = {
     without_asking_the_arbiter_when_empty: (looking, Invariant.ONE_PRIMARY),
     without_making_way_when_greeted: (churning, Invariant.PROGRESS),
     without_removals_in_later_passes: (churning, Invariant.DURABLE),
-    without_the_open_round_in_a_pass: (None, Invariant.DURABLE),
+    without_the_open_round_in_a_pass: (contention, Invariant.DURABLE),
 }
 
 
@@ -156,14 +157,13 @@ def test_a_schedule_breaks_an_invariant_without_the_rule_and_passes_with_it(
         try:
             simulate_pairs(seed, folders, scenario)
         except Violation as violation:
-            print(seed, violation.invariant)
             return violation.invariant is invariant
-        except PServerError as e:
-            print(seed, repr(e))
+        except PServerError:
+            pass  # A schedule that fails in any other way proves nothing about this invariant.
         return False
 
     with monkeypatch.context() as patch:
         remove_rule(patch)
-        seed = next(filter(breaks, range(200)), None)
+        seed = next(filter(breaks, range(400)), None)
     assert seed is not None, f"no schedule breaks {invariant.value!r}"
     simulate_pairs(seed, folders, scenario)

@@ -71,10 +71,10 @@ def run_trainer(addresses, rank, folder, life):
     train(addresses, rank, lambda: int((folder / "last-step").read_text()), "disk", path, folder / path.name)
 
 
-def run_shard(addresses, shard, folder):
+def run_shard(addresses, shard, folder, **more):
     flags = {"shard": shard, "shards": len(addresses), "listen": addresses[shard], "log-limit": "16K"}
     flags |= {"data-dir": folder / f"shard-{shard}", "parent-fd": multiprocessing.parent_process().sentinel}
-    flags |= {"direct-port": 0, "disk-dir": folder / "rows", "cache-memory": "2K"}
+    flags |= {"direct-port": 0, "disk-dir": folder / "rows", "cache-memory": "2K"} | more
     # One segment of the usual size would hold these tables, and it stays in memory until it is full.
     store.DiskTier = functools.partial(store.DiskTier, segment_bytes=4096)
     with contextlib.redirect_stdout(None):

@@ -16,6 +16,8 @@ class Contact:
         self._pair, self._host, self._settings = pair, host, settings
         self.hint = ""
         """The address that a copy of this shard, or the arbiter, has last given."""
+        self.has_found_data = False
+        """Whether the last greeting was answered by a copy that holds data."""
         self._address = ""
         self._partner = -1
         self._notice_new_partner()
@@ -68,6 +70,7 @@ class Contact:
     def was_answered(self, standing: pb.Standing | None) -> None:
         """Take the answer to a greeting, or None if there was none."""
         self._notice_new_partner()
+        self.has_found_data = standing is not None and standing.has_data
         if standing and self._is_partner(standing):
             self._standing = standing
             self._has_answered, self._has_refused = True, False

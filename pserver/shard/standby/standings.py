@@ -75,8 +75,8 @@ class Standings:
         if pair.role == JOINING or not pair.pairing.standby:
             return ""
         other = f"its {'standby' if pair.role == PRIMARY else 'primary'} at {pair.other_address}"
-        if self._contact.is_lost and self._succession.problem:
-            return f"{other} does not answer, and {self._succession.problem}"
+        if self._contact.is_lost and self._settings.arbiter:
+            return f"{other} does not answer, and {self._succession.problem or 'the arbiter has not let this copy go on'}"
         if self._contact.is_lost:
             return f"{other} does not answer; if that copy is dead, run {promote}"
         if pair.is_unmet or self._leader.lag_seconds > self._settings.failover_after:
@@ -89,7 +89,8 @@ class Standings:
             return ""
         if self._pair.role == PRIMARY:
             return "the arbiter's key belongs to another cluster; give this one a key of its own"
-        if self._pair.has_data or (self._contact.address and not self._follower.problem):
+        is_trying = self._contact.address and not self._follower.problem
+        if self._pair.has_data or self._contact.has_found_data or is_trying:
             return ""
         return (
             f"{self._follower.problem or 'it is empty, and the arbiter knows an earlier primary'}; "

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pserver.cli.job_flags import at_least, refuse_flags
+from pserver.cli.reading_flags import READING_FLAGS, add_reading_flags, reading_of, show_notes
 from pserver.cli.train import require_pyarrow
 from pserver.launch.processes import write_line
 
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from pserver.models.run_folder import RunFolder
     from pserver.models.spreadsheet import Cell
 
-_GRAPH_FLAGS = ("head", "tail", "relation", "top", "json")
+_GRAPH_FLAGS = ("head", "tail", "relation", "top", "json", "best")
 _TOP = 10
 
 
@@ -39,9 +40,16 @@ def register(commands: Any) -> None:
     graph.add_argument(
         "--json", action="store_true", default=None, help="print the answers as one line of JSON"
     )
+    graph.add_argument(
+        "--best",
+        action="store_true",
+        default=None,
+        help="use the epoch with the best valid MRR, not the last",
+    )
 
     clicks = parser.add_argument_group("after train ctr")
     clicks.add_argument("--input", type=Path, metavar="FILE", help="the examples, with or without labels")
+    add_reading_flags(parser)
     parser.set_defaults(run=run)
 
 
@@ -64,8 +72,11 @@ def _complete_triple(args: argparse.Namespace, folder: RunFolder) -> None:
         raise ValueError(
             f"predict: {args.folder} holds a graph's model; give --relation, and --head or --tail"
         )
-    refuse_flags(args, ["input"], f"predict: {args.folder} holds a graph's model")
-    answers = best_answers(folder, entity, args.relation, args.top or _TOP, heads=wanted == "head")
+    refuse_flags(args, ["input", *READING_FLAGS], f"predict: {args.folder} holds a graph's model")
+    answers, notes = best_answers(
+        folder, entity, args.relation, args.top or _TOP, heads=wanted == "head", best=bool(args.best)
+    )
+    show_notes(notes)
     if args.out:
         _write(args.out, [wanted, "score"], answers)
     if args.json:
@@ -81,26 +92,21 @@ def _rate_clicks(args: argparse.Namespace, folder: RunFolder) -> None:
         raise ValueError(f"predict: {args.folder} holds a click model; give --input FILE")
     refuse_flags(args, _GRAPH_FLAGS, f"predict: {args.folder} holds a click model")
     require_pyarrow()
-    from pserver.models.ctr.prediction import ClickPredictor, open_examples
+    from pserver.models.ctr.columns import open_examples
+    from pserver.models.ctr.prediction import ClickPredictor
 
-    data = open_examples(folder, args.input)
-    predictor = ClickPredictor(folder, data)
-    if data.file.unused:
-        _note(f"ignoring the columns {data.file.unused}, which the model was not trained on")
+    predictor = ClickPredictor(folder, open_examples(args.input, folder.recipe(), reading_of(args)))
     _write(args.out, ["line", "probability"], predictor.probabilities())
-    for doubt in predictor.doubts():
-        _note(doubt)
-
-
-def _note(text: str) -> None:
-    write_line(sys.stderr, f"pserver: {text}")
+    show_notes([*predictor.notes()])
 
 
 def _check_output(args: argparse.Namespace, folder: RunFolder) -> None:
     """The answers replace a file, which must be none that they come from."""
     out = args.out.resolve()
-    if args.input and out == args.input.resolve():
-        raise ValueError(f"predict: --out {args.out} is the input; choose another name")
+    if args.input and out.is_relative_to(args.input.resolve()):
+        raise ValueError(
+            f"predict: --out {args.out} is the input, or in its folder of parts; choose another name"
+        )
     if args.out.exists() and not args.out.is_file():
         raise ValueError(
             f"predict: --out {args.out} is not a regular file; leave it out to print the answers"

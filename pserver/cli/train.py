@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pserver.cli.job_flags import add_job_flags, at_least, given_flags, refuse_flags
+from pserver.cli.reading_flags import READING_FLAGS, add_reading_flags, reading_of, show
 
 if TYPE_CHECKING:
     from pserver.models.training import Task
@@ -20,7 +21,20 @@ _LOCAL_SHARD_FLAGS = ("shards", "data_dir", "device")
 _JOB_FLAGS = (*_LOCAL_SHARD_FLAGS, "trainers", "max_restarts")
 # What a rank is told; every other flag is about the processes.
 _RANK_FLAGS = (
-    *("data", "train", "test", "label", "numeric", "out", "save_every"),
+    *(
+        "data",
+        "files",
+        "train",
+        "test",
+        "label",
+        "numeric",
+        "ignore",
+        "split",
+        "split_on",
+        "out",
+        "save_every",
+    ),
+    *READING_FLAGS,
     *("model", "rank", "epochs", "batch_size", "regularization", "lr", "seed", "storage_dtype"),
 )
 
@@ -35,7 +49,18 @@ def register(commands: Any) -> None:
         description="Train knowledge-graph embeddings, and rank the held-out triples.",
     )
     add = kge.add_argument
-    add("--data", type=Path, required=True, metavar="DIR", help="holds train.txt, valid.txt and test.txt")
+    add(
+        "--data",
+        type=Path,
+        required=True,
+        metavar="PATH",
+        help="a folder with train.txt, valid.txt and test.txt, or one file to split by --seed",
+    )
+    add(
+        "--files",
+        metavar="TRAIN,VALID,TEST",
+        help="the names of the folder's three files, if they are others",
+    )
     add("--model", choices=["complex", "rotate"], default="complex", help="ComplEx-N3 (default) or RotatE")
     add(
         "--regularization",
@@ -48,20 +73,26 @@ def register(commands: Any) -> None:
     ctr = tasks.add_parser(
         "ctr",
         help="click prediction",
-        description="Train a click model on delimited text, plain or gzipped, or on Parquet.",
+        description="Train a click model on delimited text, plain or compressed, or on Parquet.",
     )
     add = ctr.add_argument
     add("--train", type=Path, required=True, metavar="FILE", help="the examples to learn from")
     add("--test", type=Path, required=True, metavar="FILE", help="the examples to measure on")
     add("--model", choices=["lr", "fm"], default="lr", help="logistic regression (default) or an FM")
-    add("--label", metavar="COLUMN", help="the label's name in the header (default: label, click, ...)")
+    add("--label", metavar="COLUMN", help="the label's name or position (default: label, click, ...)")
     add("--numeric", metavar="A,B", help="the columns to bucket as numbers (default: I1, I2, ...)")
+    add("--split", metavar="A,B", help="the columns that hold lists, each read as a bag of values")
+    add("--split-on", metavar="TEXT", help="what stands between the values of a list (default: |)")
     _add_shared_flags(ctr, rank=8, rank_help="factors per id, for fm", epochs=1, batch_size=128, lr=0.05)
 
 
 def _add_shared_flags(
     parser: argparse.ArgumentParser, *, rank: int, rank_help: str, epochs: int, batch_size: int, lr: float
 ) -> None:
+    parser.add_argument("--ignore", metavar="A,B", help="the columns to leave out, by name or position")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="check every row and show what was read, but do not train"
+    )
     for flag, kind, default, letter, text in [
         ("--rank", at_least(1), rank, "R", rank_help),
         ("--epochs", at_least(0), epochs, "E", "passes over the training data"),
@@ -95,6 +126,8 @@ def _add_shared_flags(
     )
     parser.add_argument("--addresses", metavar="LIST", help="use running shards: HOST:PORT,HOST:PORT,...")
     parser.add_argument("--terminal", help=argparse.SUPPRESS)  # where rank 0 draws its progress bar
+    parser.add_argument("--checked", action="store_true", help=argparse.SUPPRESS)  # by the starting command
+    add_reading_flags(parser)
     add_job_flags(parser)
     parser.set_defaults(run=run)
 
@@ -104,6 +137,9 @@ def run(args: argparse.Namespace) -> int:
         require_pyarrow()
     if args.out is None:
         refuse_flags(args, ["save_every"], "train: nothing is saved without --out")
+    if args.dry_run:
+        show(_read_task(args).findings)
+        return 0
     from pserver.models.trainer import check_folder
 
     if "RANK" in os.environ and (args.addresses or os.environ.get("PSERVER_ADDRESSES")):
@@ -115,42 +151,61 @@ def run(args: argparse.Namespace) -> int:
     task = _read_task(args)  # A bad file is told once, before any process starts.
     if args.out:
         check_folder(task, args.out, args.trainers or 1)
+    show(task.findings)
     del task  # This process only waits from here on, and a graph may be large.
     return _start_job(args)
 
 
 def _read_task(args: argparse.Namespace) -> Task:
     storage = None if args.storage_dtype == "float32" else args.storage_dtype
+    reading, ignore = reading_of(args), _names(args.ignore) or []
     if args.task == "kge":
+        from pserver.models.kge.graph import read_files
         from pserver.models.kge.model import MODELS, KgeSettings
         from pserver.models.kge.task import GraphTask
 
         weight = MODELS[args.model].regularization if args.regularization is None else args.regularization
         return GraphTask(
-            args.data,
+            read_files(args.data, reading, _names(args.files), ignore),
             KgeSettings(args.model, args.rank, args.batch_size, weight, args.lr, args.seed, storage),
+            check=not args.checked,
         )
+    from pserver.models.ctr.columns import ColumnFlags
     from pserver.models.ctr.model import CtrSettings
     from pserver.models.ctr.task import ClickTask
 
-    numeric = None if args.numeric is None else [name for name in args.numeric.split(",") if name]
+    if not args.split:
+        refuse_flags(args, ["split_on"], "train: no column is split without --split")
+    if args.split_on == "":
+        raise ValueError("train: --split-on is empty, expected the text that stands between a list's values")
+    flags = ColumnFlags(args.label, _names(args.numeric), ignore, _names(args.split) or [], args.split_on)
     settings = CtrSettings(args.model, args.rank, args.batch_size, args.lr, args.seed, storage)
-    return ClickTask(args.train, args.test, args.label, numeric, settings)
+    return ClickTask(args.train, args.test, flags, reading, settings, check=not args.checked)
+
+
+def _names(flag: str | None) -> list[str] | None:
+    return None if flag is None else [name for name in flag.split(",") if name]
 
 
 def _run_rank(args: argparse.Namespace) -> None:
     from pserver.models.trainer import run_rank
 
-    metrics = run_rank(
-        _read_task(args),
+    task = _read_task(args)
+    if os.environ["RANK"] == "0":
+        show(task.findings)
+    result = run_rank(
+        task,
         addresses=args.addresses,
         epochs=args.epochs,
         out=args.out,
         save_every=_SAVE_SECONDS if args.save_every is None else args.save_every,
         terminal=args.terminal,
     )
-    if metrics and args.json:
-        print(json.dumps(metrics))
+    if result:
+        metrics, findings = result
+        show(findings)
+        if args.json:
+            print(json.dumps(metrics))
 
 
 def require_pyarrow() -> None:
@@ -163,6 +218,7 @@ def _start_job(args: argparse.Namespace) -> int:
     from pserver.launch.processes import PSERVER, pserver_environment
 
     command = [*PSERVER, "train", args.task, *(f"{k}={v}" for k, v in given_flags(args, _RANK_FLAGS).items())]
+    command.append("--checked")
     if args.json:
         command.append("--json")
     if sys.stderr.isatty():

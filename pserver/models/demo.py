@@ -13,10 +13,11 @@ from typing import TypeAlias
 
 import pserver
 from pserver import LocalCluster
+from pserver.models.kge.graph import Graph, graph_of, read_files
 from pserver.models.kge.model import ComplEx, KgeSettings
 from pserver.models.kge.task import describe_ranking
 from pserver.models.kge.toy_graph import write_toy_graph
-from pserver.models.readers.triples import Graph, read_graph
+from pserver.models.readers.flags import Reading
 from pserver.models.recipe import settings_of
 from pserver.models.training import train
 
@@ -32,7 +33,7 @@ def demonstrate(start_partner: StartPartner) -> int:
     with tempfile.TemporaryDirectory(prefix="pserver-demo-") as folder:
         data = Path(folder, "graph")
         write_toy_graph(data)
-        graph = read_graph(data)
+        graph = graph_of(read_files(data, Reading()), _SETTINGS.seed)
         _say(f"A map of {len(graph.entities)} towns gives {len(graph.train)} facts to learn from, such as")
         head, relation, tail = graph.train[0]
         _say(f"  {graph.entities[head]} {graph.relations[relation]} {graph.entities[tail]}")

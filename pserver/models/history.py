@@ -52,6 +52,11 @@ class History:
     def end_epoch(self, epoch: int, step: int, valid: dict[str, float] | None) -> None:
         self.epochs.append({"epoch": epoch, "step": step, "loss": self.loss(epoch), "valid": valid})
 
+    def best(self) -> dict[str, Any] | None:
+        """The first epoch with the best validation figure, if any has such a figure."""
+        validated = [each for each in self.epochs if each["valid"]]
+        return max(validated, key=lambda each: each["valid"]["mrr"], default=None)
+
     def curve(self, step: int) -> list[tuple[int, float]]:
         """(Last step, mean loss) of each span, for a run that has reached `step`."""
         return [

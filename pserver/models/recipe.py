@@ -30,10 +30,12 @@ class Recipe:
             return f"`train {self.task}`, not `train {wanted.task}`"
         ours, theirs = _IMPLIED | self.settings, _IMPLIED | wanted.settings
         found = [
-            f"--{name.replace('_', '-')} {_as_typed(value)}, not {_as_typed(theirs.get(name))}"
-            for name, value in ours.items()
-            if value != theirs.get(name)
+            f"--{name.replace('_', '-')} {_as_typed(ours.get(name))}, not {_as_typed(theirs.get(name))}"
+            for name in ours | theirs
+            if ours.get(name) != theirs.get(name)
         ]
+        if odd := sorted(set(self.features) ^ set(wanted.features)):
+            found.append(f"the column {odd[0]!r} {'in use' if odd[0] in self.features else 'left out'}")
         if parts := [name for name, value in self.data.items() if value != wanted.data.get(name)]:
             found.append(f"other data ({', '.join(parts)})")
         return ", and ".join(found)
@@ -50,4 +52,6 @@ def digest(value: object) -> str:
 
 
 def _as_typed(value: object) -> str:
-    return repr(",".join(value)) if isinstance(value, list) else str(value)
+    if isinstance(value, list):
+        return repr(",".join(value))
+    return "unset" if value is None else str(value) if str(value).strip() else repr(value)

@@ -38,6 +38,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoint = path / "checkpoint"
+        self.best = path / "best-epoch"
 
     @contextlib.contextmanager
     def locked(self, recipe: Recipe, names: Mapping[str, list[str]]) -> Iterator[None]:
@@ -52,9 +53,9 @@ class RunFolder:
                 self._start(recipe)
             if names:
                 self._write_json(_NAMES, names)
-            for kind, listed in names.items():
+            for kind in _NAME_LISTS if names else ():
                 if not (path := self.path / f"{kind}.csv").exists():  # It may have a user's notes in it.
-                    write_csv(path, ["id", "name"], enumerate(listed))
+                    write_csv(path, ["id", "name"], enumerate(names[kind]))
             yield
 
     @contextlib.contextmanager
@@ -82,31 +83,39 @@ class RunFolder:
         return Recipe(body["task"], body["settings"], body["data"], body["features"])
 
     def names(self) -> dict[str, list[str]]:
-        """A graph's entities and relations, each in the order of their ids."""
+        """A graph's entities and relations, each in the order of their ids, and any that training lacks."""
         names, digests = _read_json(self.path / _NAMES), self.recipe().data
         if any(digest(names.get(kind)) != digests[kind] for kind in _NAME_LISTS):
             raise ValueError(f"{self.path / _NAMES} is damaged or was edited; train again to restore it")
         return names
 
     @contextlib.contextmanager
-    def open_checkpoint(self) -> Iterator[Checkpoint]:
-        """The last checkpoint, which no save replaces meanwhile."""
-        if not self._has_checkpoint():
+    def open_checkpoint(self, *, best: bool = False) -> Iterator[Checkpoint]:
+        """The last checkpoint, or that of the `best` epoch, which no save replaces meanwhile."""
+        path = self.best if best else self.checkpoint
+        if best and not _is_saved(path):
+            raise ValueError(f"{self.path} has kept no best epoch; leave out --best to use its last")
+        if not _is_saved(path):
             raise ValueError(f"{self.path} has no checkpoint yet; let its `pserver train` run until it saves")
-        with open_checkpoint(self.checkpoint) as checkpoint:
+        with open_checkpoint(path) as checkpoint:
             if not is_of_run(checkpoint, self.recipe()):
-                raise ValueError(f"{self.checkpoint} is not of the run that {self.path / _RECIPE} describes")
+                raise ValueError(f"{path} is not of the run that {self.path / _RECIPE} describes")
             yield checkpoint
 
-    def progress(self) -> tuple[int, History]:
-        """The step of the last checkpoint, and the history up to it."""
-        if not self._has_checkpoint():
+    def best_epoch(self) -> dict[str, Any] | None:
+        """The figures of the epoch that is kept as the best, if one is."""
+        return self.progress(best=True)[1].best()
+
+    def progress(self, *, best: bool = False) -> tuple[int, History]:
+        """The step of the last checkpoint or the `best`, and the history up to it."""
+        path = self.best if best else self.checkpoint
+        if not _is_saved(path):
             return 0, History()
-        with self.open_checkpoint() as checkpoint:
+        with self.open_checkpoint(best=best) as checkpoint:
             try:
                 return checkpoint.step, History.from_bytes(checkpoint.extra or b"")
             except (ValueError, TypeError):
-                raise ValueError(f"{self.checkpoint} was not saved by `pserver train`") from None
+                raise ValueError(f"{path} was not saved by `pserver train`") from None
 
     def write_metrics(self, step: int, history: History, result: Mapping[str, Any] | None) -> None:
         """Write the figures and their plot. A run that has not finished has no `result`."""
@@ -121,17 +130,14 @@ class RunFolder:
 
     def owns(self, path: Path) -> bool:
         """Whether `path`, which is resolved, is part of the stored run."""
-        parts = (_RECIPE, _LOCK, _METRICS, _CURVE, self.checkpoint.name, *_GRAPH_FILES)
+        parts = (_RECIPE, _LOCK, _METRICS, _CURVE, self.checkpoint.name, self.best.name, *_GRAPH_FILES)
         return any(path.is_relative_to((self.path / name).resolve()) for name in parts)
-
-    def _has_checkpoint(self) -> bool:
-        return (self.checkpoint / "manifest.json").exists()
 
     def _has_results(self) -> bool:
         """Raises if the folder is someone else's."""
         if (self.path / _RECIPE).exists():
             self.recipe()
-            return self._has_checkpoint() or (self.path / _METRICS).exists()
+            return _is_saved(self.checkpoint) or _is_saved(self.best) or (self.path / _METRICS).exists()
         if others := sorted({path.name for path in self.path.iterdir()} - {_RECIPE + TEMPORARY, _LOCK}):
             raise ValueError(
                 f"{self.path} holds {others[0]!r} and no run of `pserver train`; choose a new or empty folder"
@@ -155,6 +161,10 @@ class RunFolder:
 
     def _write_json(self, name: str, body: Mapping[str, Any]) -> None:
         replace_file(self.path / name, [json.dumps(body, indent=1, ensure_ascii=False).encode(), b"\n"])
+
+
+def _is_saved(checkpoint: Path) -> bool:
+    return (checkpoint / "manifest.json").exists()
 
 
 @contextlib.contextmanager

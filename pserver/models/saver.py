@@ -64,6 +64,21 @@ class Saver:
             else:
                 self._note_whole(client.step, history)
 
+    def keep_if_best(self) -> None:
+        """Keep the epoch that has just ended, if no other has so good a validation figure.
+
+        Call this before the epoch's own save: a run that resumes from that never ends the epoch again.
+        """
+        history = self._history
+        if history.best() is not history.epochs[-1]:
+            return
+        # A run that resumed from its shards may lack the kept epoch in its history.
+        kept = self._folder.best_epoch()
+        if kept is None or history.epochs[-1]["valid"]["mrr"] > kept["valid"]["mrr"]:
+            with self._signals.put_off():
+                self._finish()
+                self._client.save(self._folder.best, extra=history.to_bytes())
+
     def _finish(self) -> None:
         save, self._under_way = self._under_way, None
         if not save:

@@ -9,6 +9,7 @@ from typing import Any
 
 import pserver
 from pserver import Client
+from pserver.models.findings import Findings
 from pserver.models.history import History
 from pserver.models.progress import Progress, showing_progress
 from pserver.models.run_folder import RunFolder
@@ -31,8 +32,8 @@ def run_rank(
     out: Path | None,
     save_every: float,
     terminal: str | None,
-) -> dict[str, Any] | None:
-    """Train as the rank that the environment names. Rank 0 returns the final metrics."""
+) -> tuple[dict[str, Any], Findings] | None:
+    """Train as the rank that the environment names. Rank 0 returns the final metrics, and what to tell."""
     folder = RunFolder(out) if out else None
     rank = _from_environment("RANK")
     recipe = task.recipe(_from_environment("WORLD_SIZE"))
@@ -55,7 +56,6 @@ def run_rank(
         if folder and saved > client.step:
             client.load(folder.checkpoint)
         if rank == 0:
-            print(task.summary, flush=True)
             _Leader(client, model, history, folder, save_every).train(epochs, terminal)
         else:
             _follow(client, model, epochs)
@@ -63,12 +63,16 @@ def run_rank(
             raise ValueError(f"the run is at step {client.step:,}, past --epochs {epochs}; raise it")
         if rank:
             return None
-        metrics, text = task.measure()
+        metrics, findings = task.measure()
         metrics["steps"] = client.step
         if folder:
             folder.write_metrics(client.step, history, metrics)
-        print(text)
-        return metrics
+            if best := folder.best_epoch():
+                findings.shown.append(
+                    f"best   epoch {best['epoch']}, with valid MRR {best['valid']['mrr']:.4f}, "
+                    "is kept for `pserver predict --best`"
+                )
+        return metrics, findings
 
 
 def _follow(client: Client, model: Model, epochs: int) -> None:
@@ -116,6 +120,7 @@ class _Leader:
             valid = model.validate() if self._saver else None
             history.end_epoch(epoch, client.step, valid)
             if self._saver:
+                self._saver.keep_if_best()
                 self._saver.save(wait=is_last)
             progress.report(f"valid MRR {valid['mrr']:.4f}" if valid else "")
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from pserver import Client, Table
 from pserver.autograd import Tensor, lookup
 from pserver.models.arrays import Array
+from pserver.models.findings import Findings
 from pserver.models.recipe import Recipe
 
 
@@ -34,8 +35,8 @@ class Model(Protocol):
 class Task(Protocol):
     """A model together with its data: what `train kge` and `train ctr` each read, build and measure."""
 
-    summary: str  # one line about the data
-    names: dict[str, list[str]]  # a graph's entities and relations
+    findings: Findings  # of the check of every row, and empty if that was left out
+    names: dict[str, list[str]]  # what a graph keeps in names.json
     table_names: tuple[str, ...]
 
     def recipe(self, trainers: int) -> Recipe: ...
@@ -43,7 +44,7 @@ class Task(Protocol):
     def build(self, client: Client, tag: str) -> Model:
         """Create or attach the model's tables, and give them the run's tag."""
 
-    def measure(self) -> tuple[dict[str, Any], str]:
+    def measure(self) -> tuple[dict[str, Any], Findings]:
         """The built model's metrics, and the same as text for people."""
 
 

@@ -10,10 +10,11 @@ import pytest
 # Prints the rows read, and the peak memory after a quarter of the file and after all of it.
 READER = """
 import pathlib, sys, psutil
-from pserver.models.ctr.features import open_clicks
+from pserver.models.ctr.columns import ColumnFlags, open_clicks
 from pserver.models.ctr.metrics import ClickMetrics
+from pserver.models.readers.flags import Reading
 path, metrics, sizes = pathlib.Path(sys.argv[1]), ClickMetrics(), []
-for batch in open_clicks(path, path)[0].batches(4096):
+for batch in open_clicks(path, path, ColumnFlags(), Reading())[0].batches(4096):
     metrics.add(batch.ids[:, 0] / 2**62, batch.labels)
     sizes.append(psutil.Process().memory_info().rss)
 print(metrics.examples, max(sizes[: len(sizes) // 4]), max(sizes))

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from pserver.models.ctr.metrics import ClickMetrics
+from pserver.models.kge.graph import Graph
 from pserver.models.kge.ranking import evaluate
-from pserver.models.readers.triples import Graph
 
 
 @pytest.mark.parametrize("centre", [0, -10])

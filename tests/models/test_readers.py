@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from pserver.models.ctr.features import ClickData, open_clicks
-from pserver.models.readers import delimited
-from pserver.models.readers.click_files import ClickFile
-from pserver.models.readers.triples import read_graph
+from pserver.models.ctr.columns import ColumnFlags, open_clicks, open_examples
+from pserver.models.kge import graph as graphs
+from pserver.models.kge.checks import check_graph
+from pserver.models.readers.flags import Reading
+from pserver.models.recipe import Recipe
 from pserver_kernels.hashing import hash_ids
 
 TRIPLES = [
@@ -63,9 +64,16 @@ FORMS = {
 }
 
 
-@pytest.fixture(params=[1, 1 << 20], ids=["a block a line", "one block"])
+@pytest.fixture(params=[1, 1 << 20], ids=["a block per byte", "one block"])
 def any_block_size(request, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", request.param)
+    monkeypatch.setattr("pserver.models.readers.text._BLOCK_BYTES", request.param)
+
+
+def read_graph(folder):
+    files = graphs.read_files(folder, Reading())
+    graph = graphs.graph_of(files, 0)
+    check_graph(files, graph)
+    return graph
 
 
 def graph_of(folder, content, names=("train.txt", "valid.txt", "test.txt")):
@@ -81,7 +89,7 @@ def graph_of(folder, content, names=("train.txt", "valid.txt", "test.txt")):
 def clicks_of(folder, content, **options):
     path = folder / "clicks.csv"
     path.write_bytes(content)
-    batches = list(open_clicks(path, path, **options)[0].batches(2))
+    batches = list(open_clicks(path, path, ColumnFlags(**options), Reading())[0].batches(2))
     return np.concatenate([b.labels for b in batches]).tolist(), np.concatenate([b.ids for b in batches])
 
 
@@ -100,7 +108,8 @@ def test_clicks_are_read_as_written(form, tmp_path, any_block_size):
 
 def unlabelled(folder, content, features):
     (folder / "new.csv").write_bytes(content)
-    pieces = list(ClickData(ClickFile(folder / "new.csv", "label", features), []).unlabelled())
+    recipe = Recipe("ctr", {"label": "label", "numeric": []}, {}, features)
+    pieces = list(open_examples(folder / "new.csv", recipe, Reading()).unlabelled())
     return [np.concatenate(column).tolist() for column in zip(*pieces, strict=True)]
 
 
@@ -156,7 +165,7 @@ def test_other_file_names_are_found_and_two_candidates_are_refused(tmp_path):
         (b"NA\tlikes\t7\nZo\xeb\tlikes\t7\n", "line 2: found bytes that are not UTF-8"),
         ("NA\tlikes\t7\n".encode("utf-16-le"), "line 1: found bytes that are not UTF-8"),
         (b"Drug,Effect,Protein\nNA,likes,7\n", "line 1: ['Drug', 'Effect', 'Protein'] may be a header"),
-        (b"NA,likes,7\nHead,Relation,Tail\n", "line 2: found a header below"),
+        (b"NA,likes,7\nHead,Relation,Tail\n", "line 2: found a header among"),
         (b"head,relation,tail,weight\nNA,likes,7,1\n", "line 1: found the columns"),
         (b"head,relation,tail\n", "line 1: found a header and no triples"),
         (b"\n\n", "the file has no rows"),
@@ -184,7 +193,7 @@ def test_broken_triples_name_the_file_the_line_and_the_cause(content, message, t
         (b"bought,site\n1,a\n", "line 1: found 'bought,site'"),
         (b"label,click,a\n1,1,a\n", "line 1: found the columns ['label', 'click']"),
         (b"label,a,A\n1,1,a\n", "line 1: 2 columns are called 'a'"),
-        (b",label,a\nx,1,a\n", "line 1: column 1 has no name"),
+        (b"label,,a\n1,x,a\n", "line 1: column 2 has no name"),
         (b"label,a\n", "found a header and no rows"),
         (b"1,a\n0,\xe9\n", "line 2: found bytes that are not UTF-8"),
         (b"PAR1 and no more", "damaged or cut short"),
@@ -229,7 +238,7 @@ def test_files_with_different_columns_are_refused(tmp_path):
     (tmp_path / "a").write_text("label,site,user\n1,a,b\n")
     (tmp_path / "b").write_text("label,site\n1,a\n")
     with pytest.raises(ValueError, match="b: found no column 'user'"):
-        open_clicks(tmp_path / "a", tmp_path / "b")
+        open_clicks(tmp_path / "a", tmp_path / "b", ColumnFlags(), Reading())
 
 
 @pytest.mark.parametrize(
@@ -237,7 +246,7 @@ def test_files_with_different_columns_are_refused(tmp_path):
 )
 def test_the_ranks_shares_make_up_each_batch(size, world_size, skip, tmp_path, any_block_size):
     (tmp_path / "a").write_text("".join(f"1,{i}\n" for i in range(23)))
-    data, _ = open_clicks(tmp_path / "a", tmp_path / "a")
+    data, _ = open_clicks(tmp_path / "a", tmp_path / "a", ColumnFlags(), Reading())
     ids = hash_ids([str(i) for i in range(23)], salt="c1").tolist()
     batches = [ids[start : start + size] for start in range(0, 23, size)]
     for rank in range(world_size):

@@ -10,8 +10,8 @@ import numpy as np
 
 from pserver import Adagrad, Client, Normal, Zeros
 from pserver.autograd import Tensor, add_n, einsum
-from pserver.models.arrays import Array
-from pserver.models.ctr.features import ClickData
+from pserver.models.ctr.familiarity import Familiarity
+from pserver.models.ctr.features import BIAS, ClickData, Ids
 from pserver.models.ctr.metrics import ClickMetrics
 from pserver.models.tape_ops import scale, softplus
 from pserver.models.training import Step, pull_tensors
@@ -82,18 +82,24 @@ class Ctr:
     def validate(self) -> None:
         """Each loss is measured before its example is learnt, so a first pass is its own validation."""
 
-    def evaluate(self, data: ClickData) -> ClickMetrics:
-        metrics = ClickMetrics()
+    def evaluate(self, data: ClickData) -> tuple[ClickMetrics, Familiarity]:
+        metrics, familiarity = ClickMetrics(), Familiarity(data.roles.features)
         for batch in filter(None, data.batches(_TEST_BATCH)):
             metrics.add(self._logits(batch.ids).value, batch.labels)
-        return metrics
+            familiarity.add_ids(batch.origins, batch.ids, self.tables[0].contains)
+        return metrics, familiarity
 
-    def _logits(self, ids: Array) -> Tensor:
-        return logits(*pull_tensors(self.client, dict.fromkeys(self.tables, ids)))
+    def _logits(self, ids: Ids) -> Tensor:
+        rows = pull_tensors(self.client, dict.fromkeys(self.tables, ids))
+        return logits(ids, len(self.data.roles.features), rows)
 
 
-def logits(weights: Tensor, *factors: Tensor) -> Tensor:
-    """Σ wᵢ, and with factors also Σᵢ<ⱼ vᵢ·vⱼ, over the rows of each example's ids."""
+def logits(ids: Ids, features: int, rows: list[Tensor]) -> Tensor:
+    """Σ wᵢ, and with factors also Σᵢ<ⱼ vᵢ·vⱼ, over the rows of each example's ids but its padding."""
+    if ids.shape[1] > features + 1:
+        counted = ((ids != BIAS) | (np.arange(ids.shape[1]) == features)).astype(np.float32)
+        rows = [einsum("bfk,bf->bfk", each, counted) for each in rows]
+    weights, *factors = rows
     terms = [einsum("bfk->b", weights)]
     for v in factors:
         total = einsum("bfk->bk", v)

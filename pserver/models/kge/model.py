@@ -17,9 +17,9 @@ import numpy as np
 from pserver import Adagrad, Client, Normal, Table, Uniform
 from pserver.autograd import Tensor, add_n, einsum, lookup
 from pserver.models.arrays import Array
+from pserver.models.kge.graph import Graph, Triples
 from pserver.models.kge.ranking import Answers, evaluate, queries
 from pserver.models.kge.tape_ops import as_real, cross_entropy, cubed_norm, distances, modulus, phasor
-from pserver.models.readers.triples import Graph, Triples
 from pserver.models.tape_ops import scale, softplus
 from pserver.models.training import Step, pull_tensors
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from pserver.models.arrays import Array
-from pserver.models.readers.triples import Graph, Triples
+from pserver.models.kge.graph import Graph, Triples
 
 _SCORES_AT_ONCE = 1 << 22
 

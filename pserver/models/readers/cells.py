@@ -1,14 +1,29 @@
-"""Labels and numbers, as people write them in a cell."""
+"""Names, labels and numbers, as people write them in a cell."""
 
 from __future__ import annotations
 
 import math
 import re
+import unicodedata
 
 _LABEL_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.ASCII)
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,])\d{3}")
+
+
+def clean(cell: str) -> str:
+    """Drop stray spaces, and spell accents one way."""
+    return unicodedata.normalize("NFC", cell.strip())
+
+
+def column_name(cell: str) -> str:
+    return clean(cell).casefold()
+
+
+def trimmed(cells: list[str]) -> list[str]:
+    """Drop the empty cells that a spreadsheet adds at the end of a row."""
+    return cells[: next((i for i in range(len(cells), 0, -1) if cells[i - 1]), 0)]
 
 
 def parse_label(text: str) -> float | None:
@@ -25,6 +40,8 @@ def parse_number(text: str, *, european: bool = False) -> float:
 
     1,234 has two meanings, and so has 1.234 in a `european` file, where points may group thousands.
     """
+    if len(text) < 16 and text.isascii() and text.isdigit():  # Most numbers in a log are counts.
+        return float(text)
     word = text.strip().casefold().replace("\N{MINUS SIGN}", "-")
     if word in _MISSING:
         return math.nan
@@ -34,4 +51,6 @@ def parse_number(text: str, *, european: bool = False) -> float:
         )
     if _NUMBER.fullmatch(word) and math.isfinite(number := float(word.replace(",", "."))):
         return number
-    raise ValueError("expected a plain number such as 1234.5, or nothing")
+    raise ValueError(
+        "expected a plain number such as 1234.5, or nothing; --numeric lists the columns of numbers"
+    )

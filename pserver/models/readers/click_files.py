@@ -1,9 +1,7 @@
-"""Streams a click log, delimited or Parquet, as Arrow blocks of bounded size."""
+"""Streams a click log, delimited or Parquet, as blocks of text of bounded size."""
 
 from __future__ import annotations
 
-import hashlib
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,177 +11,116 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet
-import xxhash
 from numpy.typing import NDArray
 
-from pserver.models.readers.click_headers import find_features, find_labelled
-from pserver.models.readers.delimited import Dialect, Row, clean, problem
-
-_LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y")
-_NUMERIC_NAME = re.compile(r"(i|int|integer|dense|num)[ _]?(feature[ _]?)?\d+")
-_PARQUET_BLOCK_ROWS = 8192
+from pserver.models.readers.cells import clean, parse_label
+from pserver.models.readers.click_headers import FindHeader
+from pserver.models.readers.delimited import BETWEEN_CELLS, MOST_COLUMNS, Dialect
+from pserver.models.readers.parquet import parquet_blocks, parquet_columns, parquet_parts
+from pserver.models.readers.text import problem
 
 
 @dataclass(frozen=True)
 class Block:
-    """Rows of text, by column name, and the line or row that each came from."""
+    """Rows of text, and the line or row that each came from."""
 
-    columns: Any  # pyarrow.Table of strings, with no nulls
+    cells: (
+        Any  # an Arrow array of strings, in which a cell's place is its row's start plus its column's offset
+    )
+    starts: NDArray[np.int64]
+    offsets: dict[str, int]
     origins: NDArray[np.int64]
 
-    def take(self, positions: NDArray[np.int64]) -> Block:
-        return Block(self.columns.take(positions), self.origins[positions])
+    def take(self, positions: NDArray[np.int64] | slice) -> Block:
+        return Block(self.cells, self.starts[positions], self.offsets, self.origins[positions])
+
+    def distinct(self, name: str) -> tuple[list[str], NDArray[np.int32]]:
+        """Return a column's distinct values, in order of first use, and each row's position among them."""
+        encoded = self.cells.take(self.starts + self.offsets[name]).dictionary_encode()
+        return encoded.dictionary.to_numpy(zero_copy_only=False).tolist(), encoded.indices.to_numpy()
 
 
 class ClickFile:
-    """A file's columns, named in lower case. `numeric` are those that are numbers by name or by type.
+    """A file's columns, named in lower case, and its rows."""
 
-    Given the `features` of a trained model, the file must have those. It may lack the label, and have
-    other columns, which are `unused`.
-    """
-
-    def __init__(self, path: Path, label: str | None = None, features: Sequence[str] | None = None) -> None:
+    def __init__(self, path: Path, find_header: FindHeader) -> None:
         self.path = path
-        labels = _LABEL_NAMES if label is None else (clean(label).casefold(),)
-        floats: list[str] = []
-        if _is_parquet(path):
-            self._dialect = None
-            with self._open_parquet() as file:
-                schema = file.schema_arrow
-            self.names = [clean(name).casefold() for name in schema.names]
-            floats = [n for n, t in zip(self.names, schema.types, strict=True) if pa.types.is_floating(t)]
-        elif features is None:
-            self._dialect, self.names = find_labelled(path, labels, named=label is not None)
-        else:
-            self._dialect, self.names = find_features(path, features)
-        self.separator = self._dialect.separator if self._dialect else None
-        self.has_header = self._dialect is None or self._dialect.header is not None
-        self._check_names()
-        self.label = self._only_label(labels) if features is None else self._optional_label(labels, features)
-        self.features = (
-            [name for name in self.names if name != self.label] if features is None else [*features]
-        )
-        self.unused = [name for name in self.names if name != self.label and name not in self.features]
-        self.numeric = [name for name in self.features if name in floats or _NUMERIC_NAME.fullmatch(name)]
-
-    def digest(self) -> str:
-        with open(self.path, "rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
-
-    def problem(self, origin: int, cause: str) -> ValueError:
-        if self._dialect is None:
-            return ValueError(f"{self.path}, row {origin}: {cause}")
-        return problem(self.path, origin, cause)
-
-    def blocks(self) -> Iterator[Block]:
-        """Yield every row that is not empty. A file with none is refused."""
-        rows = 0
-        for block in self._parquet_blocks() if self._dialect is None else self._text_blocks(self._dialect):
-            if len(block.origins):
-                rows += len(block.origins)
-                yield block
-        if not rows:
-            raise ValueError(f"{self.path}: found a header and no rows")
-
-    def _bad_columns(self, cause: str) -> ValueError:
-        if self._dialect is None:
-            return ValueError(f"{self.path}: {cause}")
-        return self.problem(self._dialect.first.line, cause)
-
-    def _check_names(self) -> None:
-        if "" in self.names:
-            raise self._bad_columns(f"column {self.names.index('') + 1} has no name; name or remove it")
+        self.parts = parquet_parts(path)
+        typed = parquet_columns(self.parts[0]) if self.parts else []
+        self.dialect: Dialect | None
+        self.dialect, self.names = (None, [name for name, _ in typed]) if self.parts else find_header(path)
+        self.floats = {name for name, is_float in typed if is_float}
+        self.has_header = self.dialect is None or self.dialect.has_header
+        self.doubt = ""  # about the rows that have been read so far
+        if len(self.names) > MOST_COLUMNS:
+            raise self.bad_columns(
+                f"found {len(self.names):,} columns, more than the limit of {MOST_COLUMNS:,}"
+            )
+        advice = "give each its own name, in the file or with --skip-lines and --columns"
+        if "" in self.names[1:]:
+            raise self.bad_columns(f"column {self.names.index('', 1) + 1} has no name; {advice}")
         for name, count in Counter(self.names).items():
             if count > 1:
-                raise self._bad_columns(f"{count} columns are called {name!r}; give each its own name")
+                raise self.bad_columns(f"{count} columns are called {name!r}; {advice}")
 
-    def _only_label(self, labels: Sequence[str]) -> str:
-        found = [name for name in self.names if name in labels]
-        if len(found) != 1:
-            raise self._bad_columns(f"found the columns {found or self.names}; name the label with --label")
-        if len(self.names) < 2:
-            raise self._bad_columns("found only the label, expected features beside it")
-        return found[0]
+    def problem(self, origin: int, cause: str) -> ValueError:
+        return (
+            problem(self.path, origin, cause)
+            if self.dialect
+            else ValueError(f"{self.path}, row {origin}: {cause}")
+        )
 
-    def _optional_label(self, labels: Sequence[str], features: Sequence[str]) -> str:
-        if missing := [name for name in features if name not in self.names]:
-            raise self._bad_columns(f"found no column {missing[0]!r}, which the model was trained on")
-        others = set(self.names) - set(features)
-        return next((name for name in (*labels, *_LABEL_NAMES) if name in others), labels[0])
+    def bad_columns(self, cause: str) -> ValueError:
+        return self.problem(self.dialect.line, cause) if self.dialect else ValueError(f"{self.path}: {cause}")
 
-    def _text_blocks(self, dialect: Dialect) -> Iterator[Block]:
-        for line, lines, rest in dialect.blocks():
-            block = self._plain_block(dialect, line, lines)
-            yield block or self._block_of(dialect, list(dialect.parse(line, lines, rest)))
+    def blocks(self, features: Sequence[str], label: str | None) -> Iterator[Block]:
+        """Yield every row that is not empty. A file with none is refused."""
+        block = None
+        wanted = [*features, label] if label else features
+        for block in self._text_blocks(self.dialect, label) if self.dialect else self._parquet_blocks(wanted):
+            yield block
+        if block is None:
+            raise ValueError(f"{self.path}: found a header and no rows")
 
-    def _plain_block(self, dialect: Dialect, line: int, lines: list[str]) -> Block | None:
-        """Parse at Arrow's speed, if each line is a full row and has no quotes."""
-        text = "".join(lines)
-        if '"' in text or "\0" in text:
-            return None
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(text.encode()),
-                pyarrow.csv.ReadOptions(column_names=self.names, use_threads=False, block_size=1 << 26),
-                pyarrow.csv.ParseOptions(delimiter=dialect.separator, quote_char=False),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(self.names, pa.string())),
-            )
-        except (pa.ArrowInvalid, UnicodeEncodeError):
-            return None
-        if len(table) != len(lines) or _has_empty_row(table):
-            return None
-        return Block(table, np.arange(line, line + len(lines)))
+    def _text_blocks(self, dialect: Dialect, label: str | None) -> Iterator[Block]:
+        width, offsets = len(self.names), {name: i for i, name in enumerate(self.names)}
+        for lines, rows in dialect.blocks():
+            if dialect.reading.quoting is None and "\n" in "".join(rows):
+                self._find_stray_quotes(
+                    dialect, zip(lines, rows, strict=True), offsets[label] if label else None
+                )
+            split = pc.split_pattern(pa.array(rows, pa.string()), BETWEEN_CELLS)
+            bounds = split.offsets.to_numpy().astype(np.int64)
+            for i in np.flatnonzero(np.diff(bounds) != width).tolist():
+                cells = rows[i].split(BETWEEN_CELLS)
+                if len(cells) < width or clean("".join(cells[width:])):
+                    cause = f"found {len(cells)} field(s) between {dialect.separated_by}, expected {width}"
+                    advice = "mend the row, or check --separator and --quoting"
+                    raise self.problem(lines[i], f"{cause} as on line {dialect.line}; {advice}")
+            origins = np.arange(lines.start, lines.stop) if isinstance(lines, range) else np.array(lines)
+            yield Block(split.values, bounds[:-1], offsets, origins)
 
-    def _block_of(self, dialect: Dialect, rows: list[Row]) -> Block:
-        width = len(self.names)
-        for line, cells in rows:
-            if len(cells) < width or any(cells[width:]):
-                cause = f"found {len(cells)} field(s) between {dialect.separated_by}, expected {width}"
-                raise self.problem(line, f"{cause} as on line {dialect.first.line}")
-        columns = [pa.array([row.cells[i] for row in rows], pa.string()) for i in range(width)]
-        return Block(pa.table(columns, names=self.names), np.array([row.line for row in rows], np.int64))
+    def _find_stray_quotes(
+        self, dialect: Dialect, rows: Iterator[tuple[int, str]], label: int | None
+    ) -> None:
+        """Two stray quotes make one value of all the rows between them, whose lines still look like rows."""
+        for line, row in ((line, row) for line, row in rows if "\n" in row):
+            texts = row.replace(BETWEEN_CELLS, dialect.separator).split("\n")
+            lines = [text.split(dialect.separator) for text in texts if text.strip()]
+            if len(lines) > 1 and all(len(cells) >= len(self.names) for cells in lines):
+                cause = (
+                    f"a quote makes one row of {len(texts)} lines that each look like a row; "
+                    "give --quoting none to keep quotes as text, or --quoting csv if it is one row"
+                )
+                if label is None:
+                    self.doubt = self.doubt or str(self.problem(line, cause))
+                elif all(parse_label(cells[label]) is not None for cells in lines):
+                    raise self.problem(line, cause)
 
-    def _open_parquet(self) -> Any:
-        try:
-            # Buffered reads keep a row group of any size out of memory.
-            return pyarrow.parquet.ParquetFile(self.path, buffer_size=1 << 16, pre_buffer=False)
-        except (pa.ArrowException, OSError) as error:
-            raise self._damaged(error) from None
-
-    def _damaged(self, error: Exception) -> ValueError:
-        return ValueError(f"{self.path}: the file is damaged or cut short ({' '.join(str(error).split())})")
-
-    def _parquet_blocks(self) -> Iterator[Block]:
+    def _parquet_blocks(self, wanted: Sequence[str]) -> Iterator[Block]:
         row = 1
-        with self._open_parquet() as file:
-            try:
-                for batch in file.iter_batches(_PARQUET_BLOCK_ROWS, use_threads=False):
-                    columns = [self._as_text(*pair) for pair in zip(self.names, batch.columns, strict=True)]
-                    yield Block(pa.table(columns, names=self.names), np.arange(row, row + len(batch)))
-                    row += len(batch)
-            except (pa.ArrowException, OSError) as error:
-                raise self._damaged(error) from None
-
-    def _as_text(self, name: str, column: Any) -> Any:
-        try:
-            return column.cast(pa.string()).fill_null("")
-        except pa.ArrowException:
-            cause = f"column {name!r} holds {column.type}, expected one number or text per row"
-            raise ValueError(f"{self.path}: {cause}") from None
-
-
-def _is_parquet(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with open(path, "rb") as file:
-        return file.read(4) == b"PAR1"
-
-
-def _has_empty_row(table: Any) -> bool:
-    for name in table.column_names:
-        table = table.filter(pc.equal(pc.utf8_trim_whitespace(table[name]), ""))
-        if not len(table):
-            return False
-    return True
+        for columns in parquet_blocks(self.parts, wanted):
+            starts = np.arange(len(columns[0]))
+            offsets = {name: i * len(starts) for i, name in enumerate(wanted)}
+            yield Block(pa.concat_arrays(columns), starts, offsets, row + starts)
+            row += len(starts)

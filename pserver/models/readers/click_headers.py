@@ -4,78 +4,94 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pserver.models.readers.cells import parse_label
-from pserver.models.readers.delimited import Dialect, find_dialect, problem, trimmed
+from pserver.models.findings import listed
+from pserver.models.readers.cells import parse_label, trimmed
+from pserver.models.readers.delimited import Dialect, find_dialect
+from pserver.models.readers.flags import Reading
+from pserver.models.readers.text import problem
 
+FindHeader = Callable[[Path], tuple[Dialect, list[str]]]
+
+LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y", "label:float")
 _OPENING_ROWS = 100
 _CRITEO = [*(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
 
 
-def find_labelled(path: Path, labels: Sequence[str], *, named: bool) -> tuple[Dialect, list[str]]:
-    """A header has one of `labels`. Unless the user has `named` the label, it may come first with no header."""
+def find_labelled(path: Path, reading: Reading, label: str | None) -> tuple[Dialect, list[str]]:
+    """A header names the label. With no header the label comes first, or at the position that `label` gives."""
+    place = 0 if label is None else int(label) - 1 if label.isdecimal() else -1
 
     def is_data(cells: list[str]) -> bool:
-        return not named and len(cells) > 1 and parse_label(cells[0]) is not None
+        return place >= 0 and len(cells) > max(1, place) and parse_label(cells[place]) is not None
 
     def is_header(names: list[str]) -> bool:
-        # A row of data may hold "click" or "y" as a value, but it holds its label too.
-        is_row = not named and any(parse_label(name) is not None for name in names)
-        return len(names) > 1 and not is_row and any(name in labels for name in names)
+        if any(name in ([label] if label else LABEL_NAMES) for name in names):
+            # A row of data may hold "click", "y" or "1" as a value, but it starts with its label.
+            return len(names) > 1 and (place != 0 or not is_data(names) or (bool(label) and _counts(names)))
+        return bool(label) and place >= 0 and len(names) > max(1, place) and not is_data(names)
 
-    header = f"a header with a column {labels[0]!r} (--label names another)"
-    dialect = find_dialect(
-        path, is_header, is_data, header if named else f"a label and features, or {header}"
-    )
-    if dialect.header is not None:
-        return dialect, dialect.header
+    def expected(line: str) -> str:
+        if re.fullmatch(r"\S+(\s+[^\s:]+:\S+)+", line):
+            return (
+                "a column for each feature; this is the index:value format of LIBSVM or LIBFFM, so convert it"
+            )
+        wanted = (
+            f"the label {label!r}"
+            if label
+            else f"a label first, or a column called {' or '.join(LABEL_NAMES[:2])}"
+        )
+        return f"{wanted}; give the name or position of a column of 0 and 1, not of ratings, with --label"
+
+    dialect = find_dialect(path, reading, is_header, is_data, expected)
+    if dialect.names:
+        return dialect, dialect.names
     cells = _first_cells(dialect)
     is_criteo = len(trimmed(cells)) <= 1 + len(_CRITEO) <= len(cells)
-    return dialect, ["label", *_unnamed(len(_CRITEO) if is_criteo else len(cells) - 1)]
+    names = _unnamed(len(_CRITEO) if is_criteo else len(cells) - 1)
+    return dialect, [*names[:place], "label", *names[place:]]
 
 
-def find_features(path: Path, features: Sequence[str]) -> tuple[Dialect, list[str]]:
-    """A header has the `features`. Those that a file with no header gave need none, and a label may lead them."""
-    unnamed = _unnamed(len(features))
-    needs_header = set(features) != set(unnamed)
+def find_features(
+    path: Path, reading: Reading, features: Sequence[str], label: str, layout: Sequence[str] | None
+) -> tuple[Dialect, list[str]]:
+    """A header has the `features`. A file needs none if the training file had none, and it may lack the label.
+
+    `layout` gives the training file's columns, unless they were a label and then the features.
+    """
+    whole = [*(layout or ["label", *_unnamed(len(features))])]
+    place = whole.index(label) if layout else 0
+    unnamed = whole[:place] + whole[place + 1 :]
+    needs_header = not set(features) <= set(unnamed)
 
     def is_data(cells: list[str]) -> bool:
-        unsplit = len(cells) == 1 and re.search("[\t;,]", cells[0])
-        return not needs_header and not unsplit and len(trimmed(cells)) - 1 <= len(features) <= len(cells)
+        unsplit = len(cells) == 1 and not reading.separator and re.search("[\t;,]", cells[0])
+        return not needs_header and not unsplit and len(trimmed(cells)) - 1 <= len(unnamed) <= len(cells)
 
     def is_header(names: list[str]) -> bool:
         return 2 * len(set(names) & set(features)) >= len(features) and 2 * len(names) > len(features)
 
-    expected = (
-        f"a header with the columns {list(features)}"
-        if needs_header
-        else f"{len(features)} feature(s), with or without a label before them"
+    wanted = f"{len(unnamed)} feature(s), with or without a label"
+    wanted = f"a header with the columns {listed(features)}" if needs_header else wanted
+    dialect = find_dialect(
+        path, reading, is_header, is_data, lambda _: f"{wanted}; --columns names a file's columns"
     )
-    dialect = find_dialect(path, is_header, is_data, expected)
-    if dialect.header is not None:
-        return dialect, dialect.header
+    if dialect.names:
+        return dialect, dialect.names
     cells = _first_cells(dialect)
-    if len(trimmed(cells)) > len(features) or (
-        len(cells) > len(features) and parse_label(cells[0]) is not None
-    ):
-        return dialect, ["label", *unnamed]
-    if len(features) > 1:
-        _refuse_titles(dialect, unnamed)
+    if len(cells) > len(unnamed) and (any(cells[len(unnamed) :]) or parse_label(cells[place]) is not None):
+        return dialect, whole
+    if len(unnamed) > 1:  # With no label to tell them by, a title and a header would pass for rows.
+        for line, row in itertools.islice(dialect.rows(), _OPENING_ROWS):
+            if set(unnamed) <= {cell.casefold() for cell in row}:
+                raise problem(
+                    path, line, f"found a header below what may be data; give --skip-lines {line - 1}"
+                )
+        if len(trimmed(cells)) == 1:
+            raise _doubt(dialect, "found one value, which may be a title")
     return dialect, unnamed
-
-
-def _refuse_titles(dialect: Dialect, names: list[str]) -> None:
-    """With no label to tell them by, a title and a header would pass for rows."""
-    for line, cells in itertools.islice(dialect.rows(), _OPENING_ROWS):
-        if set(names) <= {cell.casefold() for cell in cells}:
-            raise problem(
-                dialect.path, line, "found a header below what may be data; remove it, or the rows above it"
-            )
-    if len(trimmed(dialect.first.cells)) == 1:
-        cause = f"found one value, which may be a title; remove it, or add the header {','.join(names)} above the data"
-        raise problem(dialect.path, dialect.first.line, cause)
 
 
 def _unnamed(count: int) -> list[str]:
@@ -83,9 +99,16 @@ def _unnamed(count: int) -> list[str]:
     return _CRITEO if count == len(_CRITEO) else [f"c{n + 1}" for n in range(count)]
 
 
+def _counts(cells: list[str]) -> bool:
+    return cells == [str(n) for n in range(len(cells))]
+
+
 def _first_cells(dialect: Dialect) -> list[str]:
-    line, cells = dialect.first
-    if len(cells) > 2 and cells == [str(n) for n in range(len(cells))]:
-        cause = "found 0, 1, 2, ..., which may number the columns; remove it, or add a header above it"
-        raise problem(dialect.path, line, cause)
-    return cells
+    if len(dialect.cells) > 2 and _counts(dialect.cells):
+        raise _doubt(dialect, "found 0, 1, 2, ..., which may number the columns")
+    return dialect.cells
+
+
+def _doubt(dialect: Dialect, cause: str) -> ValueError:
+    advice = f"if so give --skip-lines {dialect.line}, and if not name the columns with --columns"
+    return problem(dialect.path, dialect.line, f"{cause}; {advice}")

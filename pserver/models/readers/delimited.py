@@ -1,33 +1,28 @@
-"""Delimited text as people save it. Every error names the file and the line."""
+"""Splits text into rows and cells, for graphs and click logs alike. Every error names the file and the line."""
 
 from __future__ import annotations
 
-import codecs
-import contextlib
 import csv
-import gzip
-import io
 import itertools
 import re
-import unicodedata
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, NamedTuple, TextIO, cast
+from typing import Literal
 
+from pserver.models.readers.cells import clean, column_name, trimmed
+from pserver.models.readers.flags import Reading
+from pserver.models.readers.text import MOST_CHARACTERS, problem, read_text
+
+MOST_COLUMNS = 10_000
+BETWEEN_CELLS = "\0"  # No text holds it, so rows that are joined with it need no quotes.
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas"}
 _OPENING_LINES = 100
-_BLOCK_CHARACTERS = 1 << 20
-# Bytes that are not UTF-8 arrive as surrogates. NULs come from binary files, and UTF-16 with no mark.
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_EMPTY_ROW = re.compile(r"\n[\s\0]*\n")
 
-
-class Row(NamedTuple):
-    """The cells of one row, and the line that it starts on."""
-
-    line: int
-    cells: list[str]
+Row = tuple[int, list[str]]  # the line that it starts on, and its cells
+Block = tuple[Sequence[int], list[str]]  # the lines that some rows start on, and each row's cells, joined
+Test = Callable[[list[str]], bool]
 
 
 @dataclass(frozen=True)
@@ -35,134 +30,125 @@ class Dialect:
     """How one file is written: its separator, its header if it has one, and where its rows begin."""
 
     path: Path
+    reading: Reading
     separator: str
-    header: list[str] | None  # in lower case
-    first: Row  # the header, or the first row of data
+    names: list[str]  # in lower case, from the header or from --columns; otherwise empty
+    has_header: bool
+    line: int  # of the header, or of the first row of data
+    cells: list[str]  # of that line
 
     @property
     def separated_by(self) -> str:
-        return _SEPARATORS[self.separator]
+        return _SEPARATORS.get(self.separator, repr(self.separator))
+
+    def blocks(self) -> Iterator[Block]:
+        """Yield the rows of data that are not empty, in blocks of bounded size."""
+        pieces = read_text(self.path, self.reading.encoding or "utf-8", self.line)
+        for lines, rows in _parse(self.path, self.reading, self.separator, pieces):
+            first = int(self.has_header and self.line in lines[:1])
+            if len(rows) > first:
+                yield lines[first:], rows[first:]
 
     def rows(self) -> Iterator[Row]:
-        """Yield each row of data."""
-        for line, lines, rest in self.blocks():
-            yield from self.parse(line, lines, rest)
-
-    def blocks(self) -> Iterator[tuple[int, list[str], Iterator[str]]]:
-        """Yield the data as (number of the first line, some lines, the lines after them).
-
-        `parse` takes lines from the third only to finish a quoted field.
-        """
-        with _open_text(self.path) as file:
-            line = 1
-
-            def following() -> Iterator[str]:
-                nonlocal line
-                while text := file.readline():
-                    line += 1
-                    yield text
-
-            for _ in range(self.first.line - 1):
-                next(following())
-            if self.header is not None:
-                next(_parse(self.path, self.separator, line, following()))
-            while lines := file.readlines(_BLOCK_CHARACTERS):
-                start, line = line, line + len(lines)
-                yield start, lines, following()
-
-    def parse(self, line: int, lines: list[str], rest: Iterator[str]) -> Iterator[Row]:
-        """Yield the rows that start in `lines`."""
-        return _parse(self.path, self.separator, line, itertools.chain(lines, rest), len(lines))
-
-
-def problem(path: Path, line: int, cause: str) -> ValueError:
-    return ValueError(f"{path}, line {line}: {cause}")
-
-
-def clean(cell: str) -> str:
-    """Drop stray spaces, and spell accents one way."""
-    return unicodedata.normalize("NFC", cell.strip())
-
-
-def trimmed(cells: list[str]) -> list[str]:
-    """Drop the empty cells that a spreadsheet adds at the end of a row."""
-    return cells[: max((i + 1 for i, cell in enumerate(cells) if cell), default=0)]
+        return _rows(self.blocks())
 
 
 def find_dialect(
-    path: Path, is_header: Callable[[list[str]], bool], is_data: Callable[[list[str]], bool], expected: str
+    path: Path, reading: Reading, is_header: Test, is_data: Test, expected: Callable[[str], str]
 ) -> Dialect:
-    """Find the separator, and the first row that is a header or data. Only a header may have a title."""
-    with _open_text(path) as file:
-        opening = list(itertools.islice(itertools.dropwhile(_blank, enumerate(file, 1)), _OPENING_LINES))
-    if not opening:
-        raise ValueError(f"{path}: the file has no rows, expected {expected}")
-    start, lines = opening[0][0], [text for _, text in opening]
+    """Find the separator, and the first row that is a header or data. Only a header may have a title.
 
-    found: list[tuple[tuple[bool, int], Dialect]] = []
+    Given a first line that is neither, `expected` says what it should be and which flag would read it.
+    """
+    if given := [column_name(name) for name in reading.columns or ()]:
+        is_header, is_data = given.__eq__, lambda cells: len(trimmed(cells)) <= len(given) <= len(cells)
+    opening = _opening(path, reading)
+    start, first = opening[0][0], opening[0][1].strip()
+    separators = reading.separator or _SEPARATORS
+    found: list[tuple[tuple[int, bool], Dialect]] = []
     errors: list[ValueError] = []
-    for separator in _SEPARATORS:
+    for separator in separators:
         rows: list[Row] = []
         try:
-            rows.extend(_parse(path, separator, start, lines))
+            rows.extend(_rows(_parse(path, reading, separator, opening)))
         except ValueError as error:
             errors.append(error)
-        for row in rows:
-            names = [cell.casefold() for cell in trimmed(row.cells)]
-            if is_header(names) or is_data(row.cells):
-                dialect = Dialect(path, separator, names if is_header(names) else None, row)
-                fitting = sum(is_data(other.cells) or len(other.cells) == len(row.cells) for other in rows)
-                found.append(((dialect.header is not None, fitting), dialect))
+        for line, cells in rows:
+            names = [cell.casefold() for cell in trimmed(cells)]
+            if (has_header := is_header(names)) or is_data(cells):
+                dialect = Dialect(
+                    path, reading, separator, names if has_header else given, has_header, line, cells
+                )
+                fitting = sum(is_data(other) or len(other) == len(cells) for _, other in rows)
+                found.append(((fitting, has_header), dialect))
                 break
 
     # `max` keeps the first of equals: a value holds a comma more often than a tab or a semicolon.
     best = max(found, key=lambda candidate: candidate[0])[1] if found else None
-    if best is not None and (best.header is not None or best.first.line == start):
+    if best is not None and (best.has_header or best.line == start):
         return best
-    if best is None and len(errors) == len(_SEPARATORS):
+    if best is None and len(errors) == len(separators):
         raise errors[0]
-    raise problem(
-        path,
-        start,
-        f"found {lines[0].strip()[:80]!r}, expected {expected}, separated by tabs, commas or semicolons",
-    )
+    wanted = f"the {len(given)} fields that --columns names" if given else expected(first)
+    advice = "--separator names a separator other than a tab, a comma or a semicolon, and --skip-lines skips a title"
+    raise problem(path, start, f"found {first[:80]!r}, expected {wanted} ({advice})")
 
 
-def _blank(numbered: tuple[int, str]) -> bool:
-    """Whether an opening line is empty, or only Excel's hint about the separator."""
-    return numbered[1].strip().strip('\t;," ') in ("", "sep=")
+def _opening(path: Path, reading: Reading) -> list[tuple[int, str]]:
+    """The first lines, from one that is neither empty nor Excel's hint about the separator."""
+    opening: list[tuple[int, str]] = []
+    for start, piece in read_text(path, reading.encoding or "utf-8", 1 + (reading.skip_lines or 0)):
+        for line, text in enumerate(piece[:-1].split("\n"), start):
+            if opening or text.strip().strip('\t;," ') not in ("", "sep="):
+                opening.append((line, text + "\n"))
+                if (
+                    len(opening) == _OPENING_LINES
+                    or sum(len(text) for _, text in opening) > MOST_CHARACTERS // 4
+                ):
+                    return opening
+    if not opening:
+        raise ValueError(f"{path}: the file has no rows")
+    return opening
+
+
+def _rows(blocks: Iterable[Block]) -> Iterator[Row]:
+    for lines, rows in blocks:
+        yield from zip(lines, ([*map(clean, row.split(BETWEEN_CELLS))] for row in rows), strict=True)
 
 
 def _parse(
-    path: Path, separator: str, line: int, lines: Iterable[str], limit: int | None = None
-) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    while limit is None or reader.line_num < limit:
-        start = line + reader.line_num
-        try:
-            cells = next(reader, None)
-        except csv.Error as error:
-            cause = f'found a broken quoted field ({error}); close it, and write a quote inside it as ""'
-            raise problem(path, start, cause) from None
-        if cells is None:
-            return
-        if _NOT_TEXT.search("".join(cells)):
-            raise problem(path, start, "found bytes that are not UTF-8 text; save the file as UTF-8")
-        cells = [clean(cell) for cell in cells]
-        if any(cells):
-            yield Row(start, cells)
-
-
-@contextlib.contextmanager
-def _open_text(path: Path) -> Iterator[TextIO]:
-    if path.exists() and not path.is_file():
-        raise ValueError(f"{path} is not a regular file, expected one that can be read more than once")
-    with open(path, "rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        try:
-            wide = stream.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            encoding = "utf-16" if wide else "utf-8-sig"
-            with io.TextIOWrapper(cast("IO[bytes]", stream), encoding, "surrogateescape") as text:
-                yield text
-        except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeDecodeError) as error:
-            raise ValueError(f"{path}: the file is damaged or cut short ({error})") from None
+    path: Path, reading: Reading, separator: str, pieces: Iterable[tuple[int, str]]
+) -> Iterator[Block]:
+    quoting: Literal[0, 3] = csv.QUOTE_NONE if reading.quoting == "none" else csv.QUOTE_MINIMAL
+    csv.field_size_limit(MOST_CHARACTERS)
+    held, error = "", None  # a row that the last piece left unfinished, and why it fails if that was the end
+    for line, text in pieces:
+        line, text, held = line - held.count("\n"), held + text, ""
+        lines: Sequence[int]
+        if separator == " " or (quoting != csv.QUOTE_NONE and '"' in text):
+            texts = [each + "\n" for each in text[:-1].split("\n")]
+            reader = csv.reader(
+                texts, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
+            )
+            lines, rows, done = [], [], 0
+            try:
+                for cells in reader:
+                    lines.append(line + done)
+                    rows.append(BETWEEN_CELLS.join(cells))
+                    done = reader.line_num
+            except csv.Error as cause:
+                advice = 'close it, and write a quote inside it as "", or give --quoting none to keep quotes as text'
+                error = problem(path, line + done, f"found a broken quoted field ({cause}); {advice}")
+                if reader.line_num < len(texts) or len(held := "".join(texts[done:])) > MOST_CHARACTERS:
+                    raise error from None
+            text = "\n".join([*rows, ""])
+        else:  # Without quotes, a row is a line and every separator ends a cell.
+            text = text.replace(separator, BETWEEN_CELLS)
+            rows = text[:-1].split("\n")
+            lines = range(line, line + len(rows))
+        if _EMPTY_ROW.search("\n" + text):
+            filled = [row.replace(BETWEEN_CELLS, "").strip() for row in rows]
+            lines, rows = [*itertools.compress(lines, filled)], [*itertools.compress(rows, filled)]
+        yield lines, rows
+    if held and error:
+        raise error

@@ -1,0 +1,101 @@
+"""Notes on columns whose values do not suit their roles. Each note gives the flag that changes the role."""
+
+from __future__ import annotations
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from pserver.models.ctr.columns import INDEX_NAME, NUMERIC_NAME, ColumnFlags
+from pserver.models.ctr.features import ClickData, buckets
+from pserver.models.findings import listed
+from pserver.models.readers.cells import parse_label, parse_number
+from pserver.models.readers.click_files import Block
+from pserver.models.readers.flags import find_column
+
+_FEWEST_ROWS = 4  # In fewer, chance alone gives every row a value of its own, or the label's.
+
+
+def column_notes(data: ClickData, first: Block, rows: int, flags: ColumnFlags) -> Iterator[str]:
+    """Judge by the `first` block of the file's `rows`."""
+    file, roles, labels = data.file, data.roles, data.labels(first)
+    found: defaultdict[str, list[str]] = defaultdict(list)
+    for name in roles.features:
+        found[_symptom(data, first, name, labels, flags)].append(name)
+
+    def flag(option: str, names: Iterable[str]) -> str:
+        plain = (
+            name if name.isprintable() and "," not in name else str(file.names.index(name) + 1)
+            for name in names
+        )
+        return f"{option} {shlex.quote(','.join(plain))}"
+
+    ignored = [file.names[find_column(file.path, "--ignore", word, file.names)] for word in flags.ignore]
+    numeric = sorted({*roles.numeric, *found["decimals"]} - {*found["whole"]})
+    unwanted = flag("--ignore", [*ignored, *found["distinct"], *found["outcome"]])
+    scope = "" if len(labels) == rows else f"in the first {len(labels):,} rows, "
+    for symptom, finding, remedy in [
+        (
+            "decimals",
+            "hold decimals but are read as text",
+            f"to read numbers, give {flag('--numeric', numeric)}",
+        ),
+        (
+            "whole",
+            "hold whole numbers that share buckets",
+            f"if they are ids, give {flag('--numeric', numeric)}",
+        ),
+        (
+            "bags",
+            "hold values with a |",
+            f"if they are lists, give {flag('--split', roles.split + found['bags'])}",
+        ),
+        ("distinct", "have a new value in every row", f"if they name the rows, give {unwanted}"),
+        ("outcome", "give the label away", f"if they are known only afterwards, give {unwanted}"),
+    ]:
+        if found[symptom]:
+            yield f"{scope}the columns {listed(found[symptom])} {finding}; {remedy}"
+    if indexes := [name for name in file.names if INDEX_NAME.fullmatch(name) and name not in ignored]:
+        yield f"ignoring column {file.names.index(indexes[0]) + 1}, which has no name and seems to be pandas' index"
+    if file.dialect and not file.dialect.names and flags.label is None:
+        yield from _label_notes(data, first)
+
+
+def _symptom(data: ClickData, block: Block, name: str, labels: np.ndarray, flags: ColumnFlags) -> str:
+    if data.kind(name) == "number":
+        if flags.numeric is not None or NUMERIC_NAME.fullmatch(name):
+            return ""
+        numbers = data.numbers(block, name)[0]
+        numbers = np.unique(numbers[~np.isnan(numbers)])
+        return "whole" if not (numbers % 1).any() and len(set(buckets(numbers))) < len(numbers) else ""
+    if data.kind(name) == "bag":
+        return ""
+    texts, index = block.distinct(name)
+    if _are_decimals(texts):
+        return "decimals"
+    if any("|" in text for text in texts):
+        return "bags"
+    if len(index) < _FEWEST_ROWS:
+        return ""
+    if len(texts) == len(index):
+        return "distinct"
+    return "outcome" if len(texts) == 2 and ((index == index[0]) == (labels == labels[0])).all() else ""
+
+
+def _are_decimals(texts: list[str]) -> bool:
+    try:
+        # With a point for a comma, 1,234 is a number whichever of its meanings it has.
+        numbers = np.array([parse_number(text.replace(",", ".")) for text in texts])
+    except ValueError:
+        return False
+    return bool((numbers % 1 > 0).any())
+
+
+def _label_notes(data: ClickData, block: Block) -> Iterator[str]:
+    """With no header, only habit says that the label comes first, and the other habit is to put it last."""
+    names = data.file.names
+    values = {parse_label(text) for text in block.distinct(names[-1])[0]}
+    if names[-1] in data.roles.features and values in ({0, 1}, {-1, 1}):
+        yield f"the first column is taken for the label, but the last would do too; if it is, give --label {len(names)}"

@@ -12,7 +12,7 @@ from pserver.launch.processes import write_line
 
 if TYPE_CHECKING:
     from pserver.models.findings import Findings
-    from pserver.models.readers.flags import Reading
+    from pserver.models.readers.delimited import Reading
 
 READING_FLAGS = ("columns", "separator", "quoting", "encoding", "skip_lines")
 _SEPARATORS = {"tab": "\t", r"\t": "\t", "space": " ", "comma": ",", "semicolon": ";"}
@@ -30,7 +30,7 @@ def add_reading_flags(parser: argparse.ArgumentParser) -> None:
 def reading_of(args: argparse.Namespace) -> Reading:
     import webencodings
 
-    from pserver.models.readers.flags import Reading
+    from pserver.models.readers.delimited import Reading
 
     separator = _SEPARATORS.get(args.separator, args.separator)
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):

@@ -21,19 +21,8 @@ _LOCAL_SHARD_FLAGS = ("shards", "data_dir", "device")
 _JOB_FLAGS = (*_LOCAL_SHARD_FLAGS, "trainers", "max_restarts")
 # What a rank is told; every other flag is about the processes.
 _RANK_FLAGS = (
-    *(
-        "data",
-        "files",
-        "train",
-        "test",
-        "label",
-        "numeric",
-        "ignore",
-        "split",
-        "split_on",
-        "out",
-        "save_every",
-    ),
+    *("data", "files", "train", "test", "out", "save_every"),
+    *("label", "numeric", "ignore", "split", "split_on"),
     *READING_FLAGS,
     *("model", "rank", "epochs", "batch_size", "regularization", "lr", "seed", "storage_dtype"),
 )

@@ -17,7 +17,7 @@ from pserver.models.kge.graph import Graph, graph_of, read_files
 from pserver.models.kge.model import ComplEx, KgeSettings
 from pserver.models.kge.task import describe_ranking
 from pserver.models.kge.toy_graph import write_toy_graph
-from pserver.models.readers.flags import Reading
+from pserver.models.readers.delimited import Reading
 from pserver.models.recipe import settings_of
 from pserver.models.training import train
 

@@ -12,7 +12,7 @@ READER = """
 import pathlib, sys, psutil
 from pserver.models.ctr.columns import ColumnFlags, open_clicks
 from pserver.models.ctr.metrics import ClickMetrics
-from pserver.models.readers.flags import Reading
+from pserver.models.readers.delimited import Reading
 path, metrics, sizes = pathlib.Path(sys.argv[1]), ClickMetrics(), []
 for batch in open_clicks(path, path, ColumnFlags(), Reading())[0].batches(4096):
     metrics.add(batch.ids[:, 0] / 2**62, batch.labels)

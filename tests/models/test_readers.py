@@ -13,7 +13,7 @@ import pytest
 from pserver.models.ctr.columns import ColumnFlags, open_clicks, open_examples
 from pserver.models.kge import graph as graphs
 from pserver.models.kge.checks import check_graph
-from pserver.models.readers.flags import Reading
+from pserver.models.readers.delimited import Reading
 from pserver.models.recipe import Recipe
 from pserver_kernels.hashing import hash_ids
 
@@ -64,9 +64,10 @@ FORMS = {
 }
 
 
-@pytest.fixture(params=[1, 1 << 20], ids=["a block per byte", "one block"])
+@pytest.fixture(params=[1, 1 << 20], ids=["tiny blocks", "one block"])
 def any_block_size(request, monkeypatch):
     monkeypatch.setattr("pserver.models.readers.text._BLOCK_BYTES", request.param)
+    monkeypatch.setattr("pserver.models.readers.click_files._BLOCK_CHARACTERS", request.param)
 
 
 def read_graph(folder):

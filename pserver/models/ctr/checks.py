@@ -12,6 +12,7 @@ from pserver.models.ctr.columns import ColumnFlags
 from pserver.models.ctr.familiarity import Familiarity
 from pserver.models.ctr.features import ClickData
 from pserver.models.findings import Findings, shown_columns
+from pserver.models.first_rows import first_row_notes
 from pserver.models.readers.cells import clean
 from pserver.models.readers.click_files import Block
 
@@ -48,7 +49,9 @@ def check_clicks(train: ClickData, test: ClickData, flags: ColumnFlags) -> Findi
         f"label {roles.label!r}, {len(roles.numeric)} numeric and {len(roles.features) - len(roles.numeric)} text "
         f"columns; {rows:,} train examples, of which {clicks:,} are positive, and {test_rows:,} test examples"
     )
-    notes = [*column_notes(train, first, rows, flags), *_first_row_notes(train, test), *sample.notes()]
+    notes = [*column_notes(train, first, rows, flags), *sample.notes()]
+    if train.file.dialect and test.file.dialect:
+        notes += first_row_notes([train.file.dialect, test.file.dialect])
     if clicks in (0, rows):
         notes.append("every training label is the same; if the label is another column, name it with --label")
     return Findings([summary, *_first_example(train, first.take(slice(1)))], notes)
@@ -84,15 +87,6 @@ class _TestSample:
         familiarity.add(self._lines, self._known)
         is_whole = len(self._lines) < sample_rows(self._test)
         return familiarity.notes("test rows" if is_whole else "rows at the start of the test file")
-
-
-def _first_row_notes(train: ClickData, test: ClickData) -> Iterator[str]:
-    """A header whose first name is 0 or 1 passes for a row, but then both files start with it."""
-    dialect, other = train.file.dialect, test.file.dialect
-    if not dialect or not other or dialect.path.samefile(other.path):
-        return
-    if not dialect.has_header and dialect.cells == other.cells:
-        yield f"both files start with the same row; if that is a header, give --skip-lines {dialect.line}"
 
 
 def _first_example(data: ClickData, row: Block) -> list[str]:

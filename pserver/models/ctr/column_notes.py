@@ -11,9 +11,8 @@ import numpy as np
 from pserver.models.ctr.columns import INDEX_NAME, NUMERIC_NAME, ColumnFlags
 from pserver.models.ctr.features import ClickData, buckets
 from pserver.models.findings import listed
-from pserver.models.readers.cells import parse_label, parse_number
+from pserver.models.readers.cells import column_name, parse_label, parse_number
 from pserver.models.readers.click_files import Block
-from pserver.models.readers.flags import find_column
 
 _FEWEST_ROWS = 4  # In fewer, chance alone gives every row a value of its own, or the label's.
 
@@ -21,18 +20,19 @@ _FEWEST_ROWS = 4  # In fewer, chance alone gives every row a value of its own, o
 def column_notes(data: ClickData, first: Block, rows: int, flags: ColumnFlags) -> Iterator[str]:
     """Judge by the `first` block of the file's `rows`."""
     file, roles, labels = data.file, data.roles, data.labels(first)
+    positions = {name: i for i, name in enumerate(file.names, 1)}
     found: defaultdict[str, list[str]] = defaultdict(list)
     for name in roles.features:
         found[_symptom(data, first, name, labels, flags)].append(name)
 
     def flag(option: str, names: Iterable[str]) -> str:
         plain = (
-            name if name.isprintable() and "," not in name else str(file.names.index(name) + 1)
+            name if name.isprintable() and "," not in name else str(positions.get(name, name))
             for name in names
         )
         return f"{option} {shlex.quote(','.join(plain))}"
 
-    ignored = [file.names[find_column(file.path, "--ignore", word, file.names)] for word in flags.ignore]
+    ignored = [*map(column_name, flags.ignore)]
     numeric = sorted({*roles.numeric, *found["decimals"]} - {*found["whole"]})
     unwanted = flag("--ignore", [*ignored, *found["distinct"], *found["outcome"]])
     scope = "" if len(labels) == rows else f"in the first {len(labels):,} rows, "
@@ -57,8 +57,9 @@ def column_notes(data: ClickData, first: Block, rows: int, flags: ColumnFlags) -
     ]:
         if found[symptom]:
             yield f"{scope}the columns {listed(found[symptom])} {finding}; {remedy}"
-    if indexes := [name for name in file.names if INDEX_NAME.fullmatch(name) and name not in ignored]:
-        yield f"ignoring column {file.names.index(indexes[0]) + 1}, which has no name and seems to be pandas' index"
+    for name, position in positions.items():
+        if INDEX_NAME.fullmatch(name) and name not in ignored and str(position) not in ignored:
+            yield f"ignoring column {position}, which has no name and seems to be pandas' index"
     if file.dialect and not file.dialect.names and flags.label is None:
         yield from _label_notes(data, first)
 

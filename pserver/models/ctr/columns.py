@@ -13,10 +13,10 @@ import xxhash
 
 from pserver.models.ctr.features import ClickData, Roles
 from pserver.models.findings import listed
-from pserver.models.readers.cells import column_name
+from pserver.models.readers.cells import column_name, find_column
 from pserver.models.readers.click_files import ClickFile
 from pserver.models.readers.click_headers import LABEL_NAMES, find_features, find_labelled
-from pserver.models.readers.flags import Reading, find_column
+from pserver.models.readers.delimited import Reading
 from pserver.models.recipe import Recipe, settings_of
 
 NUMERIC_NAME = re.compile(r"(i|int|integer|dense|num)[ _]?(feature[ _]?)?\d+")
@@ -39,10 +39,15 @@ def open_clicks(train: Path, test: Path, flags: ColumnFlags, reading: Reading) -
     """Open both files, and check that they have the same features."""
     label = None if flags.label is None else column_name(flags.label)
     file = _open_labelled(train, reading, label)
-    ignored = _named(file, "--ignore", flags.ignore)
+    # A name that the training file lacks may be that of a column in the test file.
+    elsewhere = [
+        word for word in flags.ignore if not word.isdecimal() and column_name(word) not in file.names
+    ]
+    ignored = _named(file, "--ignore", [word for word in flags.ignore if word not in elsewhere])
     roles = _roles(file, flags, _label_of(file, label, ignored), ignored)
     try:
         other = _open_labelled(test, reading, label)
+        ignored |= _named(other, "--ignore", elsewhere)
         other_label = _label_of(other, label, ignored)
         if odd := sorted(set(roles.features) ^ set(_features(other, other_label, ignored))):
             has, lacks = (train, test) if odd[0] in roles.features else (test, train)

@@ -8,7 +8,7 @@ from pserver.models.ctr.checks import check_clicks, sample_rows
 from pserver.models.ctr.columns import ColumnFlags, open_clicks, recipe_of
 from pserver.models.ctr.model import TABLE_NAMES, Ctr, CtrSettings
 from pserver.models.findings import Findings
-from pserver.models.readers.flags import Reading
+from pserver.models.readers.delimited import Reading
 from pserver.models.recipe import Recipe, settings_of
 
 

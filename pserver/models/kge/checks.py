@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pserver.models.findings import Findings, listed, shown_columns
+from pserver.models.first_rows import first_row_notes
 from pserver.models.kge.graph import Graph
 from pserver.models.readers.text import problem
 from pserver.models.readers.triples import ROLES, TripleFile
@@ -18,7 +19,11 @@ def check_graph(files: Sequence[TripleFile], graph: Graph) -> Findings:
     """Refuse what is plainly wrong, and note what may be."""
     _refuse_unclear_order(files)
     _refuse_unknown_headers(files)
-    notes = [*_order_notes(files), *_first_row_notes(files), *_held_out_notes(graph)]
+    notes = [
+        *_order_notes(files),
+        *first_row_notes([file.dialect for file in files]),
+        *_held_out_notes(graph),
+    ]
     return Findings([_summary(files, graph), *_first_example(files[0])], notes)
 
 
@@ -102,13 +107,6 @@ def _order_flag(file: TripleFile, swapped: str) -> str:
     width = max(len(file.dialect.names), max(file.order) + 1)
     names = [other.get(roles[i], roles[i]) if i in roles else "other" for i in range(width)]
     return f"--skip-lines {file.dialect.line} " * file.dialect.has_header + f"--columns {','.join(names)}"
-
-
-def _first_row_notes(files: Sequence[TripleFile]) -> Iterator[str]:
-    dialect, _, (first, *_) = files[0]
-    if len(files) > 1 and all(file.triples[0] == first for file in files):
-        advice = f"--skip-lines {dialect.line + dialect.has_header}"
-        yield f"all three files start with {listed(first)}; if that is a header, give {advice}"
 
 
 def _held_out_notes(graph: Graph) -> Iterator[str]:

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from pserver.models.readers.flags import Reading
+from pserver.models.readers.delimited import Reading
 from pserver.models.readers.triples import TripleFile, read_triples
 from pserver.models.recipe import digest
 

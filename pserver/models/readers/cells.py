@@ -5,6 +5,9 @@ from __future__ import annotations
 import math
 import re
 import unicodedata
+from pathlib import Path
+
+from pserver.models.findings import listed
 
 _LABEL_WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none"}
@@ -19,6 +22,17 @@ def clean(cell: str) -> str:
 
 def column_name(cell: str) -> str:
     return clean(cell).casefold()
+
+
+def find_column(path: Path, flag: str, word: str, names: list[str]) -> int:
+    """The index of the column that a flag names. A number that is no column's name is a position, from 1."""
+    name = column_name(word)
+    if name in names:
+        return names.index(name)
+    if name.isdecimal() and 1 <= int(name) <= len(names):
+        return int(name) - 1
+    known = f"one of {listed(names)}, or " if any(names) else ""
+    raise ValueError(f"{path}: {flag} names {word!r}, expected {known}a position from 1 to {len(names)}")
 
 
 def trimmed(cells: list[str]) -> list[str]:
@@ -40,17 +54,11 @@ def parse_number(text: str, *, european: bool = False) -> float:
 
     1,234 has two meanings, and so has 1.234 in a `european` file, where points may group thousands.
     """
-    if len(text) < 16 and text.isascii() and text.isdigit():  # Most numbers in a log are counts.
-        return float(text)
     word = text.strip().casefold().replace("\N{MINUS SIGN}", "-")
     if word in _MISSING:
         return math.nan
     if (grouped := _THOUSANDS.fullmatch(word)) and (european or grouped[1] == ","):
-        raise ValueError(
-            "which may be thousands or decimals; save with commas between fields and plain numbers"
-        )
+        raise ValueError("which may be thousands or decimals; save with plain numbers between commas")
     if _NUMBER.fullmatch(word) and math.isfinite(number := float(word.replace(",", "."))):
         return number
-    raise ValueError(
-        "expected a plain number such as 1234.5, or nothing; --numeric lists the columns of numbers"
-    )
+    raise ValueError("expected a plain number such as 1234.5, or nothing; --numeric lists such columns")

@@ -9,8 +9,7 @@ from pathlib import Path
 
 from pserver.models.findings import listed
 from pserver.models.readers.cells import parse_label, trimmed
-from pserver.models.readers.delimited import Dialect, find_dialect
-from pserver.models.readers.flags import Reading
+from pserver.models.readers.delimited import Dialect, Reading, find_dialect
 from pserver.models.readers.text import problem
 
 FindHeader = Callable[[Path], tuple[Dialect, list[str]]]
@@ -29,20 +28,15 @@ def find_labelled(path: Path, reading: Reading, label: str | None) -> tuple[Dial
 
     def is_header(names: list[str]) -> bool:
         if any(name in ([label] if label else LABEL_NAMES) for name in names):
-            # A row of data may hold "click", "y" or "1" as a value, but it starts with its label.
-            return len(names) > 1 and (place != 0 or not is_data(names) or (bool(label) and _counts(names)))
+            # A row of data may hold "click", "y" or "1" as a value, but it holds its label too.
+            is_numbering = bool(label) and (_counts(names) or _counts(names, 1))
+            return len(names) > 1 and (is_numbering or not is_data(names))
         return bool(label) and place >= 0 and len(names) > max(1, place) and not is_data(names)
 
     def expected(line: str) -> str:
-        if re.fullmatch(r"\S+(\s+[^\s:]+:\S+)+", line):
-            return (
-                "a column for each feature; this is the index:value format of LIBSVM or LIBFFM, so convert it"
-            )
-        wanted = (
-            f"the label {label!r}"
-            if label
-            else f"a label first, or a column called {' or '.join(LABEL_NAMES[:2])}"
-        )
+        if re.match(r"[+-]?[\d.]+\s+\w+:\S", line):
+            return "a column per feature; this is the index:value format of LIBSVM or LIBFFM, so convert it"
+        wanted = f"the label {label!r}" if label else "a label first, or a column called label or click"
         return f"{wanted}; give the name or position of a column of 0 and 1, not of ratings, with --label"
 
     dialect = find_dialect(path, reading, is_header, is_data, expected)
@@ -73,11 +67,8 @@ def find_features(
     def is_header(names: list[str]) -> bool:
         return 2 * len(set(names) & set(features)) >= len(features) and 2 * len(names) > len(features)
 
-    wanted = f"{len(unnamed)} feature(s), with or without a label"
-    wanted = f"a header with the columns {listed(features)}" if needs_header else wanted
-    dialect = find_dialect(
-        path, reading, is_header, is_data, lambda _: f"{wanted}; --columns names a file's columns"
-    )
+    wanted = f"a header with the columns {listed(features)}" if needs_header else f"{len(unnamed)} feature(s)"
+    dialect = find_dialect(path, reading, is_header, is_data, lambda _: f"{wanted}; --columns names them")
     if dialect.names:
         return dialect, dialect.names
     cells = _first_cells(dialect)
@@ -86,9 +77,8 @@ def find_features(
     if len(unnamed) > 1:  # With no label to tell them by, a title and a header would pass for rows.
         for line, row in itertools.islice(dialect.rows(), _OPENING_ROWS):
             if set(unnamed) <= {cell.casefold() for cell in row}:
-                raise problem(
-                    path, line, f"found a header below what may be data; give --skip-lines {line - 1}"
-                )
+                cause = f"found a header below what may be data; give --skip-lines {line - 1}"
+                raise problem(path, line, cause)
         if len(trimmed(cells)) == 1:
             raise _doubt(dialect, "found one value, which may be a title")
     return dialect, unnamed
@@ -99,8 +89,8 @@ def _unnamed(count: int) -> list[str]:
     return _CRITEO if count == len(_CRITEO) else [f"c{n + 1}" for n in range(count)]
 
 
-def _counts(cells: list[str]) -> bool:
-    return cells == [str(n) for n in range(len(cells))]
+def _counts(cells: list[str], first: int = 0) -> bool:
+    return cells == [str(n) for n in range(first, first + len(cells))]
 
 
 def _first_cells(dialect: Dialect) -> list[str]:

@@ -4,29 +4,33 @@ from __future__ import annotations
 
 import csv
 import itertools
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from pserver.models.readers.cells import clean, column_name, trimmed
-from pserver.models.readers.flags import Reading
-from pserver.models.readers.text import MOST_CHARACTERS, problem, read_text
+from pserver.models.readers.text import MOST_CHARACTERS, problem, read_lines
 
-MOST_COLUMNS = 10_000
-BETWEEN_CELLS = "\0"  # No text holds it, so rows that are joined with it need no quotes.
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas"}
 _OPENING_LINES = 100
-_EMPTY_ROW = re.compile(r"\n[\s\0]*\n")
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
-Block = tuple[Sequence[int], list[str]]  # the lines that some rows start on, and each row's cells, joined
 Test = Callable[[list[str]], bool]
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Reading:
+    """The flags that say how a file is written. Each is None unless the user has given it."""
+
+    separator: str | None = None
+    quoting: Literal["csv", "none"] | None = None
+    encoding: str | None = None
+    skip_lines: int | None = None
+    columns: Sequence[str] | None = None
+
+
+class Dialect(NamedTuple):
     """How one file is written: its separator, its header if it has one, and where its rows begin."""
 
     path: Path
@@ -41,16 +45,14 @@ class Dialect:
     def separated_by(self) -> str:
         return _SEPARATORS.get(self.separator, repr(self.separator))
 
-    def blocks(self) -> Iterator[Block]:
-        """Yield the rows of data that are not empty, in blocks of bounded size."""
-        pieces = read_text(self.path, self.reading.encoding or "utf-8", self.line)
-        for lines, rows in _parse(self.path, self.reading, self.separator, pieces):
-            first = int(self.has_header and self.line in lines[:1])
-            if len(rows) > first:
-                yield lines[first:], rows[first:]
+    def raw_rows(self) -> Iterator[Row]:
+        """Yield the rows of data that are not empty. Their cells have yet to be cleaned."""
+        lines = lines_from(self.path, self.reading, self.line)
+        rows = _parse(self.path, self.reading, self.separator, self.line, lines)
+        return itertools.islice(rows, int(self.has_header), None)
 
     def rows(self) -> Iterator[Row]:
-        return _rows(self.blocks())
+        return _cleaned(self.raw_rows())
 
 
 def find_dialect(
@@ -62,23 +64,20 @@ def find_dialect(
     """
     if given := [column_name(name) for name in reading.columns or ()]:
         is_header, is_data = given.__eq__, lambda cells: len(trimmed(cells)) <= len(given) <= len(cells)
-    opening = _opening(path, reading)
-    start, first = opening[0][0], opening[0][1].strip()
-    separators = reading.separator or _SEPARATORS
+    start, opening = _opening(path, reading)
     found: list[tuple[tuple[int, bool], Dialect]] = []
     errors: list[ValueError] = []
-    for separator in separators:
+    for separator in reading.separator or _SEPARATORS:
         rows: list[Row] = []
         try:
-            rows.extend(_rows(_parse(path, reading, separator, opening)))
+            rows.extend(_cleaned(_parse(path, reading, separator, start, opening)))
         except ValueError as error:
             errors.append(error)
         for line, cells in rows:
             names = [cell.casefold() for cell in trimmed(cells)]
             if (has_header := is_header(names)) or is_data(cells):
-                dialect = Dialect(
-                    path, reading, separator, names if has_header else given, has_header, line, cells
-                )
+                names = names if has_header else given
+                dialect = Dialect(path, reading, separator, names, has_header, line, cells)
                 fitting = sum(is_data(other) or len(other) == len(cells) for _, other in rows)
                 found.append(((fitting, has_header), dialect))
                 break
@@ -87,68 +86,55 @@ def find_dialect(
     best = max(found, key=lambda candidate: candidate[0])[1] if found else None
     if best is not None and (best.has_header or best.line == start):
         return best
-    if best is None and len(errors) == len(separators):
+    if best is None and len(errors) == len(reading.separator or _SEPARATORS):
         raise errors[0]
-    wanted = f"the {len(given)} fields that --columns names" if given else expected(first)
-    advice = "--separator names a separator other than a tab, a comma or a semicolon, and --skip-lines skips a title"
-    raise problem(path, start, f"found {first[:80]!r}, expected {wanted} ({advice})")
+    wanted = f"the {len(given)} fields that --columns names" if given else expected(opening[0].strip())
+    advice = "--separator names an unusual separator, and --skip-lines skips a title"
+    raise problem(path, start, f"found {opening[0].strip()[:80]!r}, expected {wanted} ({advice})")
 
 
-def _opening(path: Path, reading: Reading) -> list[tuple[int, str]]:
-    """The first lines, from one that is neither empty nor Excel's hint about the separator."""
-    opening: list[tuple[int, str]] = []
-    for start, piece in read_text(path, reading.encoding or "utf-8", 1 + (reading.skip_lines or 0)):
-        for line, text in enumerate(piece[:-1].split("\n"), start):
-            if opening or text.strip().strip('\t;," ') not in ("", "sep="):
-                opening.append((line, text + "\n"))
-                if (
-                    len(opening) == _OPENING_LINES
-                    or sum(len(text) for _, text in opening) > MOST_CHARACTERS // 4
-                ):
-                    return opening
+def lines_from(path: Path, reading: Reading, line: int) -> Iterator[str]:
+    return itertools.islice(read_lines(path, reading.encoding or "utf-8"), line - 1, None)
+
+
+def _opening(path: Path, reading: Reading) -> tuple[int, list[str]]:
+    """The number of the first line that is neither empty nor Excel's `sep=`, and some lines from there on."""
+    start = 1 + (reading.skip_lines or 0)
+    opening: list[str] = []
+    for text in lines_from(path, reading, start):
+        if opening or text.strip().strip('\t;," ') not in ("", "sep="):
+            opening.append(text)
+        else:
+            start += 1
+        if len(opening) == _OPENING_LINES or sum(map(len, opening)) > MOST_CHARACTERS:
+            break
     if not opening:
         raise ValueError(f"{path}: the file has no rows")
-    return opening
+    return start, opening
 
 
-def _rows(blocks: Iterable[Block]) -> Iterator[Row]:
-    for lines, rows in blocks:
-        yield from zip(lines, ([*map(clean, row.split(BETWEEN_CELLS))] for row in rows), strict=True)
+def _cleaned(rows: Iterable[Row]) -> Iterator[Row]:
+    return ((line, [*map(clean, cells)]) for line, cells in rows)
 
 
-def _parse(
-    path: Path, reading: Reading, separator: str, pieces: Iterable[tuple[int, str]]
-) -> Iterator[Block]:
-    quoting: Literal[0, 3] = csv.QUOTE_NONE if reading.quoting == "none" else csv.QUOTE_MINIMAL
+def _parse(path: Path, reading: Reading, separator: str, start: int, lines: Iterable[str]) -> Iterator[Row]:
+    line, size = start, 0
+
+    def bounded() -> Iterator[str]:
+        nonlocal size
+        for text in lines:
+            if (size := size + len(text)) > MOST_CHARACTERS + 1:
+                raise csv.Error(f"its row is longer than the limit of {MOST_CHARACTERS:,} characters")
+            yield text
+
+    quote = None if reading.quoting == "none" else '"'
     csv.field_size_limit(MOST_CHARACTERS)
-    held, error = "", None  # a row that the last piece left unfinished, and why it fails if that was the end
-    for line, text in pieces:
-        line, text, held = line - held.count("\n"), held + text, ""
-        lines: Sequence[int]
-        if separator == " " or (quoting != csv.QUOTE_NONE and '"' in text):
-            texts = [each + "\n" for each in text[:-1].split("\n")]
-            reader = csv.reader(
-                texts, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
-            )
-            lines, rows, done = [], [], 0
-            try:
-                for cells in reader:
-                    lines.append(line + done)
-                    rows.append(BETWEEN_CELLS.join(cells))
-                    done = reader.line_num
-            except csv.Error as cause:
-                advice = 'close it, and write a quote inside it as "", or give --quoting none to keep quotes as text'
-                error = problem(path, line + done, f"found a broken quoted field ({cause}); {advice}")
-                if reader.line_num < len(texts) or len(held := "".join(texts[done:])) > MOST_CHARACTERS:
-                    raise error from None
-            text = "\n".join([*rows, ""])
-        else:  # Without quotes, a row is a line and every separator ends a cell.
-            text = text.replace(separator, BETWEEN_CELLS)
-            rows = text[:-1].split("\n")
-            lines = range(line, line + len(rows))
-        if _EMPTY_ROW.search("\n" + text):
-            filled = [row.replace(BETWEEN_CELLS, "").strip() for row in rows]
-            lines, rows = [*itertools.compress(lines, filled)], [*itertools.compress(rows, filled)]
-        yield lines, rows
-    if held and error:
-        raise error
+    reader = csv.reader(bounded(), delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line, size = start + reader.line_num, 0
+    except csv.Error as error:
+        advice = 'close it, and write a quote inside it as "", or give --quoting none to keep quotes as text'
+        raise problem(path, line, f"found a broken quoted field ({error}); {advice}") from None

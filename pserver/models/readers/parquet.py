@@ -11,8 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from pserver.models.readers.cells import column_name
+from pserver.models.readers.text import damaged
 
 _BLOCK_ROWS = 8192
+
+Columns = tuple[Sequence[int], list[Any]]  # some rows' numbers, and an Arrow array of strings per column
 
 
 def parquet_parts(path: Path) -> list[Path]:
@@ -31,15 +34,17 @@ def parquet_columns(part: Path) -> list[tuple[str, bool]]:
         return [(column_name(field.name), pa.types.is_floating(field.type)) for field in file.schema_arrow]
 
 
-def parquet_blocks(parts: Sequence[Path], wanted: Sequence[str]) -> Iterator[list[Any]]:
-    """Yield some rows of the `wanted` columns, each as an Arrow array of strings with no nulls."""
+def read_parts(parts: Sequence[Path], wanted: Sequence[str]) -> Iterator[Columns]:
+    """Yield the `wanted` columns, some rows at a time. Rows are numbered from 1, through all the parts."""
+    end = 1
     for part in parts:
         places = {name: i for i, (name, _) in enumerate(parquet_columns(part))}
         if missing := [name for name in wanted if name not in places]:
             raise ValueError(f"{part}: found no column {missing[0]!r}, which {parts[0].name} has")
         with _opened(part) as file:
             for batch in file.iter_batches(_BLOCK_ROWS, use_threads=False):
-                yield [_as_text(part, name, batch.column(places[name])) for name in wanted]
+                rows = range(end, end := end + len(batch))
+                yield rows, [_as_text(part, name, batch.column(places[name])) for name in wanted]
 
 
 def _is_parquet(path: Path) -> bool:
@@ -56,9 +61,7 @@ def _opened(part: Path) -> Iterator[Any]:
         with pyarrow.parquet.ParquetFile(part, buffer_size=1 << 16, pre_buffer=False) as file:
             yield file
     except (pa.ArrowException, OSError) as error:
-        raise ValueError(
-            f"{part}: the file is damaged or cut short ({' '.join(str(error).split())})"
-        ) from None
+        raise damaged(part, error) from None
 
 
 def _as_text(part: Path, name: str, column: Any) -> Any:

@@ -22,8 +22,12 @@ def problem(path: Path, line: int, cause: str) -> ValueError:
     return ValueError(f"{path}, line {line}: {cause}")
 
 
-def read_text(path: Path, encoding: str, start: int) -> Iterator[tuple[int, str]]:
-    """Yield a line's number, and some whole lines from there on. Each line ends with a line feed."""
+def damaged(path: Path, error: Exception) -> ValueError:
+    return ValueError(f"{path}: the file is damaged or cut short ({' '.join(str(error).split())})")
+
+
+def read_lines(path: Path, encoding: str) -> Iterator[str]:
+    """Yield each line, ending with a line feed whatever it ends with in the file."""
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file, expected one that can be read more than once")
     line, rest = 1, ""
@@ -37,8 +41,7 @@ def read_text(path: Path, encoding: str, start: int) -> Iterator[tuple[int, str]
         if len(text) > MOST_CHARACTERS and text.find("\n", 0, MOST_CHARACTERS + 1) < 0:
             raise problem(path, line, f"the line is longer than the limit of {MOST_CHARACTERS:,} characters")
         end = text.rfind("\n") + 1
-        if wanted := text[:end].split("\n", max(0, start - line))[-1]:
-            yield max(line, start), wanted
+        yield from io.StringIO(text[:end])
         line, rest = line + text.count("\n"), text[end:]
 
 
@@ -51,4 +54,4 @@ def _decoded(path: Path, encoding: str) -> Iterator[str]:
             pieces, _ = webencodings.iter_decode(blocks, encoding, "surrogateescape")
             yield from map(newlines.decode, itertools.chain(pieces, ["\n"]))
         except Exception as error:  # Each decompressor has errors of its own, with no common base.
-            raise ValueError(f"{path}: the file is damaged or cut short ({error})") from None
+            raise damaged(path, error) from None

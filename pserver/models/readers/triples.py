@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pserver.models.findings import listed
-from pserver.models.readers.cells import trimmed
-from pserver.models.readers.delimited import Dialect, find_dialect
-from pserver.models.readers.flags import Reading, find_column
+from pserver.models.readers.cells import column_name, find_column, trimmed
+from pserver.models.readers.delimited import Dialect, Reading, find_dialect
 from pserver.models.readers.text import problem
 
 ROLES = ("head", "relation", "tail")
@@ -34,10 +33,8 @@ class TripleFile(NamedTuple):
 
 
 def read_triples(path: Path, reading: Reading, ignore: Sequence[str]) -> TripleFile:
-    if reading.columns is not None and not _is_header([name.strip().casefold() for name in reading.columns]):
-        raise ValueError(
-            f"--columns names {listed(reading.columns)}, expected head, relation and tail among them"
-        )
+    if reading.columns is not None and not _is_header([column_name(name) for name in reading.columns]):
+        raise ValueError(f"--columns names {listed(reading.columns)}, not all of head, relation and tail")
     width = 3 + len(ignore)
     dialect = find_dialect(path, reading, _is_header, lambda cells: len(trimmed(cells)) == width, _expected)
     names = dialect.names or [""] * width
@@ -45,15 +42,11 @@ def read_triples(path: Path, reading: Reading, ignore: Sequence[str]) -> TripleF
     kept = [i for i in range(len(names)) if i not in ignored]
     order = _positions(names) if dialect.names else kept
     if len(order) != 3 or ignored & set(order):
-        raise ValueError(
-            f"{path}: --ignore names {listed(ignore)}, expected each column but the triple's once"
-        )
+        raise ValueError(f"{path}: --ignore names {listed(ignore)}, expected only columns beside the triple")
     # A first column with no name is the index that pandas writes.
     if not reading.columns and (extra := [str(i + 1) for i in kept if i not in order and (i or names[0])]):
         cause = f"found the columns {listed(names)}, expected only a head, a relation and a tail"
-        raise problem(
-            path, dialect.line, f"{cause}; leave the others out with --ignore {','.join(extra[:99])}"
-        )
+        raise problem(path, dialect.line, f"{cause}; leave out the rest with --ignore {','.join(extra[:99])}")
 
     pick, last, triples = operator.itemgetter(*order), max(order), []
     for line, cells in dialect.rows():
@@ -64,8 +57,8 @@ def read_triples(path: Path, reading: Reading, ignore: Sequence[str]) -> TripleF
             raise problem(path, line, "found a line break in a name; close its quote, or give --quoting none")
         is_suspect = line == dialect.line or _COLUMNS[0].fullmatch(triple[0].casefold())
         if is_suspect and _is_header([cell.casefold() for cell in cells]):
-            cause = f"found a header among the data; remove it, or give --skip-lines {line}"
-            raise problem(path, line, cause)
+            advice = f"remove it, or give --skip-lines {line} if no data is above it"
+            raise problem(path, line, f"found a header among the data; {advice}")
         triples.append(triple)
     if not triples:
         raise problem(path, dialect.line, "found a header and no triples")
@@ -74,12 +67,10 @@ def read_triples(path: Path, reading: Reading, ignore: Sequence[str]) -> TripleF
 
 def _expected(line: str) -> str:
     if line.startswith("<") and line.endswith("."):
-        advice = "for N-Triples give --separator space --columns head,relation,tail,end"
-    elif len(line.split(" ")) == 3:
-        advice = "for spaces give --separator space"
-    else:
-        advice = "name the columns with --columns, as in --columns head,relation,tail,weight"
-    return f"a head, a relation and a tail, or a header that names them; {advice}"
+        return "a triple; for N-Triples give --separator space --columns head,relation,tail,end"
+    if len(line.split(" ")) == 3:
+        return "a triple; for spaces give --separator space"
+    return "a triple or a header; name the columns, as in --columns head,relation,tail,weight"
 
 
 def _positions(names: list[str]) -> list[int]:

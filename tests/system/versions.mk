@@ -8,7 +8,7 @@ RESOLUTION_newest := highest
 UV := .venv-uv/bin/uv
 
 # Between them, these use every dependency, and each kind of kernel.
-TESTS ?= tests/api tests/proto tests/cli/test_commands.py tests/models/test_readers.py \
+TESTS ?= tests/api tests/proto tests/cli/test_commands.py $(addprefix tests/models/test_,inputs.py readers.py) \
 	$(addprefix tests/kernels/test_,conformance.py hashing.py selected_rows.py) \
 	$(addprefix tests/shard/,net/test_contract.py net/test_security.py storage/test_format_1.py) \
 	$(addprefix tests/trainer/,test_aio.py test_autograd.py test_sync.py checkpoint/test_checkpoints.py) \

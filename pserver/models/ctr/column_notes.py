@@ -34,7 +34,7 @@ def column_notes(data: ClickData, first: Block, rows: int, flags: ColumnFlags) -
 
     ignored = [*map(column_name, flags.ignore)]
     numeric = sorted({*roles.numeric, *found["decimals"]} - {*found["whole"]})
-    unwanted = flag("--ignore", [*ignored, *found["distinct"], *found["outcome"]])
+    unwanted = flag("--ignore", [*ignored, *found["empty"], *found["distinct"], *found["outcome"]])
     scope = "" if len(labels) == rows else f"in the first {len(labels):,} rows, "
     for symptom, finding, remedy in [
         (
@@ -52,6 +52,7 @@ def column_notes(data: ClickData, first: Block, rows: int, flags: ColumnFlags) -
             "hold values with a |",
             f"if they are lists, give {flag('--split', roles.split + found['bags'])}",
         ),
+        ("empty", "are empty", f"if a separator ends each line, give {unwanted}"),
         ("distinct", "have a new value in every row", f"if they name the rows, give {unwanted}"),
         ("outcome", "give the label away", f"if they are known only afterwards, give {unwanted}"),
     ]:
@@ -80,6 +81,8 @@ def _symptom(data: ClickData, block: Block, name: str, labels: np.ndarray, flags
         return "bags"
     if len(index) < _FEWEST_ROWS:
         return ""
+    if texts == [""]:
+        return "empty"
     if len(texts) == len(index):
         return "distinct"
     return "outcome" if len(texts) == 2 and ((index == index[0]) == (labels == labels[0])).all() else ""

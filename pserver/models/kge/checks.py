@@ -10,8 +10,9 @@ from pserver.models.findings import Findings, listed, shown_columns
 from pserver.models.first_rows import first_row_notes
 from pserver.models.kge.graph import Graph
 from pserver.models.readers.text import problem
-from pserver.models.readers.triples import ROLES, TripleFile
+from pserver.models.readers.triples import TripleFile
 
+_ROLES = ("head", "relation", "tail")
 _PLAIN_OVERLAP = 0.25  # Two columns hold the same kind of thing if they share this much of their names.
 
 
@@ -35,7 +36,7 @@ def _summary(files: Sequence[TripleFile], graph: Graph) -> str:
 
 
 def _first_example(file: TripleFile) -> list[str]:
-    dialect, roles = file.dialect, dict(zip(file.order, ROLES, strict=True))
+    dialect, roles = file.dialect, dict(zip(file.order, _ROLES, strict=True))
     line, cells = next(dialect.rows())
     names = dialect.names or [""] * (max(file.order) + 1)
     columns = [
@@ -102,7 +103,7 @@ def _overlap(some: set[str], others: set[str]) -> float:
 
 def _order_flag(file: TripleFile, swapped: str) -> str:
     """The flags that read the column of the role `swapped` as the relation, and the reverse."""
-    roles = dict(zip(file.order, ROLES, strict=True))
+    roles = dict(zip(file.order, _ROLES, strict=True))
     other = {"relation": swapped, swapped: "relation"}
     width = max(len(file.dialect.names), max(file.order) + 1)
     names = [other.get(roles[i], roles[i]) if i in roles else "other" for i in range(width)]

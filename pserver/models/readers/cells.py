@@ -54,6 +54,8 @@ def parse_number(text: str, *, european: bool = False) -> float:
 
     1,234 has two meanings, and so has 1.234 in a `european` file, where points may group thousands.
     """
+    if len(text) < 16 and text.isascii() and text.isdigit():  # Most numbers in a log are counts.
+        return float(text)
     word = text.strip().casefold().replace("\N{MINUS SIGN}", "-")
     if word in _MISSING:
         return math.nan

@@ -9,13 +9,12 @@ from pathlib import Path
 
 from pserver.models.findings import listed
 from pserver.models.readers.cells import parse_label, trimmed
-from pserver.models.readers.delimited import Dialect, Reading, find_dialect
+from pserver.models.readers.delimited import OPENING_LINES, Dialect, Reading, find_dialect
 from pserver.models.readers.text import problem
 
 FindHeader = Callable[[Path], tuple[Dialect, list[str]]]
 
 LABEL_NAMES = ("label", "click", "clicked", "is_click", "target", "y", "label:float")
-_OPENING_ROWS = 100
 _CRITEO = [*(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
 
 
@@ -31,7 +30,8 @@ def find_labelled(path: Path, reading: Reading, label: str | None) -> tuple[Dial
             # A row of data may hold "click", "y" or "1" as a value, but it holds its label too.
             is_numbering = bool(label) and (_counts(names) or _counts(names, 1))
             return len(names) > 1 and (is_numbering or not is_data(names))
-        return bool(label) and place >= 0 and len(names) > max(1, place) and not is_data(names)
+        is_split = bool(reading.separator) or not re.search("[\t;,]", "".join(names))
+        return bool(label) and place >= 0 and len(names) > max(1, place) and is_split and not is_data(names)
 
     def expected(line: str) -> str:
         if re.match(r"[+-]?[\d.]+\s+\w+:\S", line):
@@ -75,7 +75,7 @@ def find_features(
     if len(cells) > len(unnamed) and (any(cells[len(unnamed) :]) or parse_label(cells[place]) is not None):
         return dialect, whole
     if len(unnamed) > 1:  # With no label to tell them by, a title and a header would pass for rows.
-        for line, row in itertools.islice(dialect.rows(), _OPENING_ROWS):
+        for line, row in itertools.islice(dialect.rows(), OPENING_LINES):
             if set(unnamed) <= {cell.casefold() for cell in row}:
                 cause = f"found a header below what may be data; give --skip-lines {line - 1}"
                 raise problem(path, line, cause)

@@ -13,7 +13,7 @@ from pserver.models.readers.cells import clean, column_name, trimmed
 from pserver.models.readers.text import MOST_CHARACTERS, problem, read_lines
 
 _SEPARATORS = {"\t": "tabs", ";": "semicolons", ",": "commas"}
-_OPENING_LINES = 100
+OPENING_LINES = 100
 
 Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 Test = Callable[[list[str]], bool]
@@ -65,7 +65,7 @@ def find_dialect(
     if given := [column_name(name) for name in reading.columns or ()]:
         is_header, is_data = given.__eq__, lambda cells: len(trimmed(cells)) <= len(given) <= len(cells)
     start, opening = _opening(path, reading)
-    found: list[tuple[tuple[int, bool], Dialect]] = []
+    found: list[tuple[tuple[bool, int], Dialect]] = []
     errors: list[ValueError] = []
     for separator in reading.separator or _SEPARATORS:
         rows: list[Row] = []
@@ -79,7 +79,7 @@ def find_dialect(
                 names = names if has_header else given
                 dialect = Dialect(path, reading, separator, names, has_header, line, cells)
                 fitting = sum(is_data(other) or len(other) == len(cells) for _, other in rows)
-                found.append(((fitting, has_header), dialect))
+                found.append(((has_header, fitting), dialect))
                 break
 
     # `max` keeps the first of equals: a value holds a comma more often than a tab or a semicolon.
@@ -106,7 +106,7 @@ def _opening(path: Path, reading: Reading) -> tuple[int, list[str]]:
             opening.append(text)
         else:
             start += 1
-        if len(opening) == _OPENING_LINES or sum(map(len, opening)) > MOST_CHARACTERS:
+        if len(opening) == OPENING_LINES or sum(map(len, opening)) > MOST_CHARACTERS:
             break
     if not opening:
         raise ValueError(f"{path}: the file has no rows")

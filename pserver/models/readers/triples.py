@@ -13,7 +13,6 @@ from pserver.models.readers.cells import column_name, find_column, trimmed
 from pserver.models.readers.delimited import Dialect, Reading, find_dialect
 from pserver.models.readers.text import problem
 
-ROLES = ("head", "relation", "tail")
 _COLUMNS = [
     re.compile(rf"({words})([ _-]?(id|name|entity|type))?")
     for words in (

@@ -116,6 +116,9 @@ def test_a_graph_may_have_an_index_but_other_columns_must_be_left_out(checked, r
     write(tmp_path, graph="head,relation,weight,tail\na,r,1,b\nb,r,1,c\nc,r,1,a\n")
     assert "--ignore 3" in refused(*graph(tmp_path))
     assert first_triple(checked(*graph(tmp_path), "--ignore", "weight")) == "a r b"
+    write(tmp_path, graph="a,r,b,1\nb,r,c,1\nc,r,a,1\n")
+    assert "--columns head,relation,tail,weight" in refused(*graph(tmp_path))
+    assert checked(*graph(tmp_path), "--ignore", 4).columns[3] == ["ignored", "'1'"]
 
 
 def test_a_lone_file_is_split_by_the_seed(checked):
@@ -277,10 +280,15 @@ def test_flags_read_another_encoding_separator_title_and_order(encoding, pack, c
     assert checked(*words, *flags).columns == [["user", "text", "'Zoë'"], ["click", "label", "1"]]
 
 
-def test_zstandard_is_read(checked, tmp_path):
-    with pa.CompressedOutputStream(str(tmp_path / "clicks"), "zstd") as file:
-        file.write(b"click,site\n1,news\n0,shop\n")
-    assert "; 2 train examples" in checked(*clicks(tmp_path / "clicks")).summary
+@pytest.mark.parametrize(
+    "pack", [gzip.compress, bz2.compress, lzma.compress, lambda x: pa.compress(x, "zstd", asbytes=True)]
+)
+def test_a_compressed_file_is_read_in_all_its_parts_or_not_at_all(pack, checked, refused, tmp_path):
+    content = pack(b"click,site\n1,news\n") + pack(b"0,shop\n")
+    assert "; 2 train examples" in checked(*pair(write(tmp_path, train=content, test=content))).summary
+    assert "train.csv: the file is damaged or cut short" in refused(
+        *pair(write(tmp_path, train=content[:-5]))
+    )
 
 
 def test_pandas_index_in_parquet_is_no_feature(checked, tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 from pserver.models.findings import Findings, listed, shown_columns
 from pserver.models.first_rows import first_row_notes
 from pserver.models.kge.graph import Graph
+from pserver.models.readers.cells import trimmed
 from pserver.models.readers.text import problem
 from pserver.models.readers.triples import TripleFile
 
@@ -38,7 +39,7 @@ def _summary(files: Sequence[TripleFile], graph: Graph) -> str:
 def _first_example(file: TripleFile) -> list[str]:
     dialect, roles = file.dialect, dict(zip(file.order, _ROLES, strict=True))
     line, cells = next(dialect.rows())
-    names = dialect.names or [""] * (max(file.order) + 1)
+    names = dialect.names or [""] * len(trimmed(cells))
     columns = [
         (name, roles.get(i, "ignored"), repr(cell))
         for i, (name, cell) in enumerate(zip(names, cells, strict=False))
@@ -105,7 +106,7 @@ def _order_flag(file: TripleFile, swapped: str) -> str:
     """The flags that read the column of the role `swapped` as the relation, and the reverse."""
     roles = dict(zip(file.order, _ROLES, strict=True))
     other = {"relation": swapped, swapped: "relation"}
-    width = max(len(file.dialect.names), max(file.order) + 1)
+    width = len(file.dialect.names or trimmed(file.dialect.cells))
     names = [other.get(roles[i], roles[i]) if i in roles else "other" for i in range(width)]
     return f"--skip-lines {file.dialect.line} " * file.dialect.has_header + f"--columns {','.join(names)}"
 

@@ -76,7 +76,8 @@ class Standings:
             return ""
         other = f"its {'standby' if pair.role == PRIMARY else 'primary'} at {pair.other_address}"
         if self._contact.is_lost and self._settings.arbiter:
-            return f"{other} does not answer, and {self._succession.problem or 'the arbiter has not let this copy go on'}"
+            why = self._succession.problem or "the arbiter has not let this copy go on"
+            return f"{other} does not answer, and {why}"
         if self._contact.is_lost:
             return f"{other} does not answer; if that copy is dead, run {promote}"
         if pair.is_unmet or self._leader.lag_seconds > self._settings.failover_after:

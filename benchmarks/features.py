@@ -14,6 +14,7 @@ FEATURES = {
     "sync": ({}, {"mode": "sync"}, {}),
     "log": ({"data_dir": True}, {}, {}),
     "fsync": ({"data_dir": True, "serve_args": ["--fsync"]}, {}, {}),
+    "standbys": ({"standbys": True}, {}, {}),
     "unbounded": ({}, {}, {"height": None}),
     "hash-placement": ({}, {}, {"placement": "hash"}),
     "float16": ({}, {}, {"wire_dtype": "float16"}),

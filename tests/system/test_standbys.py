@@ -56,8 +56,14 @@ def copies():
 
 @pytest.fixture
 def run(capsys):
-    """Gives a command's exit status, and all that it has printed."""
-    return lambda *arguments: (main(arguments), "".join(capsys.readouterr()))
+    """Gives a command's exit status, and its output or else its error."""
+
+    def run_command(*arguments):
+        capsys.readouterr()
+        status, (output, errors) = main(arguments), capsys.readouterr()
+        return status, output or errors
+
+    return run_command
 
 
 def everything(client):
@@ -84,7 +90,7 @@ def test_a_copy_joins_a_busy_shard_and_takes_over_with_its_optimizer_state_and_w
         large = plain_table(client, "large", height=200_000, dim=128)
         while not is_done():
             train(client, tables, [client.step])
-            large.push(ids, np.ones((len(ids), 128), np.float32))
+            client.push({large: (ids, np.ones((len(ids), 128), np.float32))})
         return tables
 
     with pserver.connect(copies.both, mode="sync") as client, ThreadPoolExecutor(1) as pool:
@@ -115,8 +121,9 @@ def test_without_an_arbiter_errors_name_the_command_and_a_push_in_doubt_counts_o
     copies.wait_until_in_step()
     assert run("health", copies.b) == (0, "serving: standby, epoch 0, lag 0\n")
     assert run("promote", copies.a)[1].endswith(f"in epoch 0; its standby is {copies.b}\n")
-    with pserver.connect(copies.both, timeout=2) as client:
+    with pserver.connect(copies.both, timeout=4) as client:
         table = plain_table(client)
+        table.push([1], [[1]])
         copies.signal(copies.b, signal.SIGSTOP)
         with pytest.raises(pserver.OutcomeUnknown, match=f"does not answer.*`pserver promote {copies.a}`"):
             table.push([0], [[1]])
@@ -188,7 +195,8 @@ def test_restarts_of_either_copy_or_both_need_neither_an_operator_nor_a_new_copy
                 os.kill(pid := getattr(cluster, pids)[0], signal.SIGKILL)
                 os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
                 cluster.restart(0)
-                wait_until(lambda goal=len(pushes) + 20: len(pushes) > goal or pushing.done())
+                goal = len(pushes) + 20
+                wait_until(lambda goal=goal: len(pushes) > goal or pushing.done())
             stop.set()
             pushing.result()
         assert standing_of(cluster.addresses[0].split("|")[0], Credentials(), 30).pairing.epoch == 0

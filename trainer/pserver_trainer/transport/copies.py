@@ -14,18 +14,17 @@ class CopyChoice:
         self.is_pair = len(self._addresses) > 1
         self.address = self._addresses[0]
         """That of the link's stream."""
-        self._errors: dict[str, str] = {}
+        self.errors: dict[str, str] = {}
 
     def choose(self) -> str:
         self.address = self._chosen.get(self._key, self.address)
         return self.address
 
-    def pass_over(self, error: str) -> None:
-        self._errors[self.address] = error
+    def pass_over(self, error: str | None) -> None:
+        if error:
+            self.errors[self.address] = error
         if self.is_pair:
             self._chosen[self._key] = self._addresses[self.address == self._addresses[0]]
 
     def describe(self) -> str:
-        return "; ".join(
-            f"{address}: {self._errors.get(address, 'no answer')}" for address in self._addresses
-        )
+        return "; ".join(f"{address}: {self.errors.get(address, 'no answer')}" for address in self._addresses)

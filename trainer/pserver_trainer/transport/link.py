@@ -98,6 +98,7 @@ class Link:
         self._pause = _FIRST_RETRY_SECONDS
         self._last_error = ""
         self._has_tried_other_copy = False
+        self._copies.errors.clear()
         self._begin(message)
 
     def post(self, request: pb.Request) -> None:
@@ -187,12 +188,15 @@ class Link:
     def _retry(self, error: StreamBroken) -> None:
         message = self._message
         assert message is not None
-        if isinstance(self._carrier, SocketCarrier):
+        carrier = self._carrier
+        if isinstance(carrier, SocketCarrier):
             self._offers.note_loss(None if error.code == grpc.StatusCode.CANCELLED else str(error))
+        # A copy that has only closed its socket can give the reason over gRPC.
+        if not (isinstance(carrier, SocketCarrier) and carrier.stream.is_connected()):
+            self._copies.pass_over(None if error.code == grpc.StatusCode.CANCELLED else _cause(error))
         self.abandon()
         if error.code in _FINAL:
             raise _FINAL[error.code](f"{self._name} refused the connection: {error}") from None
-        self._copies.pass_over("no answer" if error.code == grpc.StatusCode.CANCELLED else _cause(error))
         if error.code != grpc.StatusCode.CANCELLED:
             self._last_error = f" (last error: {error})"
             if not self._wishes.tries_again:

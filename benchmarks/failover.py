@@ -64,7 +64,8 @@ def pair():
                     time.sleep(0.1)
                 yield primary.pid
         finally:
-            sh("ip link delete near1; ip link delete near2")
+            # A killed primary takes its cables with it, but not at once.
+            sh("for cable in near1 near2; do ip link delete $cable 2> /dev/null || true; done")
 
 
 def unplug(pid, cables):

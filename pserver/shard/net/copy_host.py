@@ -106,16 +106,12 @@ class CopyHost:
             """A standby applies its last record while the acknowledgement travels."""
             loop.call_soon_threadsafe(self._runner.catch_up)
 
-        def tick() -> None:
-            nonlocal timer
+        asked = loop.run_in_executor(thread, caller.ask, address, request, patience, sent)
+        # If the shard stops meanwhile, nobody takes the outcome.
+        asked.add_done_callback(lambda _: asked.cancelled() or asked.exception())
+        while not (await asyncio.wait([asked], timeout=_TICK_SECONDS))[0]:
             caller.tick(_TICK_SECONDS)
-            timer = loop.call_later(_TICK_SECONDS, tick)
-
-        timer: asyncio.TimerHandle = loop.call_later(_TICK_SECONDS, tick)
-        try:
-            return await loop.run_in_executor(thread, caller.ask, address, request, patience, sent)
-        finally:
-            timer.cancel()
+        return asked.result()
 
     async def read_arbiter(self) -> tuple[str, str]:
         assert self._arbiter

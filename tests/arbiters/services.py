@@ -245,6 +245,25 @@ class ApiServer(Service):
         wait_until(lambda: self.allows(name, verbs[0], leases[0] if leases else "any", namespace))
         return self.environment(name, namespace)
 
+    @contextlib.contextmanager
+    def scheduler(self):
+        """Runs a kube-scheduler, which gives pods a node. It listens on no port."""
+        certificate, key = self.client_files
+        server = {"server": f"https://{self.address}", "certificate-authority": self.ca}
+        config = {
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "test", "user": {"client-certificate": certificate, "client-key": key}}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+            "current-context": "test",
+        }
+        (self.folder / "kubeconfig").write_text(json.dumps(config))
+        flags = [f"--kubeconfig={self.folder / 'kubeconfig'}", "--secure-port=0", "--leader-elect=false"]
+        with subprocess.Popen([tool("kube-scheduler"), *flags], env={}) as process:
+            try:
+                yield
+            finally:
+                process.kill()
+
     def allows(self, account, verb, lease, namespace="default"):
         """Whether RBAC allows this yet. It learns of a new binding a moment after that is stored."""
         user = f"system:serviceaccount:{namespace}:{account}"

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import copy
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -19,7 +20,7 @@ from .images import ROOT, run
 from .one_process import last_line
 from .pacing import PATIENCE
 
-OLDEST = "1.28"
+OLDEST, OLDEST_WITH_STANDBYS = "1.28", "1.31"
 TOKEN = "0123456789abcdef" * 4
 
 
@@ -29,14 +30,24 @@ def render(folder, **options):
 
 def fresh_copy(folder):
     ignore = shutil.ignore_patterns("token")
-    return shutil.copytree(ROOT / "deploy" / "kubernetes", folder / "kubernetes", ignore=ignore)
+    return shutil.copytree(ROOT / "deploy", folder / "deploy", ignore=ignore)
 
 
 @pytest.fixture(scope="module")
-def objects(tmp_path_factory):
+def deploy(tmp_path_factory):
     folder = fresh_copy(tmp_path_factory.mktemp("manifests"))
-    (folder / "token").write_text(TOKEN + "\n")
-    return list(yaml.safe_load_all(render(folder)))
+    (folder / "kubernetes" / "token").write_text(TOKEN + "\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def objects(deploy):
+    return list(yaml.safe_load_all(render(deploy / "kubernetes")))
+
+
+@pytest.fixture(scope="module")
+def with_standbys(deploy):
+    return list(yaml.safe_load_all(render(deploy / "kubernetes-standbys")))
 
 
 def find(objects, kind, name=None):
@@ -64,7 +75,8 @@ def environment(objects, kind, index=0):
         values |= find(objects, "ConfigMap", source["configMapRef"]["name"])["data"]
     for entry in container["env"]:
         assert "value" in entry or entry["valueFrom"]["fieldRef"]["fieldPath"] == fields[kind]
-        values[entry["name"]] = entry.get("value", str(index))
+        value = entry.get("value", str(index))
+        values[entry["name"]] = re.sub(r"\$\((\w+)\)", lambda reference: values[reference[1]], value)
     return values
 
 
@@ -84,7 +96,7 @@ def test_the_schema_notices_a_misspelt_field(objects):
 
 
 def test_there_is_no_default_token(tmp_path):
-    assert "token: no such file" in render(fresh_copy(tmp_path), check=False)
+    assert "token: no such file" in render(fresh_copy(tmp_path) / "kubernetes", check=False)
 
 
 def test_selectors_pick_the_shards_and_not_the_trainers(objects):
@@ -112,6 +124,61 @@ def test_names_counts_and_ports_agree(objects):
     assert {container[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "liveness", "readiness")} == {
         port
     }
+
+
+@pytest.mark.parametrize("version", [OLDEST_WITH_STANDBYS, latest_version()])
+def test_the_standbys_overlay_fits_the_strict_schema(with_standbys, version):
+    for each in with_standbys:
+        assert version.startswith(kubernetes_validate.validate(each, version, strict=True))
+
+
+def sides(objects):
+    """The objects as the first copies see them, and as the second do: with one StatefulSet, and its Service."""
+    for name in ("pserver-shard", "pserver-shard-b"):
+        shards = find(objects, "StatefulSet", name)
+        others = [each for each in objects if each["kind"] not in ("StatefulSet", "Service")]
+        yield [shards, find(objects, "Service", shards["spec"]["serviceName"]), *others]
+
+
+def selects(selector, pod):
+    labels, expressions = pod["metadata"]["labels"], selector.get("matchExpressions", [])
+    assert all(each["operator"] == "In" for each in expressions)
+    return selector["matchLabels"].items() <= labels.items() and all(
+        labels.get(each["key"]) in each["values"] for each in expressions
+    )
+
+
+def test_the_copies_and_the_trainers_agree_on_names(with_standbys):
+    first, second = sides(with_standbys)
+    addresses = environment(with_standbys, "Job")["PSERVER_ADDRESSES"].split(",")
+    for side in (first, second):
+        shards, service = find(side, "StatefulSet"), find(side, "Service")
+        assert shards["spec"]["replicas"] == len(addresses)
+        assert service["spec"] | {"selector": {}} == find(first, "Service")["spec"] | {"selector": {}}
+        assert service["spec"]["publishNotReadyAddresses"]
+        for i in range(len(addresses)):
+            name = f"{shards['metadata']['name']}-{i}.{service['metadata']['name']}:7100"
+            assert environment(side, "StatefulSet", i)["PSERVER_ADVERTISE"] == name
+    for i, address in enumerate(addresses):
+        a, b = (environment(side, "StatefulSet", i) for side in (first, second))
+        assert address == f"{a['PSERVER_ADVERTISE']}|{b.pop('PSERVER_ADVERTISE')}"
+        assert b.pop("PSERVER_STANDBY_OF") == a.pop("PSERVER_ADVERTISE")
+        assert a == b
+        assert a["PSERVER_ARBITER"] == f"kubernetes:{find(with_standbys, 'Lease')['metadata']['name']}"
+
+
+def test_each_set_of_copies_has_its_own_pods_and_one_budget_covers_both(with_standbys):
+    first, second = sides(with_standbys)
+    pods = [pod_of(first, "StatefulSet"), pod_of(second, "StatefulSet"), pod_of(with_standbys, "Job")]
+
+    def picks(selector):
+        return [selects(selector, pod) for pod in pods]
+
+    for side, expected in [(first, [True, False, False]), (second, [False, True, False])]:
+        assert picks(find(side, "StatefulSet")["spec"]["selector"]) == expected
+        assert picks({"matchLabels": find(side, "Service")["spec"]["selector"]}) == expected
+    assert picks(find(with_standbys, "PodDisruptionBudget")["spec"]["selector"]) == [True, True, False]
+    assert [pod["spec"]["automountServiceAccountToken"] for pod in pods] == [True, True, False]
 
 
 def free_address():

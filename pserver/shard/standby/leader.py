@@ -110,6 +110,11 @@ class Leader:
             )
         if joiner.has_data and joiner.pairing.epoch > pair.pairing.epoch:
             raise ClusterMismatch("it is of an earlier epoch than this copy")
+        if pair.pairing.standby and joiner.arbiter and joiner.address != pair.pairing.other_address:
+            raise Busy(
+                f"it has a standby at {pair.pairing.other_address}; "
+                "if this copy belongs to another cluster, give that cluster an arbiter key of its own"
+            )
         if pair.pairing.standby:
             raise Busy(f"it has not dropped its standby at {pair.pairing.other_address}")
         if pair.feed and pair.feed.pairing.other_address != joiner.address:

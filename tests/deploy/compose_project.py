@@ -1,5 +1,6 @@
 """deploy/compose.yaml as a project with a name of its own, and the faults that can be done to it."""
 
+import contextlib
 import json
 import os
 import re
@@ -7,13 +8,15 @@ import secrets
 import shutil
 import subprocess
 
-from .images import ROOT, choose_base, download_wheels, run
+from .images import ROOT, add_etcd, choose_base, download_wheels, run
 from .pacing import Pace, wait_until
 
 SHARDS = ["shard-0", "shard-1", "shard-2"]
 TRAINERS = ["trainer-0", "trainer-1"]
 SERVING = ["serving-0", "serving-1", "follower"]
+SECOND_COPIES = [f"{shard}-b" for shard in SHARDS]
 _SERVING_FILES = ["deploy/compose.serving.yaml", "tests/deploy/compose.serving.offline.yaml"]
+_STANDBY_FILES = ["deploy/compose.standbys.yaml", "tests/deploy/compose.standbys.offline.yaml"]
 
 # Ends whatever job the last test left, and drops its tables.
 _CLEAR = """
@@ -38,23 +41,25 @@ class Project:
         self.network, self.pace = f"{self.name}_default", Pace(folder)
         self._command, self._extras = compose_command(), []
         self._before, self._build_log = set(), ""
-        self.with_serving = False
+        self.with_serving = self.with_standbys = False
         self.env = {**os.environ, "PSERVER_IMAGE": self.name, "PACE": str(folder), "BASE": ""}
+        self.env |= {"ETCD_IMAGE": f"{self.name}-etcd", "ETCD_BASE": f"{self.name}-etcd-base"}
         self.configure()
         folder.chmod(0o777)
 
     def configure(self, *, shards=3, steps=0, timeout=240):
+        address = "{0}:7100|{0}-b:7100" if self.with_standbys else "{0}:7100"
         self.env |= {
             "SHARDS": str(shards),
-            "ADDRESSES": ",".join(f"{shard}:7100" for shard in SHARDS[:shards]),
+            "ADDRESSES": ",".join(map(address.format, SHARDS[:shards])),
             "JOB": secrets.token_hex(4),
             "STEPS": str(steps),
             "TIMEOUT": str(timeout),
         }
 
     def compose(self, *arguments, overlay="tests/deploy/compose.paced.yaml"):
-        serving = _SERVING_FILES if self.with_serving else []
-        files = filter(None, ["deploy/compose.yaml", "tests/deploy/compose.offline.yaml", *serving, overlay])
+        extras = _SERVING_FILES * self.with_serving + _STANDBY_FILES * self.with_standbys
+        files = filter(None, ["deploy/compose.yaml", "tests/deploy/compose.offline.yaml", *extras, overlay])
         flags = [f"--project-name={self.name}", *(f"--file={ROOT / file}" for file in files)]
         return run(*self._command, *flags, *arguments, env=self.env)
 
@@ -64,18 +69,30 @@ class Project:
         self._before = set(run("docker", "images", "--all", "--quiet").split())
         self._build_log = self.compose("build", "--no-cache", "--force-rm")
 
+    def build_etcd(self):
+        self._build_log += "\n" + add_etcd(self.env["BASE"], self.env["ETCD_BASE"])
+        self._build_log += "\n" + self.compose("build", "--no-cache", "--force-rm", "etcd")
+
     def _layers(self):
         """The unnamed images that this build made, newest first. BuildKit makes none."""
         made = re.findall(r"---> ([0-9a-f]{12})$", self._build_log, re.MULTILINE)
         return [layer for layer in reversed(made) if layer not in self._before]
 
-    def remove(self):
+    def down(self):
+        """Remove the containers, networks and volumes of every overlay."""
         self.remove_extras()
-        self.with_serving = True
+        self.with_serving = self.with_standbys = True
         try:
             self.compose("down", "--volumes", "--timeout=1")
         finally:
-            run("docker", "rmi", self.name, *self._layers(), f"{self.name}-base", check=False)
+            self.with_serving = self.with_standbys = False
+
+    def remove(self):
+        try:
+            self.down()
+        finally:
+            images = [self.name, self.env["ETCD_IMAGE"], self.env["ETCD_BASE"]]
+            run("docker", "rmi", *images, *self._layers(), f"{self.name}-base", check=False)
 
     def leftovers(self):
         listings = [["ps", "--all"], ["network", "ls"], ["volume", "ls"], ["images", "--all"]]
@@ -94,7 +111,10 @@ class Project:
         return run("docker", "logs", self.container(service))
 
     def address(self, service):
-        return self.inspect(service)["NetworkSettings"]["Networks"][self.network]["IPAddress"]
+        return self._networks(service)[self.network]["IPAddress"]
+
+    def _networks(self, service):
+        return self.inspect(service)["NetworkSettings"]["Networks"]
 
     def start(self, *services):
         self.compose("up", "--detach", "--no-build", "--no-deps", *services)
@@ -126,6 +146,27 @@ class Project:
 
     def heal(self, service):
         run("docker", "network", "connect", f"--alias={service}", self.network, self.container(service))
+
+    @contextlib.contextmanager
+    def parted(self, service, others):
+        """Lose all that `service` sends to `others`, on every network. The rest still reach it."""
+        addresses = [network["IPAddress"] for other in others for network in self._networks(other).values()]
+        flags = [f"--network=container:{self.container(service)}", "--user=0", "--cap-add=NET_ADMIN"]
+        flags += ["--rm", f"--volume={ROOT / 'tests' / 'deploy'}:/tests:ro"]
+        blackhole = ["docker", "run", *flags, self.name, "python", "/tests/blackhole.py"]
+        run(*blackhole, "add", *addresses)
+        try:
+            yield
+        finally:
+            run(*blackhole, "delete", *addresses)
+
+    @contextlib.contextmanager
+    def paused(self, service):
+        run("docker", "pause", self.container(service))
+        try:
+            yield
+        finally:
+            run("docker", "unpause", self.container(service))
 
     def occupy(self, address):
         """Start idle containers until one has this free address. Docker hands out the lowest first."""

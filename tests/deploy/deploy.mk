@@ -4,11 +4,12 @@ DEPLOY_VENV := .venv-deploy
 # Installs skip byte-compiling, so the many processes of these tests must be free to keep what they compile.
 DEPLOY_PYTEST := env PYTHONDONTWRITEBYTECODE= $(DEPLOY_VENV)/bin/pytest -v --timeout 900 --durations 0 --durations-min 5
 KUSTOMIZE ?= $(or $(shell command -v kustomize),$(CURDIR)/.venv-kustomize/bin/kustomize)
+ETCD ?= $(CURDIR)/.venv-etcd/bin/etcd
 
 .PHONY: test-compose test-ray test-k8s docker-is-running
 
-test-compose: docker-is-running $(DEPLOY_VENV)/installed
-	$(DEPLOY_PYTEST) tests/deploy/test_compose.py
+test-compose: docker-is-running $(DEPLOY_VENV)/installed $(ETCD)
+	ETCD=$(ETCD) $(DEPLOY_PYTEST) tests/deploy/test_compose.py tests/deploy/test_compose_standbys.py
 
 # Ray looks beyond the machine as it starts, so it gets a network of loopback alone. With process ids
 # of their own, its many processes all end when the tests do.
@@ -39,3 +40,7 @@ $(DEPLOY_VENV)/ray: $(DEPLOY_VENV)/installed
 $(CURDIR)/.venv-kustomize/bin/kustomize:
 	@command -v micromamba > /dev/null || { echo "make test-k8s needs kustomize, or micromamba to install it"; exit 1; }
 	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-kustomize --override-channels -c conda-forge kustomize
+
+$(CURDIR)/.venv-etcd/bin/etcd:
+	@command -v micromamba > /dev/null || { echo "make test-compose needs ETCD=PROGRAM, or micromamba to install etcd"; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-etcd --override-channels -c conda-forge etcd

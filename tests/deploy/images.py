@@ -1,4 +1,4 @@
-"""What deploy/Dockerfile needs in order to build with no registry and no network."""
+"""What the Dockerfiles in deploy/ need in order to build with no registry and no network."""
 
 import os
 import shutil
@@ -48,6 +48,15 @@ def _debian_with_python():
             run("tar", "-cf", partial, "-C", system, *(f"--exclude=./{path}" for path in skipped), ".")
             partial.rename(archive)
     return archive
+
+
+def add_etcd(base, name):
+    """Make `name`, which is the base with the etcd that `make test-compose` installs. Returns the build's log."""
+    program = os.environ.get("ETCD") or ROOT / ".venv-etcd" / "bin" / "etcd"
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(program, Path(folder, "etcd"))
+        Path(folder, "Dockerfile").write_text(f"FROM {base}\nCOPY etcd /usr/bin/etcd\n")
+        return run("docker", "build", "--no-cache", "--force-rm", "--network=none", f"--tag={name}", folder)
 
 
 def download_wheels(base):

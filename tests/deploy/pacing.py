@@ -36,10 +36,13 @@ class Pace:
     def step(self):
         return self._read("step")
 
+    def allow_a_stage(self):
+        self._write("limit", self.step + _STAGE_STEPS)
+
     def run_a_stage(self):
         """Return once the job has made some more steps, and while it goes on making them for a while."""
         start = self.step
-        self._write("limit", start + _STAGE_STEPS)
+        self.allow_a_stage()
         wait_until(lambda: self.step >= start + 10, f"the job to get past step {start}")
 
     def release(self):

@@ -2,17 +2,16 @@
 
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import pytest
 
-from .compose_project import SERVING, SHARDS, TRAINERS, Project
+from .compose_project import SERVING, SHARDS, TRAINERS
 from .images import run
 from .one_process import last_line
 from .pacing import wait_until
+from .training import STEPS, assert_same_bits_without_restarts, start_training
 
-STEPS = 300
 # Longer than the keepalive takes to give up on a connection, so that it has to be made anew.
 PARTITION_SECONDS = 11
 
@@ -37,19 +36,6 @@ print(metrics())
 """
 
 
-@pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("pace"))
-    try:
-        with ThreadPoolExecutor() as pool:
-            pool.submit(last_line, STEPS)  # This machine's kernels compile while the image builds.
-            project.build()
-        yield project
-    finally:
-        project.remove()
-    assert project.leftovers() == []
-
-
 @pytest.fixture
 def project(built):
     """Three shards with no tables."""
@@ -62,19 +48,6 @@ def project(built):
         print(f"--- {service}\n{built.logs(service)[-3000:]}")
     built.discard(*TRAINERS)
     built.remove_extras()
-
-
-def start_training(project, **settings):
-    project.configure(**{"steps": STEPS, **settings})
-    project.pace.reset()
-    project.start(*TRAINERS)
-
-
-def assert_same_bits_without_restarts(project):
-    assert project.last_lines() == [last_line(STEPS)] * 2
-    assert [project.inspect(trainer)["RestartCount"] for trainer in TRAINERS] == [0, 0]
-    paths = [set(re.search("paths: (.*)", project.logs(trainer))[1].split()) for trainer in TRAINERS]
-    assert paths == [{"direct"}, {"grpc"}]
 
 
 def starts(project, shard):

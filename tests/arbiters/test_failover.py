@@ -176,28 +176,27 @@ def test_after_the_loss_of_both_copies_only_an_operator_starts_afresh(shard, nam
         assert not copy.standing.serves
     assert "--empty" in failure_of("promote", shard.a.address)
     assert command("promote", "--empty", shard.a.address).returncode == 0
-    shard.in_step()
+    assert shard.in_step() == (shard.a, shard.b)
     with counting(shard.address, name) as counter:
-        shard.in_step()[0].kill()
         counter.step()
 
 
-def test_a_key_of_another_cluster_is_named_and_left_alone(shard, counter, arbiter, tmp_path):
+def test_a_key_of_another_cluster_is_named_and_left_alone(shard, arbiter, open_with, tmp_path):
+    key = open_with(arbiter.url, arbiter.variables)
+    before = key.read()
     with Shard(tmp_path, arbiter.url, arbiter.variables) as other:
         other.a.arbiter = ""
         other.a.start()
         with counting(other.a.address, "other"):
             pass
         other.a.kill()
-        other.a.arbiter = arbiter.url
-        other.start()
-        other.a.wait_for_problem(
-            "the arbiter's key belongs to another cluster; give this one a key of its own"
-        )
-        # An empty copy turns to the primary that the arbiter names.
+        # An empty copy whose own primary is away turns to the one that the arbiter names.
+        other.b.start()
         other.b.wait_for_problem("give that cluster an arbiter key of its own")
-    shard.in_step()[0].kill()
-    counter.step()
+        other.a.arbiter = arbiter.url
+        other.a.start()
+        other.a.wait_for_problem("key belongs to another cluster; give this one a key of its own")
+    assert key.read() == before
 
 
 def test_copies_with_different_arbiters_do_not_pair(etcd, name, tmp_path):

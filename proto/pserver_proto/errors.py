@@ -94,7 +94,7 @@ class NotPrimary(PServerError):
     """This copy of a shard does not serve, so its client tries the other one."""
 
 
-class Moved(ClusterMismatch):
+class Moved(PServerError):
     """The cluster has moved to other shards. A client follows it by itself."""
 
 

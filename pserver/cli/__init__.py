@@ -10,7 +10,7 @@ from pserver import __version__
 from pserver_kernels.errors import DeviceError
 from pserver_proto.errors import PServerError
 
-from . import checkpoints, demo, follow, launch, predict, promote, serve, status, train
+from . import checkpoints, demo, follow, launch, move, predict, promote, serve, status, train
 
 _INTERRUPTED = 130
 
@@ -26,7 +26,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="pserver", description="A parameter server for sparse gradients.")
     parser.add_argument("--version", action="version", version=f"pserver {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, serve, launch, train, predict, status, promote, checkpoints, follow):
+    for module in (demo, serve, launch, train, predict, status, promote, move, checkpoints, follow):
         module.register(commands)
     return parser
 

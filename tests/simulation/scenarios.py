@@ -502,6 +502,6 @@ def simulate(seed, folders, scenario=None):
     finally:
         for process in world.processes:
             process.run.close()
-        for shard in world.shards:
+        for shard in world.by_address.values():
             drop_tables(shard.core)
     return world.seen

@@ -14,7 +14,7 @@ from pserver_kernels.devices import get_backend
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import AccessDenied, OutOfSpace, ShardUnavailable
 from pserver_trainer.protocol.session import Session
-from pserver_trainer.protocol.shards import Answer, Shards
+from pserver_trainer.protocol.shards import Answer, Shards, says_moved
 from tests.direct import drop_tables, stored_rows
 
 from .invariants import Invariant, Violation, require
@@ -35,8 +35,8 @@ class Interrupt(BaseException):
 class SimulatedShard:
     """A core whose journal and snapshots are lists."""
 
-    def __init__(self, world, index):
-        self.world, self.index = world, index
+    def __init__(self, world, index, count, lineage):
+        self.world, self.index, self.count, self.lineage = world, index, count, lineage
         self.snapshot, self.log, self.life, self.refusals_left = None, [], 0, 0
         self.core, self.is_behind_its_log = None, False
         self.start()
@@ -62,9 +62,7 @@ class SimulatedShard:
 
     def _from_snapshot(self):
         world = self.world
-        core = ShardCore(
-            Catalog(self.index, world.count, get_backend("cpu"), disk=world.tier), self.index + 1
-        )
+        core = ShardCore(Catalog(self.index, self.count, get_backend("cpu"), disk=world.tier), self.lineage)
         if self.snapshot:
             state, pieces, parts = self.snapshot
             core.thaw(pb.Snapshot.FromString(state), world.now)
@@ -147,13 +145,12 @@ class SimulatedShard:
 
 
 class Process:
-    """One life of a script. `script(session)` is a generator of protocol messages."""
+    """One life of a script. `script(session)` is a generator of protocol messages, and of seconds to sleep."""
 
     def __init__(self, world, script, options, *, restart):
         self.world, self.script, self.options, self.restart = world, script, options, restart
         self.alive, self.exchange, self.answers = True, {}, {}
-        shards = Shards([f"sim:{i}" for i in range(world.count)], lambda: world.now, 1.0, world.step_timeout)
-        self.session = Session(shards, **options)
+        self.session = Session(world.dial(world.addresses), **options)
         self.run = script(self.session)
 
     def resume(self, value=None):
@@ -167,6 +164,10 @@ class Process:
             return
         except ShardUnavailable:
             self.end(killed=True)  # It exits with an error, and its launcher starts another.
+            return
+        if isinstance(messages, float):
+            self.exchange = {}
+            self.world.later(messages, self.resume)
             return
         self.exchange, self.answers = dict(messages), {}
         request = next(iter(messages.values())).request
@@ -191,22 +192,28 @@ class Process:
 
     def send(self, shard, message, *, lingering=False):
         world, request = self.world, message.request
-        packet = Packet(self, self.exchange, shard, request.SerializeToString(), message.payload.copy())
-        packet.life = world.shards[shard].life
+        target = world.by_address[message.route[shard]]
+        packet = Packet(
+            self, self.exchange, target, request.SerializeToString(), message.payload.copy(), target.life
+        )
         world.later(world.delay(slow=0.3 if lingering else world.slow), world.deliver, packet)
         if world.fault("repeat", request):
             message.in_doubt = True
-            stray = Packet(self, None, shard, packet.request, packet.payload, packet.life)
+            stray = Packet(self, None, target, packet.request, packet.payload, packet.life)
             world.later(world.delay(slow=0.7), world.deliver, stray)
 
     def receive(self, packet, answer):
         if not self.alive or packet.exchange is not self.exchange:
             return
+        shard = packet.shard.index
         if answer is None:
-            self.exchange[packet.shard].in_doubt = True
-            self.send(packet.shard, self.exchange[packet.shard])
+            self.exchange[shard].in_doubt = True
+            self.send(shard, self.exchange[shard])
             return
-        self.answers[packet.shard] = answer
+        self.answers[shard] = answer
+        if says_moved(answer.reply):
+            for other in self.exchange.keys() - self.answers.keys():
+                self.exchange.pop(other).in_doubt = True
         if len(self.answers) == len(self.exchange):
             self.resume(self.answers)
 
@@ -221,7 +228,7 @@ class Process:
 class Packet:
     sender: Process
     exchange: dict | None
-    shard: int
+    shard: SimulatedShard
     request: bytes
     payload: object
     life: int = 0
@@ -230,6 +237,8 @@ class Packet:
 
 def _label(request):
     name = request.WhichOneof("operation") or ("commit" if request.HasField("commit") else "look")
+    if name == "move":
+        return pb.Move.Stage.Name(request.move.stage).lower()
     return pb.Part.Kind.Name(request.part.kind).lower() if name == "part" else name
 
 
@@ -255,7 +264,19 @@ class World:
         self.after_request = lambda shard: None
         """Sees a shard after each request that has reached it. One request ends at most one round."""
         self.seen, self.processes = Counter(), []
-        self.shards = [SimulatedShard(self, index) for index in range(self.count)]
+        self.by_address = {}
+        self.addresses = self.add_cluster(self.count)
+        self.shards = list(self.by_address.values())
+
+    def add_cluster(self, count):
+        """Start empty shards, and give their addresses."""
+        first = len(self.by_address)
+        for index in range(count):
+            self.by_address[f"sim:{first + index}"] = SimulatedShard(self, index, count, first + index + 1)
+        return list(self.by_address)[first:]
+
+    def dial(self, addresses):
+        return Shards(addresses, lambda: self.now, 1.0, self.step_timeout)
 
     def storage(self, dtype="bfloat16"):
         """Further arguments for a table's spec."""
@@ -277,6 +298,12 @@ class World:
         """Disturb the requests of views most. Some schedules kill few shards, so that cursors last."""
         self._faults_left["shard kill"] = self.random.choice([0, 0, 1, 2, 6])
         self._weights |= {"freeze": 3, "read_view": 2, "push": 0.3}
+
+    def hunt_moves(self):
+        """Disturb the stages of a move most, and spare the first look, so that the faults last until the pause."""
+        self._weights |= dict.fromkeys(["paused", "left", "arrived", "stayed"], 3)
+        self._weights |= dict.fromkeys(["none", "begin_load", "freeze", "read_view", "close_view"], 0.15)
+        self._weights |= dict.fromkeys(["push", "write", "carry", "carry_tables", "join"], 0.4)
 
     def fault(self, name, request=None):
         label = request and _label(request)
@@ -302,7 +329,7 @@ class World:
         self.later(after, process.resume)
 
     def deliver(self, packet):
-        shard, answer = self.shards[packet.shard], None
+        shard, answer = packet.shard, None
         wait = self.delay(slow=self.slow)
         request = pb.Request.FromString(packet.request)
         if packet.life == shard.life and not self.fault("lost"):
@@ -330,7 +357,7 @@ class World:
 
     def _check_commit(self, shard, request):
         job, commit = shard.core.rounds.job, request.commit
-        if request.HasField("commit") and commit.run == job.run:
+        if request.HasField("commit") and commit.run == job.run and not shard.core.move.is_closed:
             require(job.round > commit.round, Invariant.FINAL, f"shard {shard.index} cannot apply {commit}")
 
     def run(self):

@@ -62,15 +62,15 @@ def _read(connection: Connection, router: Router, since: str | None) -> Generato
     )
     no_ids, no_values = np.empty(0, np.int64), np.empty((0, spec.dim), spec.dtype)
     try:
-        if not (view := connection.read(reader.freeze(wanted))):
+        if not (view := connection.read_newest(lambda shards: reader.freeze_on(shards, wanted))):
             raise PServerError(f"{spec}: some shard is too old for changes(); upgrade it")
         table = view.tables[spec.name]
-        if table.spec.spec_hash(connection.shards.count) != router.spec_hash:
+        if table.spec.spec_hash(view.shards.count) != router.on(view.shards).spec_hash:
             raise TableConflict(f"{spec} has been made again with another spec; attach to it again")
         if since is not None and not table.changes_only:
             raise CursorExpired(
-                f"{spec}: the shards do not know all its changes since this cursor, as after a restart, a load or "
-                "very many removals, or for another table's cursor; read it whole, with since=None"
+                f"{spec}: the shards do not know all its changes since this cursor, as after a restart, a load, "
+                "a move or very many removals, or for another table's cursor; read it whole, with since=None"
             )
         yield view
         while not view.is_read:

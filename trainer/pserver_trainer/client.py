@@ -19,6 +19,7 @@ from pserver_proto.wire.payload import HALVES, number_of
 from .batches.routing import Router
 from .connection import Handle, router_of
 from .protocol.session import Mode
+from .protocol.shards import Op, Shards
 from .protocol.tables import open_table, table_names
 from .table import Table
 
@@ -89,9 +90,9 @@ class Client(Handle):
         }
         given = {key: value for key, value in given.items() if value is not _UNSET}
         check_name(name, "the table's name")
-        connection, shards = self._connection, self._connection.shards
+        connection = self._connection
         if given.keys() == {"tag"}:
-            stored = connection.read(open_table(shards, name, None, may_create=False))
+            stored = connection.read_newest(lambda shards: open_table(shards, name, None, may_create=False))
             given = {key: getattr(stored, key) for key in _SPEC_FIELDS} | given
         if given and (missing := {"height", "dim"} - given.keys()):
             raise TypeError(
@@ -103,10 +104,15 @@ class Client(Handle):
             )
         fields: dict[str, Any] = {"dtype": "float32", "optimizer": SGD(), "init": Zeros()} | given
         wanted = TableSpec(name, **fields) if given else None
-        spec = connection.read(open_table(shards, name, wanted, may_create=self.mode != "read"))
+
+        def attach(shards: Shards) -> Op[Router]:
+            spec = yield from open_table(shards, name, wanted, may_create=self.mode != "read")
+            number = HALVES[wire_dtype] if wire_dtype else number_of(spec.precision)
+            return Router(spec, shards.count, number, shards.resizes)
+
+        router = connection.read_newest(attach)
         connection.attached.add(name)
-        number = HALVES[wire_dtype] if wire_dtype else number_of(spec.precision)
-        return Table(connection, Router(spec, shards.count, number))
+        return Table(connection, router)
 
     def tables(self) -> list[str]:
         """The names of the cluster's tables, sorted."""

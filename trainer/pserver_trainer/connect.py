@@ -12,7 +12,7 @@ from pserver_proto.checks import as_number, check_name, copies_of
 from pserver_proto.limits import MAX_SHARDS, MAX_WORLD_SIZE
 
 from .protocol.session import Mode, Seat, Session
-from .protocol.shards import Shards
+from .protocol.shards import Shards, following
 from .transport.credentials import TLS, Credentials
 
 if TYPE_CHECKING:
@@ -69,10 +69,9 @@ def connect(
 
     shards = Shards(listed, time.monotonic, timeout, step_timeout)
     session = Session(shards, chosen, seat, takeover=takeover, resize=resize)
-    names = [shards.name(shard) for shard in range(shards.count)]
-    transport = Transport(names, listed, timeout, credentials, Wishes(shared_memory, direct))
+    transport = Transport(shards.addresses, timeout, credentials, Wishes(shared_memory, direct))
     try:
-        transport.run(lambda _: session.open())
+        transport.run(lambda _: following(session, session.open))
     except BaseException:
         transport.close()
         raise

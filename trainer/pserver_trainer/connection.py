@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,7 @@ from pserver_proto.checks import as_number, unboxed
 from pserver_proto.errors import (
     AccessDenied,
     JobConflict,
+    Moved,
     OutOfSpace,
     PServerError,
     ShardUnavailable,
@@ -33,7 +35,7 @@ from .copies import Copies
 from .look_ahead import LookAhead
 from .protocol.resizing import unique_fingerprint
 from .protocol.session import Session
-from .protocol.shards import Lend, Op
+from .protocol.shards import Lend, Op, Shards, following, on_newest
 from .tally import Tally
 from .transport.driver import Transport
 
@@ -52,7 +54,6 @@ class Connection:
 
     def __init__(self, session: Session, transport: Transport) -> None:
         self.session = session
-        self.shards = session.shards
         self.transport = transport
         self.attached: set[str] = set()
         """The names of the tables that this process has opened."""
@@ -64,6 +65,11 @@ class Connection:
         self.copies = Copies(session, transport, self.write, self._backlog, self._check_may_wait)
         self._look_ahead = LookAhead(self._backlog, self._fetch)
         self._pulls, self._pushes, self._prefetches = Tally(), Tally(), Tally()
+
+    @property
+    def shards(self) -> Shards:
+        """Those that reads go to. The session's own catch up with a move at its next write."""
+        return self.session.shards.newest
 
     @property
     def writes(self) -> int:
@@ -97,16 +103,33 @@ class Connection:
             self._backlog.collect(before_write=before_write)
 
     def read(self, operation: Op[T]) -> T:
-        """Run an operation that may go on beside others."""
-        return self.read_with_buffers(lambda _: operation)
-
-    def read_with_buffers(self, start: Callable[[Lend], Op[T]]) -> T:
-        """As `read`, for an operation that sends payloads."""
+        """Run an operation that may go on beside others, on the shards that it was made for."""
         self._collect_pushes()
-        return self.transport.run(start)
+        return self.transport.run(lambda _: operation)
+
+    def read_newest(self, start: Callable[[Shards], Op[T]]) -> T:
+        """As `read`, wherever the cluster is. If it moves meanwhile, `start` is called again."""
+        return self.read(on_newest(self.session.shards, start))
+
+    def read_with_buffers(self, start: Callable[[Shards, Lend], Op[T]]) -> T:
+        """As `read_newest`, for an operation that sends payloads."""
+        self._collect_pushes()
+        return self._run_on_newest(start)
+
+    def _run_on_newest(self, start: Callable[[Shards, Lend], Op[T]]) -> T:
+        while True:
+            shards = self.session.shards.newest
+            try:
+                return self.transport.run(functools.partial(start, shards))
+            except Moved:
+                if not shards.successor:
+                    raise
 
     def write(self, start: Callable[[Lend], Op[T]]) -> T:
-        """Run an operation once this process's earlier writes have ended. `start` gets buffers for payloads."""
+        """Run an operation once this process's earlier writes have ended. `start` gets buffers for payloads.
+
+        If the cluster moves before the operation has done anything, `start` is called again.
+        """
         self._check_may_wait()
         self._collect_pushes(before_write=True)
         thread = threading.get_ident()
@@ -119,7 +142,7 @@ class Connection:
 
     def _write_in_turn(self, start: Callable[[Lend], Op[T]]) -> T:
         try:
-            return self.transport.run(start)
+            return self.transport.run(lambda lend: following(self.session, functools.partial(start, lend)))
         except (KeyboardInterrupt, SystemExit):
             # The lease of a save that was cut off would hold up every writer until it ran out.
             with contextlib.suppress(PServerError):
@@ -144,36 +167,49 @@ class Connection:
         return outcome
 
     def describe(self) -> list[pb.ShardInfo]:
-        return self.read(self.shards.describe())
+        return self.read_newest(Shards.describe)
 
     def pull(self, ids: Mapping[Any, Any]) -> list[Array]:
         """The rows of each table, in the order of `ids`."""
         started, tally = time.perf_counter(), self._pulls
         self._collect_pushes()
-        wanted = list(zip(self._routers(ids), ids.values(), strict=True))
         find_early = self._look_ahead.find if self._look_ahead.entries else None
-        rows = self.transport.run(lambda lend: pull(self.shards, wanted, lend, tally, find_early))
+
+        def start(shards: Shards, lend: Lend) -> Op[list[Array]]:
+            wanted = list(zip(self._routers(ids, shards), ids.values(), strict=True))
+            return pull(shards, wanted, lend, tally, find_early)
+
+        rows = self._run_on_newest(start)
         tally.calls += 1
         tally.seconds += time.perf_counter() - started
         return rows
 
     def contains(self, router: Router, ids: Any) -> HostArray:
-        return self.read_with_buffers(lambda lend: bare_ids.contains(self.shards, router, ids, lend))
+        return self.read_with_buffers(
+            lambda shards, lend: bare_ids.contains(shards, router.on(shards), ids, lend)
+        )
 
     def state(self, router: Router, ids: Any) -> dict[str, HostArray]:
-        return self.read_with_buffers(lambda lend: bare_ids.state(self.shards, router, ids, lend))
+        return self.read_with_buffers(
+            lambda shards, lend: bare_ids.state(shards, router.on(shards), ids, lend)
+        )
 
     def prefetch(self, ids: Mapping[Any, Any]) -> None:
         self.transport.check_usable()
         if wanted := list(
-            map(early_rows, self._routers(ids), ids.values() if isinstance(ids, Mapping) else ())
+            map(early_rows, self._routers(ids, self.shards), ids.values() if isinstance(ids, Mapping) else ())
         ):
             self._look_ahead.start(wanted)
             self._prefetches.calls += 1
 
     def _fetch(self, wanted: Sequence[EarlyRows]) -> None:
+        def start(shards: Shards, lend: Lend) -> Op[None]:
+            # No pull will take rows that were laid out for another number of shards.
+            fitting = [rows for rows in wanted if rows.router.on(shards) is rows.router]
+            return fetch(shards, fitting, lend, self._prefetches)
+
         started = time.perf_counter()
-        self.transport.run(lambda lend: fetch(self.shards, wanted, lend, self._prefetches))
+        self._run_on_newest(start)
         self._prefetches.seconds += time.perf_counter() - started
 
     def plan(self, router: Router, ids: Indices, *, is_pooled: bool) -> Plan:
@@ -213,7 +249,7 @@ class Connection:
         try:
             listed = self._with_rates(gradients, lr)
             limit = None if clip_norm is None else as_number(clip_norm, "clip_norm")
-            write = cut_gradients(listed, limit, self.shards.count, lend)
+            write = cut_gradients(listed, limit, self.session.shards.count, lend)
         except BadInput as error:
             yield from self.session.refuse(error)
         else:
@@ -226,8 +262,9 @@ class Connection:
         self.write(lambda lend: self._assign(router, ids, values, once, lend))
 
     def _assign(self, router: Router, ids: Any, values: Any, once: bool, lend: Lend) -> Op[None]:
+        shards = self.session.shards
         try:
-            write = cut_assign(router, ids, values, self.shards.count, lend)
+            write = cut_assign(router.on(shards), ids, values, shards.count, lend)
         except BadInput as error:
             yield from self.session.refuse(error, assign=True)
         else:
@@ -239,32 +276,31 @@ class Connection:
 
     def _delete(self, router: Router, ids: Any, lend: Lend) -> Op[None]:
         self.session.check_writable()
+        shards = self.session.shards
         try:
             # Otherwise the newer shards would apply an asynchronous delete that the older ones refuse.
-            if old := (yield from self.shards.too_old_to_delete(router.spec.name)):
-                raise BadValue(
-                    f"{router.spec}: {self.shards.name(old[0])} is too old for delete(); upgrade it"
-                )
-            write = bare_ids.cut_delete(router, ids, lend)
+            if old := (yield from shards.too_old_to_delete(router.spec.name)):
+                raise BadValue(f"{router.spec}: {shards.name(old[0])} is too old for delete(); upgrade it")
+            write = bare_ids.cut_delete(router.on(shards), ids, lend)
         except BadInput as error:
             yield from self.session.refuse(error, assign=True)
         else:
             yield from self.session.write(write, assign=True)
 
-    def _routers(self, tables: Mapping[Any, Any]) -> list[Router]:
+    def _routers(self, tables: Mapping[Any, Any], shards: Shards) -> list[Router]:
         if not isinstance(tables, Mapping):
             raise BadType(f"expected a dict with tables as its keys, not a {type(tables).__name__}")
         for table in tables:
             if not isinstance(table, TableHandle) or table._connection is not self:
                 raise BadType(f"{table!r} is not a table of this client; use what client.table returns")
-        return [table._router for table in tables]
+        return [table._router.on(shards) for table in tables]
 
     def _with_rates(self, gradients: Mapping[Any, Any], lr: Rates) -> list[tuple[Router, Any, float]]:
-        routers = self._routers(gradients)
+        routers = self._routers(gradients, self.session.shards)
         if len(routers) > 1 and len({router.spec.name for router in routers}) < len(routers):
             raise BadValue("two handles on one table are in one push; add their gradients with add_n")
         if isinstance(lr, Mapping):
-            self._routers(lr)
+            self._routers(lr, self.session.shards)
         listed = []
         for router, (table, gradient) in zip(routers, gradients.items(), strict=True):
             optimizer = router.spec.optimizer
@@ -299,10 +335,10 @@ class Connection:
         may_retry = False
         try:
             self.write(lambda _: self.session.leave())
-            if self.session.writer.registered:
+            if (writer := self.session.writer).registered:
                 # Shards forget an idle writer by themselves, so this is not worth a long wait.
                 with contextlib.suppress(PServerError):
-                    self.transport.run(lambda _: self.session.writer.leave(), _FAREWELL_SECONDS)
+                    self.transport.run(lambda _: following(writer, writer.leave), _FAREWELL_SECONDS)
         except (ShardUnavailable, OutOfSpace, StepTimeout, AccessDenied, JobConflict):
             may_retry = bool(self.session.writer.pending)
             raise
@@ -350,4 +386,4 @@ def connection_of(handle: Handle) -> Connection:
 
 
 def router_of(table: TableHandle) -> Router:
-    return table._router
+    return table._router.on(table._connection.shards)

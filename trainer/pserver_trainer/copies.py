@@ -46,7 +46,7 @@ class Write(Protocol):
 def freeze(session: Session, reader: Reader, wanted: Wanted) -> Op[View | None]:
     """A view that has all of this client's writes."""
     yield from session.settle_if_there_is_room()
-    if view := (yield from reader.freeze(wanted)):
+    if view := (yield from reader.freeze_on(session.shards, wanted)):
         view.step = session.writer.applied_step or view.step
     return view
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from pserver_kernels.arrays import Array, HostArray, Indices
 from pserver_kernels.errors import BadValue
-from pserver_proto.wire.payload import number_of
 
 from .attributes import TableAttributes
 from .batches.routing import Router
 from .changes import Changes
 from .connection import Connection, TableHandle
+from .protocol.shards import Op, Shards
 from .protocol.tables import read_sections, scan
 from .top_k import top_k
 
@@ -80,9 +80,14 @@ class Table(TableHandle, TableAttributes):
 
     def scan(self) -> Iterator[tuple[Indices, HostArray]]:
         """The stored rows, as `(ids, values)` chunks in no set order. Chunks may come from different steps."""
-        connection, shards = self._connection, self._connection.shards
-        connection.read(shards.settle())
-        for records in scan(shards, connection.read, self.name, self._router.spec_hash):
+
+        def settled(shards: Shards) -> Op[Shards]:
+            yield from shards.settle()
+            return shards
+
+        # If the cluster moves later than this, the shards that it has left still serve the rest of the scan.
+        shards = self._connection.read_newest(settled)
+        for records in scan(shards, self._connection.read, self.name, self._router.on(shards).spec_hash):
             if len(records["ids"]):
                 yield records["ids"], records["values"].view(self.dtype)
 
@@ -99,14 +104,13 @@ class Table(TableHandle, TableAttributes):
         For queries of shape `(..., dim)`, both have shape `(..., min(k, rows))`. Scores are float64, and ties go to
         the lower id. A complex table's score is `Re(sum(query * conj(row)))`.
         """
-        return top_k(self._connection, self._spec, queries, k)
+        return top_k(self._connection, self._router, queries, k)
 
     def to_dense(self) -> HostArray:
         """The whole of a table that has a height."""
         if self.height is None:
             raise ValueError(f"table {self.name!r} has no height, so it has no dense form; use scan()")
-        connection, spec = self._connection, self._spec
-        exact = Table(connection, Router(spec, connection.shards.count, number_of(spec.precision)))
+        exact = Table(self._connection, self._router.exact())
         dense = np.empty((self.height, self.dim), self.dtype)
         step = max(1, _DENSE_CHUNK_BYTES // (self.dim * self.dtype.itemsize + 64))
         for start in range(0, self.height, step):
@@ -115,10 +119,10 @@ class Table(TableHandle, TableAttributes):
 
     def count(self) -> int:
         """How many rows are stored."""
-        sections = self._connection.read(read_sections(self._connection.shards, self.name, count=True))
+        sections = self._connection.read_newest(lambda shards: read_sections(shards, self.name, count=True))
         return sum(section.rows for section in sections)
 
     def steps(self) -> int:
         """How many steps have named the table, in any job and from any client."""
-        sections = self._connection.read(read_sections(self._connection.shards, self.name))
+        sections = self._connection.read_newest(lambda shards: read_sections(shards, self.name))
         return max(section.steps for section in sections)

@@ -1,6 +1,5 @@
 """A table's rows with the largest inner products: checks the queries, and starts again if a shard ends the view."""
 
-import functools
 import logging
 from typing import Any
 
@@ -11,18 +10,21 @@ from pserver_kernels.errors import BadType, BadValue
 from pserver_proto.errors import PServerError, ViewLost
 from pserver_proto.tables.spec import TableSpec
 
+from .batches.routing import Router
 from .connection import Connection
 from .copies import FROZEN_TRIES, close_reader
 from .protocol.ranking import rank
+from .protocol.shards import Lend, Op, Shards
 from .protocol.views import Reader
 
 logger = logging.getLogger("pserver")
 
 
-def top_k(connection: Connection, spec: TableSpec, queries: Any, k: int) -> tuple[Indices, HostArray]:
+def top_k(connection: Connection, router: Router, queries: Any, k: int) -> tuple[Indices, HostArray]:
+    spec = router.spec
     k = as_integer(k, f"{spec}: k")
     checked = _checked(spec, queries)
-    ids, scores = _rank(connection, spec, as_real(checked.reshape(-1, spec.dim)), k)
+    ids, scores = _rank(connection, router, as_real(checked.reshape(-1, spec.dim)), k)
     shape = (*checked.shape[:-1], ids.shape[1])
     return ids.reshape(shape), scores.reshape(shape)
 
@@ -47,15 +49,17 @@ def _checked(spec: TableSpec, queries: Any) -> HostArray:
     return checked
 
 
-def _rank(connection: Connection, spec: TableSpec, queries: HostArray, k: int) -> tuple[Indices, HostArray]:
+def _rank(connection: Connection, router: Router, queries: HostArray, k: int) -> tuple[Indices, HostArray]:
     """Unlike a save, it never falls back on making writers wait."""
-    tries_left = FROZEN_TRIES
+
+    def start(shards: Shards, lend: Lend) -> Op[tuple[Indices, HostArray]]:
+        return rank(shards, reader, router.on(shards).spec, queries, k, lend)
+
+    spec, tries_left = router.spec, FROZEN_TRIES
     while True:
         reader = Reader(connection.shards)
         try:
-            return connection.read_with_buffers(
-                functools.partial(rank, connection.shards, reader, spec, queries, k)
-            )
+            return connection.read_with_buffers(start)
         except ViewLost as error:
             tries_left -= 1
             if not tries_left:

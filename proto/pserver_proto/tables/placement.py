@@ -46,6 +46,11 @@ class Placement:
     def route(self, ids: Indices) -> Routes:
         return route(self.positions(ids), self.starts)
 
+    def split(self, ids: Indices) -> list[Indices]:
+        """For each shard, the places of its own among `ids`."""
+        _, order, counts = self.route(ids)
+        return np.split(order, np.cumsum(counts[:-1]))
+
     def ids_at(self, shard: int, offsets: Indices) -> Indices:
         """The ids at these offsets in a shard's section of a table with a height."""
         positions = offsets + int(self.starts[shard])

@@ -95,8 +95,8 @@ def check_restore(shard: ShardCore, restore: pb.Restore, payload: Payload) -> Ch
     return Change(restore, records, payload)
 
 
-def wait_for_snapshot(shard: ShardCore, _: pb.Restore, refusal: Exception) -> None:
-    """The load was found to fit. If a snapshot has taken its space since, that will end or fail, and give it back."""
+def wait_for_snapshot(shard: ShardCore, _: pb.Restore | pb.Carry, refusal: Exception) -> None:
+    """The rows were found to fit. A snapshot that has taken their space since will end or fail, and give it back."""
     if isinstance(refusal, OutOfSpace) and shard.frozen_view:
         raise Busy(str(refusal))
 

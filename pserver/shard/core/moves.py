@@ -37,6 +37,9 @@ def describe_move(
     reads.describe(shard, request, payload, reply, allocate)
     reply.info.move.CopyFrom(shard.move.record)
     reply.info.move.SetInParent()
+    for info in reply.info.tables:
+        if waiting := shard.catalog.get(info.spec.name).waiting:
+            info.waiting = waiting.stored
     if request.move.stage == pb.Move.PAUSED:
         reply.snapshot.writers.update(shard.writers.numbers())
     return EMPTY

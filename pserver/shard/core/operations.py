@@ -191,6 +191,7 @@ _TABLE = (
         moves.apply_carry,
         is_new=moves.is_new_carry,
         screen=screens.carry,
+        on_refusal=loads.wait_for_snapshot,
         slow=True,
         during_moves=True,
     ),

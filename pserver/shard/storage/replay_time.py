@@ -40,6 +40,8 @@ class ReplayTime:
         self._counted = 0.0
         self._at_snapshot_start = 0.0
         self._in_snapshot = 0.0
+        self._carried: set[str] = set()
+        """The tables that a move has listed last. Listing them again does not fill them again."""
 
     @property
     def seconds(self) -> float:
@@ -58,7 +60,7 @@ class ReplayTime:
                 tables = len(record.part.rows)
                 if record.part.kind == pb.Part.ASSIGN:
                     size += _deleted_bytes(record.part)
-            case "restore":
+            case "restore" | "carry":
                 tables = 1
             case "create_table":
                 tables = 1
@@ -66,6 +68,13 @@ class ReplayTime:
             case "begin_load":
                 tables = len(record.begin_load.tables)
                 size += sum(self._filled_bytes(info.spec) for info in record.begin_load.tables)
+            case "carry_tables":
+                specs = {info.spec.name: info.spec for info in record.carry_tables.tables.tables}
+                tables = len(specs)
+                size += sum(self._filled_bytes(specs[name]) for name in specs.keys() - self._carried)
+                self._carried = set(specs)
+            case "move":
+                self._carried = set()
         self._counted += _SECONDS_PER_RECORD + _SECONDS_PER_TABLE * tables + _SECONDS_PER_BYTE * size
         for rows in (*record.write.rows, *record.part.rows) if self._catalog.on_disk else ():
             if (table := self._catalog.find(rows.table)) and table.disk:

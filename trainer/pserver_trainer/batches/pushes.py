@@ -97,9 +97,10 @@ def _shape_of(value: Any) -> tuple[int | str, ...]:
 def _gradient(router: Router, gradient: Any, lr: float) -> _Source:
     spec = router.spec
     if isinstance(gradient, Merged):
-        return _Source(
-            spec, router.spec_hash, gradient.plan, gradient.values, router.wire_number, lr, None, gradient
-        )
+        plan, number = gradient.plan, router.wire_number
+        if router.fits(plan):
+            return _Source(spec, router.spec_hash, plan, gradient.values, number, lr, None, gradient)
+        gradient = plan.grouped, gradient.values
     if isinstance(gradient, SelectedRows):
         if gradient.height not in (None, spec.height) and spec.height is not None:
             raise BadValue(f"{spec}: the gradient's height is {gradient.height}, expected {spec.height}")

@@ -98,5 +98,5 @@ def _assign(connection: Connection, router: Router, file: WeightFile) -> None:
 def _lowest_rank(connection: Connection, table: str) -> int:
     if not connection.session.member:
         return 0
-    job, _ = connection.read(newest_job(connection.shards, only=table))
+    job, _ = connection.read_newest(lambda shards: newest_job(shards, only=table))
     return remaining_ranks(job)[0]

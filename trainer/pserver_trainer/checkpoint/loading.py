@@ -12,18 +12,18 @@ from pserver_proto.errors import (
     CheckpointError,
     ClusterMismatch,
     JobConflict,
-    OutOfSpace,
+    Moved,
     PServerError,
     ShardUnavailable,
 )
 from pserver_proto.jobs import describe_job, remaining_ranks
-from pserver_proto.limits import size_text
 from pserver_proto.tables.optimizers import RowwiseAdam
 from pserver_proto.tables.spec import TableSpec
 
+from ..protocol.fit import check_fit, logged_bytes
 from ..protocol.member import Member, newest_job, successor
 from ..protocol.session import Session, veto_text
-from ..protocol.shards import Answers, Lend, Message, Messages, Op, Shards, unshared
+from ..protocol.shards import Lend, Message, Messages, Op, Shards, unshared
 from ..protocol.tables import check_shards_know
 from .adapting import target_spec
 from .chain import open_chain
@@ -34,8 +34,6 @@ from .source import Source
 from .verifying import Verifier
 
 _BEGIN_TRIES = 8
-_RECORD_BYTES = 2048
-"""More than a record of the log takes beside its rows."""
 _LOAD_BITS = 24
 """A load's number counts loads in its high bits and is random in these, so that of two at once, one wins."""
 
@@ -72,7 +70,7 @@ def load(
         else:
             names_loaded = {table.spec.name for table in source.tables}
             if not session.member.is_repeated_load(source.fingerprint, names_loaded, source.setup):
-                yield from _load_together(shards, session.member, verifier, lend)
+                yield from _load_together(session.member, verifier, lend)
                 session.member.forget_undone(names_loaded, source.setup)
         return source.extra
 
@@ -118,15 +116,16 @@ def _end_job(shards: Shards, source: Source, *, force: bool) -> Op[pb.Job]:
     return following
 
 
-def _load_together(shards: Shards, member: Member, verifier: Verifier, lend: Lend) -> Op[None]:
+def _load_together(member: Member, verifier: Verifier, lend: Lend) -> Op[None]:
     source = verifier.source
-    job, _ = yield from newest_job(shards)
+    job, _ = yield from newest_job(member.shards)
     refusal = ""
     if job.loading != source.fingerprint:
         refusal = (yield from member.run_bare_round(kind=pb.Part.LOAD, mark=source.fingerprint)).refusal
-        job, _ = yield from newest_job(shards)
+        if not refusal:
+            job, _ = yield from newest_job(member.shards)
     if not refusal:
-        veto = ""
+        shards, veto = member.shards, ""  # The cluster cannot move between the two rounds.
         if member.rank == remaining_ranks(job)[0]:
             try:
                 begins = yield from _prepare(shards, verifier)
@@ -171,14 +170,10 @@ def _prepare(shards: Shards, verifier: Verifier, *, after_reset: bool = False) -
             begins, infos, plan.rows.tolist(), plan.waiting.tolist(), strict=True
         ):
             begin.tables.add(spec=spec.to_message(), steps=steps, rows=rows, waiting=waiting)
-            by_disk[info.disk] += (
-                rows * (spec.row_format.row_bytes + 16) + waiting * 24 + records * _RECORD_BYTES
-            )
+            by_disk[info.disk] += logged_bytes(spec, rows, waiting, records)
     for begin, info in zip(begins, infos, strict=True):
         begin.log_bytes = by_disk[info.disk]
-    answers = yield from shards.ask(_to_each(begins))
-    _check_shared_memory(shards, answers)
-    _check_shared_disks(shards, answers, by_disk)
+    yield from check_fit(shards, _to_each(begins), by_disk, "the load")
     for begin in begins:
         begin.check_only = False
     return begins
@@ -204,32 +199,6 @@ def _check_shards_can_hold(
             )
 
 
-def _check_shared_memory(shards: Shards, answers: Answers) -> None:
-    """Each shard has found room for its own share, but those of one machine or container count the same room."""
-    growth: Counter[int] = Counter()
-    for shard, (reply, _) in sorted(answers.items()):
-        for pool, room in reply.fit.pools.items() if reply.fit.growth else ():
-            growth[pool] += reply.fit.growth
-            if growth[pool] > room:
-                raise OutOfSpace(
-                    f"{shards.name(shard)} shares its memory with other shards; together they need at least "
-                    f"{size_text(growth[pool])} more for the load, and have {size_text(room)} left"
-                )
-
-
-def _check_shared_disks(shards: Shards, answers: Answers, log_bytes: Counter[int]) -> None:
-    """The files of a shard's disk tier may share their disk with those of other shards, and with logs."""
-    need = log_bytes.copy()
-    for shard, (reply, _) in sorted(answers.items()):
-        fit = reply.fit
-        need[fit.disk] += fit.file_growth
-        if fit.file_growth and need[fit.disk] > fit.disk_room:
-            raise OutOfSpace(
-                f"{shards.name(shard)}: the load would write at least {size_text(need[fit.disk])} to the disk of "
-                f"its --disk-dir, with the logs and the other shards there, and {size_text(fit.disk_room)} is free"
-            )
-
-
 def _to_each(begins: Sequence[pb.BeginLoad]) -> Messages:
     return {shard: Message(pb.Request(begin_load=begin)) for shard, begin in enumerate(begins)}
 
@@ -237,4 +206,5 @@ def _to_each(begins: Sequence[pb.BeginLoad]) -> Messages:
 def _restore(shards: Shards, verifier: Verifier, begins: Sequence[pb.BeginLoad], lend: Lend) -> Op[None]:
     yield from shards.ask(_to_each(begins))
     yield from restore_rows(verifier, begins[0].load, lend)
-    yield from shards.ask(shards.each(end_load=pb.EndLoad(load=begins[0].load)))
+    with contextlib.suppress(Moved):  # The cluster can have moved only if every shard has ended the load.
+        yield from shards.ask(shards.each(end_load=pb.EndLoad(load=begins[0].load)))

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from pserver_proto.errors import AccessDenied, ClusterMismatch, PServerError
 
-from ..protocol.shards import Lend, Op, Shards
+from ..protocol.shards import Lend, Op, Shards, on_newest
 from ..transport.credentials import Credentials
 from ..transport.driver import Transport
 from ..transport.offers import Wishes
@@ -18,8 +19,9 @@ class CannotFollow(PServerError):
     """Trying again would not help, so the follower ends."""
 
 
-class Cluster(NamedTuple):
-    """Some shards, and the way to them."""
+@dataclass
+class Cluster:
+    """Some shards, and the way to them. After a move, everything but `open` raises Moved."""
 
     shards: Shards
     transport: Transport
@@ -37,9 +39,10 @@ class Cluster(NamedTuple):
         return self.run(lambda _: operation)
 
     def open(self) -> None:
-        """Learn who the shards are now. This changes none of their tables."""
+        """Learn where and who the shards are now. This changes none of their tables."""
         try:
-            self.do(self.shards.open(bind=False))
+            self.do(on_newest(self.shards, lambda shards: shards.open(bind=False)))
+            self.shards = self.shards.newest
         except ClusterMismatch as error:
             raise CannotFollow(f"{self.flag}: {error}") from None
 
@@ -49,5 +52,4 @@ def dial(
 ) -> tuple[Shards, Transport]:
     """Nothing is sent yet, so the shards need not be up."""
     shards = Shards(addresses, time.monotonic, timeout, busy_timeout)
-    names = [shards.name(shard) for shard in range(shards.count)]
-    return shards, Transport(names, addresses, timeout, credentials, Wishes(True, True))
+    return shards, Transport(shards.addresses, timeout, credentials, Wishes(True, True))

@@ -49,8 +49,11 @@ class Serving:
 
     def join(self, source: Sequence[int]) -> None:
         """Become the job's rank, or make sure of still being it. `source` lists the source's lineages."""
-        shards, session = self.shards, self._session
         self._cluster.open()
+        if self._cluster.shards is not self.shards:
+            self.shards = self._cluster.shards
+            self._session = Session(self.shards, "sync", self._session.seat)
+        shards, session = self.shards, self._session
         with shards.despite_mismatch():
             infos = self._cluster.do(shards.describe())
         self._check_shards(infos, source)

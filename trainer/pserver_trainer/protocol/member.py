@@ -9,6 +9,7 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import (
     ClusterMismatch,
     JobConflict,
+    Moved,
     OutcomeUnknown,
     OutOfSpace,
     PServerError,
@@ -17,7 +18,19 @@ from pserver_proto.errors import (
 from pserver_proto.jobs import describe_job, first_attempt_after, is_ended, is_running
 
 from . import resizing
-from .shards import Answers, Messages, Op, Shards, before_this_call, decided, infos_of, random_id, rounds_of
+from .recut import recut
+from .shards import (
+    Answers,
+    Messages,
+    Op,
+    Shards,
+    before_this_call,
+    decided,
+    following,
+    infos_of,
+    random_id,
+    rounds_of,
+)
 
 logger = logging.getLogger("pserver")
 
@@ -28,7 +41,7 @@ class Member:
     """This process's place in a synchronous job. docs/protocol.md explains its attempts and fences."""
 
     def __init__(self, shards: Shards, name: str | None, rank: int, world_size: int, client: int = 0) -> None:
-        self._shards = shards
+        self.shards = shards
         self._name = name or ""
         self.rank = rank
         self._world_size = world_size
@@ -68,20 +81,27 @@ class Member:
             # Of two jobs that start at once, shard 0 picks one. The last Join of a killed process may also come
             # between the look and this one, so a conflict calls for another look.
             with contextlib.suppress(JobConflict):
-                yield from self._join_first_shard()
+                yield from following(self, self._join_first_shard)
                 break
         else:
             raise JobConflict(f"other processes keep joining as rank {self.rank}, or starting other jobs")
-        yield from self._recover()
+        yield from following(self, self._recover)
         self._repeats = [*self.job.setup, *self.job.recent]
 
+    def follow(self, shards: Shards) -> Op[None]:
+        """A move takes the job along, but not the parts of a round that was undecided, so those are sent again."""
+        if shards is not self.shards:
+            pending = yield from recut(shards, self.pending)
+            postponed = yield from recut(shards, self.postponed)
+            self.shards, self.pending, self.postponed = shards, pending, postponed
+
     def _join_first_shard(self) -> Op[None]:
-        answers = yield from self._shards.ask(self._shards.each([0], join=self._join()))
+        answers = yield from self.shards.ask(self.shards.each([0], join=self._join()))
         # Another rank may have started this run at another step, and the other shards must get the same one.
         self.job = answers[0].reply.info.job
 
     def _choose_job(self, takeover: bool, resize: bool) -> Op[None]:
-        shards, started = self._shards, self._shards.clock()
+        shards, started = self.shards, self.shards.clock()
         while True:
             yield from shards.settle()
             answers = yield from shards.ask(shards.each(describe=pb.Describe()))
@@ -125,7 +145,7 @@ class Member:
 
     def _pause(self, job: pb.Job, started: float) -> Op[None]:
         """Wait a moment for a job that this rank has left to finish."""
-        shards = self._shards
+        shards = self.shards
         if shards.clock() - started > shards.step_timeout:
             raise StepTimeout(
                 f"rank {self.rank} has left {describe_job(job)}, but other ranks are still in it"
@@ -134,7 +154,7 @@ class Member:
 
     def _recover(self) -> Op[None]:
         """Fence out this rank's earlier attempts, then finish their round or take back their part."""
-        shards = self._shards
+        shards = self.shards
         self._attempt += 1
         answers = yield from shards.ask(shards.each(join=self._join()))
         while True:
@@ -165,7 +185,7 @@ class Member:
 
     def _finish_decided(self, answers: Answers) -> bool:
         if (commit := decided(rounds_of(answers))) is not None:
-            self._shards.owe(commit)
+            self.shards.owe(commit)
         return commit is not None
 
     def earlier(self, fingerprint: int) -> pb.Marks | None:
@@ -238,21 +258,24 @@ class Member:
         self._why_postponed = reason
         self.postponed, self.pending = messages, {}
 
+    def _take_up_postponed(self) -> None:
+        self._pending_round, self._pending_step, self._in_doubt = self.round, self.step, False
+        self.pending, self.postponed = self.postponed, {}
+
     def catch_up(self) -> Op[None]:
         """Settle, and send a postponed write again. This takes one round at most, as each other rank's push does."""
         if self.postponed:
             yield from self.settle()  # A load may have left its round open meanwhile.
-            self._pending_round, self._pending_step, self._in_doubt = self.round, self.step, False
-            self.pending, self.postponed = self.postponed, {}
+            self._take_up_postponed()
         yield from self.settle()
         if self.postponed:
             raise before_this_call(OutOfSpace(self._why_postponed))
 
     def _wait_out_job(self) -> Op[None]:
         """A rank that has left can take part again once all the others have left too."""
-        started = self._shards.clock()
+        started = self.shards.clock()
         while self._left:
-            yield from self._shards.settle()
+            yield from self.shards.settle()
             yield from self._recover()
             if not is_running(self.job):
                 self._left = False
@@ -265,7 +288,12 @@ class Member:
             yield from self._wait_out_job()
         self._left_open = False
         try:
-            commit = yield from self._run(messages)
+            try:
+                commit = yield from self._run(messages)
+            except Moved:
+                if not self.pending:
+                    raise
+                commit = yield from following(self, self._resume)
             self._end_round(commit, messages[0].request.part)
         except PServerError as error:
             # After those two errors, the round can never be finished.
@@ -281,9 +309,17 @@ class Member:
         return commit
 
     def _run(self, messages: Messages) -> Op[pb.Commit]:
-        part = messages[0].request.part
-        if self._lacked_space and _is_write(part):
+        if self._lacked_space and _is_write(messages[0].request.part):
             yield from self._check_disks()
+        return (yield from self._send(messages))
+
+    def _resume(self) -> Op[pb.Commit]:
+        """Go on with a round that a move has interrupted. If it was decided, the mover has finished it."""
+        yield from self._recover()
+        return self.job.last if self.round > self._pending_round else (yield from self._send(self.pending))
+
+    def _send(self, messages: Messages) -> Op[pb.Commit]:
+        part = messages[0].request.part
         self._pending_round = self.round
         self._pending_step = self.step
         self._in_doubt = True
@@ -292,7 +328,7 @@ class Member:
             return (yield from self._await(self._stamp(messages)))
         except OutOfSpace as error:
             # A shard would not even read the part, so it holds no veto in its place.
-            veto = self._shards.each(part=pb.Part(kind=part.kind, veto=str(error), out_of_space=True))
+            veto = self.shards.each(part=pb.Part(kind=part.kind, veto=str(error), out_of_space=True))
         yield from self._recover()
         if self.round > self._pending_round:
             return self.job.last
@@ -300,7 +336,7 @@ class Member:
 
     def _check_disks(self) -> Op[None]:
         """Even a refused round is logged. So while a disk is quite full, every rank gives up without one."""
-        shards = self._shards
+        shards = self.shards
         answers = yield from shards.ask(shards.each(probe_disk=pb.ProbeDisk(number=self._probes + 1)))
         self._probes += 1
         others_wait = any(state.waiting_for or state.HasField("ready") for state in rounds_of(answers))
@@ -310,10 +346,10 @@ class Member:
 
     def run_bare_round(self, **fields: Any) -> Op[pb.Commit]:
         """A round in which this rank's Part has no rows, and so is the same for every shard."""
-        return (yield from self.run_round(self._shards.each(part=pb.Part(**fields))))
+        return (yield from self.run_round(self.shards.each(part=pb.Part(**fields))))
 
     def _pass(self, commit: pb.Commit) -> None:
-        self._shards.owe(commit)
+        self.shards.owe(commit)
         self.round = commit.round + 1
         self.step = commit.step
         self._lacked_space = commit.out_of_space
@@ -338,7 +374,7 @@ class Member:
         return messages
 
     def _await(self, messages: Messages) -> Op[pb.Commit]:
-        shards, number = self._shards, self.round
+        shards, number = self.shards, self.round
         started = shards.clock()
         while True:
             answers = yield from shards.ask(messages)
@@ -366,16 +402,30 @@ class Member:
         messages = self.pending or self.postponed
         if _is_write(messages[0].request.part):
             yield from self._recover()
-            if not self.pending or self.round == self._pending_round:
-                yield from self._shards.ask(self._stamp(messages))
-                yield from self._shards.settle()
+            if not self.pending:
+                self._take_up_postponed()
+            self._in_doubt = True
+            if self.round == self._pending_round:
+                yield from self.shards.ask(self._stamp(messages))
+                yield from self.shards.settle()
 
     def leave(self) -> Op[None]:
         """Send a leaving part. It takes effect with the others' next round, which this does not wait for."""
+        try:
+            yield from self._send_leave()
+        except Moved:
+            yield from following(self, self._leave_again)
+        yield from self.shards.settle()
+
+    def _send_leave(self) -> Op[None]:
         if not self._left:
-            yield from self._shards.ask(self._stamp(self._shards.each(part=pb.Part(kind=pb.Part.LEAVE))))
+            yield from self.shards.ask(self._stamp(self.shards.each(part=pb.Part(kind=pb.Part.LEAVE))))
             self._left = True
-        yield from self._shards.settle()
+
+    def _leave_again(self) -> Op[None]:
+        """The new shards have the leaving part if all the old ones had it."""
+        yield from self._recover()
+        yield from self._send_leave()
 
 
 def successor(shards: Shards, job: pb.Job) -> Op[pb.Job]:

@@ -67,7 +67,7 @@ def rank(
     shards: Shards, reader: Reader, spec: TableSpec, queries: HostArray, k: int, lend: Lend
 ) -> Op[tuple[Indices, HostArray]]:
     """`queries` is a matrix of float64 components. Raises ViewLost if a shard ends the view."""
-    view = yield from reader.freeze(Wanted([spec.name], values_only=True, count=not len(queries)))
+    view = yield from reader.freeze_on(shards, Wanted([spec.name], values_only=True, count=not len(queries)))
     if not view:
         # A shard that knows the operation refuses an empty one.
         answers = yield from shards.ask(shards.each(rank_view=pb.RankView()), check=False)

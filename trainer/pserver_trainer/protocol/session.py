@@ -12,6 +12,7 @@ from pserver_proto.errors import (
     InvalidType,
     InvalidValue,
     JobConflict,
+    Moved,
     OutOfSpace,
     PServerError,
     StepRefused,
@@ -70,6 +71,8 @@ class Session:
     """A client's side of the protocol: an asynchronous writer, or a member of a job, over one set of shards.
 
     Writes must run one at a time. Reads go straight to `shards`, from any number of threads.
+
+    Run each write through `following`. If it raises Moved, the call has changed nothing, and may be made again.
     """
 
     def __init__(
@@ -100,6 +103,12 @@ class Session:
         yield from self.shards.open(bind=self.mode != "read")
         if not self.shards.mismatch:
             yield from self._start_over(takeover=self.takeover, resize=self.resize)
+
+    def follow(self, shards: Shards) -> Op[None]:
+        yield from self.writer.follow(shards)
+        if self.member:
+            yield from self.member.follow(shards)
+        self.shards = shards
 
     def reopen(self) -> Op[bool]:
         """Look at the shards afresh. Unless they are the ones that this session knows, only `mend` may follow."""
@@ -195,7 +204,7 @@ class Session:
         if self.seat and not self.seat.rank:
             likely_size = self.seat.world_size * sum(map(len, write.payloads))
             if likely_size >= _WORTH_A_MESSAGE * self.shards.count:
-                yield from self.shards.hasten_commit()
+                yield from self.member.shards.hasten_commit()
 
     def assign_step(self, write: ShardedWrite, step: int) -> Op[None]:
         """One round that sets and deletes rows of any tables, and takes the job to `step`. It is never skipped."""
@@ -206,7 +215,9 @@ class Session:
             part = pb.Part(kind=pb.Part.ASSIGN, rows=rows, mark=write.fingerprint, step=step)
             messages[shard] = Message(pb.Request(part=part), payload)
         commit = yield from self.member.run_round(messages)
-        yield from self.shards.settle()  # Otherwise the next reader would have to wait while it is applied.
+        with contextlib.suppress(Moved):
+            # Otherwise the next reader would have to wait while it is applied.
+            yield from self.member.shards.settle()
         if commit.refusal:
             raise _refusal(commit, f"step {step}")
 
@@ -268,6 +279,8 @@ class Session:
         if member.pending or member.postponed:
             try:
                 yield from member.hand_over()
+            except Moved:
+                raise
             except JobConflict:
                 return  # To connect again would fence out the process that has replaced this one.
             except PServerError as error:

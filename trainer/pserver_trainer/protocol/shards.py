@@ -2,15 +2,17 @@
 
 import contextlib
 import secrets
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from pserver_kernels.arrays import aligned_bytes
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import (
     ClusterMismatch,
     LeaseLost,
+    Moved,
     OutOfSpace,
     PServerError,
     ShardUnavailable,
@@ -37,6 +39,8 @@ class Message:
     """The driver sets this when a copy may have reached the shard and got no answer."""
     awaited: bool = True
     """If not, the driver may drop the message, and gives neither an answer nor an error."""
+    route: Sequence[str] = ()
+    """The addresses of the shards that it is meant for one of. All the messages of an exchange have the same."""
 
 
 class Answer(NamedTuple):
@@ -61,12 +65,28 @@ def random_id() -> int:
     return secrets.randbits(63) + 1
 
 
+def shard_name(shard: int, address: str) -> str:
+    return f"shard {shard} ({address})"
+
+
+def says_moved(reply: pb.Reply) -> bool:
+    """Once one shard has said so, the others' answers are of no use, and a driver need not wait for them."""
+    return reply.HasField("failure") and reply.failure.move.stage == pb.Move.LEFT
+
+
 def before_this_call(error: PServerError) -> PServerError:
     """The error of a call that was never sent, because an earlier write could not be finished first."""
     cause = "an earlier write must be finished first"
     if isinstance(error, OutOfSpace):
         cause += ", so this client cannot make room by pushing"
     return type(error)(f"{error} (this call has changed nothing: {cause})")
+
+
+def at_stage(move: pb.Move, stage: "pb.Move.Stage") -> pb.Move:
+    staged = pb.Move()
+    staged.CopyFrom(move)
+    staged.stage = stage
+    return staged
 
 
 def rounds_of(answers: Answers) -> list[pb.Round]:
@@ -106,7 +126,7 @@ class Shards:
     ) -> None:
         self.addresses = list(addresses)
         self.count = len(addresses)
-        self.clock, self.step_timeout = clock, step_timeout
+        self.clock, self._timeout, self.step_timeout = clock, timeout, step_timeout
         self.lineages = [0] * self.count
         self.room = [0] * self.count
         self.mismatch = ""
@@ -121,9 +141,25 @@ class Shards:
         self._take_deletes = False
         self._commit: pb.Commit | None = None
         self._has_commit: list[pb.Commit | None] = [None] * self.count
+        self.despite_move = 0
+        """The number of a move for which these shards need not turn this client away."""
+        self.successor: Shards | None = None
+        self.departure = pb.Move()
+        """Once the cluster is known to have moved: its new shards, and the record of that move."""
+        self.resizes = 0
+        """How many of the moves that have led this client here have changed the number of shards."""
+        self._departing = threading.Lock()
+
+    @property
+    def newest(self) -> "Shards":
+        """Where the cluster is, as far as this client has heard."""
+        shards = self
+        while shards.successor:
+            shards = shards.successor
+        return shards
 
     def name(self, shard: int) -> str:
-        return f"shard {shard} ({self.addresses[shard]})"
+        return shard_name(shard, self.addresses[shard])
 
     def error(self, shard: int, answer: Answer) -> PServerError:
         return from_failure(answer.reply.failure, self.name(shard))
@@ -136,7 +172,11 @@ class Shards:
     def hasten_commit(self) -> Op[None]:
         """Let the shards apply the owed round while the trainer goes on. It still rides on the next message."""
         yield {
-            shard: Message(pb.Request(commit=self._commit, lineage=lineage), awaited=False)
+            shard: Message(
+                pb.Request(commit=self._commit, lineage=lineage, despite_move=self.despite_move),
+                awaited=False,
+                route=self.addresses,
+            )
             for shard, lineage in enumerate(self.lineages)
         }
 
@@ -153,19 +193,25 @@ class Shards:
         self._commit = None
 
     def ask(self, messages: Messages, *, check: bool = True) -> Op[Answers]:
-        """Exchange messages, asking again while a shard is busy. With `check`, the first failure is raised."""
+        """Exchange messages, asking again while a shard is busy. With `check`, the first failure is raised.
+
+        Moved is raised in any case. The messages that some shard may have acted on are then `in_doubt`.
+        """
         if self.mismatch:
             raise ClusterMismatch(self.mismatch)
         answers: Answers = {}
-        started, brief = self.clock(), self._brief
+        started, brief, sent = self.clock(), self._brief, messages
         while messages:
-            commit, busy = self._commit, {}
+            commit, despite, busy, moves = self._commit, self.despite_move, {}, {}
             for shard, message in messages.items():
+                message.route = self.addresses
                 request = message.request
                 request.lineage = self.lineages[shard]
                 request.wait_ms = self._wait_ms
                 if brief:
                     request.brief = True
+                if despite:
+                    request.despite_move = despite
                 if commit is not None and self._has_commit[shard] is not commit:
                     request.commit.CopyFrom(commit)
             for shard, answer in (yield messages).items():
@@ -174,17 +220,63 @@ class Shards:
                 self.room[shard] = reply.room
                 if not reply.HasField("failure"):
                     self._has_commit[shard] = commit
-                elif reply.failure.code == pb.Failure.BUSY:
+                    continue
+                if reply.failure.HasField("move"):
+                    moves[shard] = reply.failure.move
+                if reply.failure.code == pb.Failure.BUSY:
                     busy[shard] = messages[shard]
                     if self.clock() - started > self.step_timeout:
                         raise StepTimeout(
                             f"{self.error(shard, answer)}, and has been for {self.step_timeout:g} s"
                         )
+            if moves and (departure := (yield from self._outcome_of(moves))):
+                for shard, answer in answers.items():
+                    sent[shard].in_doubt |= not answer.reply.HasField("failure")
+                raise self._depart(departure)
             messages = busy
         for shard in sorted(answers) if check else ():
             if answers[shard].reply.HasField("failure"):
                 raise self.error(shard, answers[shard])
         return answers
+
+    def _outcome_of(self, moves: dict[int, pb.Move]) -> Op[pb.Move | None]:
+        """Find out about the move for which these shards have turned a request away. Returns it if it is decided."""
+        move = max(moves.values(), key=lambda each: (each.number, each.stage))
+        if move.stage == pb.Move.LEFT:
+            return move
+        if 0 in moves:
+            return None
+        # Shard 0 is paused before the others, so if it serves now, this move can never be decided.
+        probe = pb.Request(lineage=move.sources[0], wait_ms=self._wait_ms)
+        answer = (yield {0: Message(probe, route=self.addresses)})[0]
+        if says_moved(answer.reply):
+            return answer.reply.failure.move
+        if not answer.reply.HasField("failure"):
+            yield from self._go_on_despite(move, moves)
+        elif answer.reply.failure.code != pb.Failure.BUSY:
+            raise self.error(0, answer)
+        return None
+
+    def _go_on_despite(self, move: pb.Move, paused: Iterable[int]) -> Op[None]:
+        """Telling the shards spares other clients the question, but a read-only token may not."""
+        self.despite_move = max(self.despite_move, move.number)
+        given_up = at_stage(move, pb.Move.STAYED)
+        yield {
+            shard: Message(pb.Request(move=given_up), awaited=False, route=self.addresses) for shard in paused
+        }
+
+    def _depart(self, move: pb.Move) -> Moved:
+        successor = Shards(move.addresses, self.clock, self._timeout, self.step_timeout)
+        successor.lineages = list(move.targets)
+        successor.despite_move = move.number  # The mover may not have told them yet.
+        successor.resizes = self.resizes + (successor.count != self.count)
+        successor.waits, successor.waited_seconds = self.waits, self.waited_seconds
+        successor._brief = successor._take_deletes = True
+        with self._departing:
+            if not self.successor:
+                self.departure = move
+                self.successor = successor
+        return Moved(f"the cluster has moved to {','.join(move.addresses)}")
 
     def each(self, shards: Iterable[int] | None = None, /, **fields: Any) -> Messages:
         """The same request for some shards, or for all."""
@@ -292,7 +384,8 @@ class Shards:
 
     def release_leases(self) -> Op[None]:
         for lease in list(self.abandoned_leases):
-            yield from self.ask(self.each(pin=pb.Pin(lease=lease)), check=False)
+            with contextlib.suppress(Moved):  # A lease does not move with the cluster.
+                yield from self.ask(self.each(pin=pb.Pin(lease=lease)), check=False)
             with contextlib.suppress(ValueError):  # Another thread has been quicker.
                 self.abandoned_leases.remove(lease)
 
@@ -309,3 +402,35 @@ class Shards:
             else:
                 yield from self.settle()
         return (yield from self.pinned(lambda *_: self.ask(messages)))
+
+
+class Traveller(Protocol):
+    """A writer, a member or a session: something that has state of its own to take along when the cluster moves."""
+
+    shards: Shards
+
+    def follow(self, shards: Shards) -> Op[None]:
+        """Go over to these later shards. If this raises, it may be called again."""
+
+
+def following(traveller: Traveller, start: Callable[[], Op[T]]) -> Op[T]:
+    """Run an operation on the newest shards, and from its start again whenever it raises Moved."""
+    while True:
+        try:
+            if traveller.shards.successor:
+                yield from traveller.follow(traveller.shards.newest)
+            return (yield from start())
+        except Moved:
+            if not traveller.shards.successor:
+                raise
+
+
+def on_newest(shards: Shards, start: Callable[[Shards], Op[T]]) -> Op[T]:
+    """As `following`, for an operation that keeps no state, such as a read."""
+    while True:
+        shards = shards.newest
+        try:
+            return (yield from start(shards))
+        except Moved:
+            if not shards.successor:
+                raise

@@ -32,6 +32,8 @@ class Wanted:
     since: Mapping[str, str] = field(default_factory=dict)
     """A cursor for each table whose changes are enough."""
     written_only: bool = False
+    hurried: bool = False
+    """As in `ReadView`."""
 
     @property
     def leaves_out_unwritten(self) -> bool:
@@ -92,7 +94,10 @@ class FrozenView(View):
                 cursor=_cursor_text([section.moment for section in sections]),
             )
         self.keys = [view.key for view in views]
-        self._unread = deque((shard, pb.ReadView(key=view.key, piece=1)) for shard, view in enumerate(views))
+        self._unread = deque(
+            (shard, pb.ReadView(key=view.key, piece=1, hurried=wanted.hurried))
+            for shard, view in enumerate(views)
+        )
 
     @property
     def is_read(self) -> bool:
@@ -111,7 +116,8 @@ class FrozenView(View):
             if given.table in self.tables:
                 pieces.append(Piece(given.table, given.content, given.removed, records_of(answers[shard])))
             if not given.last:
-                self._unread.append((shard, pb.ReadView(key=wanted.key, piece=wanted.piece + 1)))
+                wanted.piece += 1
+                self._unread.append((shard, wanted))
         return pieces
 
     def save(self, folders: Sequence[str]) -> Op[list[pb.SavedFile]]:
@@ -224,6 +230,11 @@ class Reader:
                 since = {name: moments for name, moments in since.items() if name not in partly}
             elif tries <= 0 or _have_whole_pushes(infos_of(answers), wanted.names):
                 return FrozenView(self._shards, answers, wanted)
+
+    def freeze_on(self, shards: Shards, wanted: Wanted) -> Op[FrozenView | None]:
+        """As `freeze`, on shards that the cluster may have moved to since this reader was made."""
+        self._shards = shards
+        return (yield from self.freeze(wanted))
 
     def close(self) -> Op[None]:
         yield from self._shards.ask(self._shards.each(close_view=pb.CloseView(reader=self._id)), check=False)

@@ -6,12 +6,14 @@ from collections.abc import Collection
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import (
     ClusterMismatch,
+    Moved,
     OutcomeUnknown,
     PServerError,
     StepRefused,
 )
 
-from .shards import Answers, Messages, Op, Shards, before_this_call, random_id
+from .recut import recut
+from .shards import Answers, Messages, Op, Shards, before_this_call, following, random_id
 
 logger = logging.getLogger("pserver")
 
@@ -30,7 +32,7 @@ class Writer:
     """A client's asynchronous writes. Each has a number, by which a shard knows a repeat."""
 
     def __init__(self, shards: Shards, step: int = 0) -> None:
-        self._shards = shards
+        self.shards = shards
         self._id = random_id()
         self._number = 0
         self.step = step
@@ -39,6 +41,8 @@ class Writer:
         """The messages of the last write that some shards have not acknowledged."""
         self._applied: list[int] = []
         """The shards that have acknowledged the last write."""
+        self._was_cut = False
+        """Whether shards that the cluster has left had applied some of it."""
         self._left_open = False
         """Whether the call that made the pending write has ended. The write then counts, and must not be lost."""
         self._counted = False
@@ -54,7 +58,7 @@ class Writer:
 
         On any shard it takes at most `need` bytes of memory or disk, and adds at most `growth` to the tables.
         """
-        shards = self._shards
+        shards = self.shards
         if not self.registered:
             yield from self._register(list(range(shards.count)))
             self.registered = True
@@ -64,10 +68,13 @@ class Writer:
         steps = not messages[0].request.write.assign
         try:
             self._applied = []
-            self._left_open = False
+            self._left_open = self._was_cut = False
             self.pending = messages
-            while self.pending:
-                yield from self._deliver()
+            try:
+                while self.pending:
+                    yield from self._deliver()
+            except Moved:
+                yield from following(self, self._deliver_all)
         except PServerError as error:
             if not self.pending:
                 self.step += steps and isinstance(error, OutcomeUnknown)
@@ -87,7 +94,7 @@ class Writer:
 
     def _make_sure_of_room(self, messages: Messages, need: int, growth: int) -> Op[None]:
         """Have every shard agree to the write, so that it is not refused by only some."""
-        shards, now = self._shards, self._shards.clock()
+        shards, now = self.shards, self.shards.clock()
         reserved = self._reserved if now - self._reserved_at < _TRUST_SECONDS else 0
         is_near_limit = min(shards.room) < _ROOM_FACTOR * need
         if growth > reserved and not is_near_limit:
@@ -103,12 +110,12 @@ class Writer:
     def _reserve(self, size: int) -> Op[int]:
         """Ask for memory without sending the rows. Returns what all shards have reserved."""
         write = pb.Write(writer=self._id, number=self._number, check_only=True, reserve=size)
-        return _reserved_in((yield from self._shards.ask(self._shards.each(write=write), check=False)))
+        return _reserved_in((yield from self.shards.ask(self.shards.each(write=write), check=False)))
 
     def _register(self, shards: list[int]) -> Op[None]:
-        messages = self._shards.each(shards, register=pb.Register(writer=self._id))
+        messages = self.shards.each(shards, register=pb.Register(writer=self._id))
         try:
-            yield from self._shards.ask(messages)
+            yield from self.shards.ask(messages)
         finally:
             self._stray_register |= any(message.in_doubt for message in messages.values())
 
@@ -123,13 +130,13 @@ class Writer:
         for message in messages.values():
             message.request.write.check_only = True
         self._reserved = 0
-        answers = yield from self._shards.ask(messages, check=False)
+        answers = yield from self.shards.ask(messages, check=False)
         if expired := _failed(answers, pb.Failure.WRITER_EXPIRED):
             yield from self._register(expired)
-            answers = yield from self._shards.ask(messages, check=False)
+            answers = yield from self.shards.ask(messages, check=False)
         if failed := _failed(answers):
             yield from self._reserve(0)
-            raise self._shards.error(failed[0], answers[failed[0]])
+            raise self.shards.error(failed[0], answers[failed[0]])
         for message in messages.values():
             message.request.write.check_only = False
             message.in_doubt = False
@@ -137,17 +144,45 @@ class Writer:
     def settle(self) -> Op[None]:
         """Finish the write that an earlier call left open. An error from here is true of the present call too."""
         try:
-            while self.pending:
-                yield from self._deliver()
+            if self.pending:
+                yield from self._deliver_all()
         except PServerError as error:
             if self.pending or isinstance(error, ClusterMismatch):
                 raise before_this_call(error) from error
             logger.warning("the write that was left open has been given up: %s", error)
 
+    def follow(self, shards: Shards) -> Op[None]:
+        """The new shards get the rows of the open write that the old ones had not applied, under the same number."""
+        if shards is self.shards:
+            return
+        self._reserved = 0
+        if not self.pending:
+            self.shards = shards
+            return
+        move, write = self.shards.departure, next(iter(self.pending.values())).request.write
+        rest = self._not_applied(move, write.number)
+        messages = yield from recut(shards, rest)
+        for message in messages.values():
+            message.request.write.promised = False
+            message.request.write.counted |= move.counter not in rest
+        was_cut = self._was_cut or len(rest) < self.shards.count
+        steps = not (rest or self._left_open or write.assign)
+        # No call comes between these lines, so no Ctrl-C can.
+        self.shards, self.pending = shards, messages
+        self._applied, self._was_cut = [], was_cut
+        self.step += steps
+
+    def _not_applied(self, move: pb.Move, number: int) -> Messages:
+        """If all the old shards had applied the write, the new ones know its number, and take it for a repeat."""
+        if self._id not in move.torn:
+            return self.pending
+        last = move.torn[self._id].by_shard
+        return {shard: message for shard, message in self.pending.items() if last[shard] < number}
+
     @property
     def applied_step(self) -> int:
         """As `step`, but without an open push that every shard has refused so far."""
-        return self.step - bool(self.pending and self._counted and not self._applied)
+        return self.step - bool(self.pending and self._counted and not (self._applied or self._was_cut))
 
     def rewind(self, step: int) -> None:
         self.step, self._counted = step, False
@@ -162,9 +197,13 @@ class Writer:
             if not rows:
                 del self.pending[shard]
 
+    def _deliver_all(self) -> Op[None]:
+        while self.pending:
+            yield from self._deliver()
+
     def _deliver(self) -> Op[None]:
         """Send what is pending once. If this raises, `pending` holds whatever may yet be applied."""
-        shards, sent = self._shards, self.pending
+        shards, sent = self.shards, self.pending
         answers = yield from shards.ask(sent, check=False)
         failed = _failed(answers)
         self._applied += [shard for shard in answers if shard not in failed]
@@ -186,7 +225,7 @@ class Writer:
             yield from self._register(expired)
             return
         error = shards.error(failed[0], answers[failed[0]])
-        must_finish = self._applied or self._left_open
+        must_finish = self._applied or self._was_cut or self._left_open
         if must_finish and failed == _failed(answers, *_MAY_PASS):
             self._number_anew(self.pending)
             raise error
@@ -198,12 +237,14 @@ class Writer:
         if self._applied and isinstance(error, StepRefused):
             # As when a table is dropped meanwhile. A refusal would say that nothing has changed.
             raise PServerError(f"{error} (but shards {sorted(self._applied)} have applied the write)")
+        if self._was_cut and isinstance(error, StepRefused):
+            raise PServerError(f"{error} (but some of the write was applied before the cluster moved)")
         raise error
 
     def leave(self) -> Op[None]:
         """Have the shards forget this writer, unless a late Register could then let in a late copy of a write."""
         if not self._stray_register:
-            yield from self._shards.ask(self._shards.each(forget=pb.Forget(writers=[self._id])), check=False)
+            yield from self.shards.ask(self.shards.each(forget=pb.Forget(writers=[self._id])), check=False)
 
 
 def _failed(answers: Answers, *codes: int) -> list[int]:

@@ -5,9 +5,6 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from pserver_proto.wire.payload import number_of
-
-from ..batches.routing import Router
 from ..connection import connection_of, router_of
 from ..table import Table
 from .selections import to_host
@@ -22,8 +19,7 @@ def chunks(table: Table, start: int, stop: int) -> Iterator[slice]:
 
 def exact(table: Table) -> Table:
     """A handle on the same table without a `wire_dtype`."""
-    connection, spec = connection_of(table), router_of(table).spec
-    return Table(connection, Router(spec, connection.shards.count, number_of(spec.precision)))
+    return Table(connection_of(table), router_of(table).exact())
 
 
 def read(table: Table, start: int, stop: int) -> torch.Tensor:

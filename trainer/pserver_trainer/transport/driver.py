@@ -8,10 +8,12 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from pserver_kernels.arrays import aligned_bytes
 from pserver_proto.errors import PServerError
 from pserver_proto.wire.allocator import keep_freed_memory
+from pserver_proto.wire.payload import Payload
 
-from ..protocol.shards import Answers, Lend, Messages, Op
+from ..protocol.shards import Answers, Lend, Messages, Op, says_moved, shard_name
 from .credentials import Credentials
 from .link import Link
 from .offers import Wishes
@@ -23,25 +25,41 @@ _LONGEST_TICK = 1.0
 """Time in which this process did not run itself, as under SIGSTOP, is not held against a shard."""
 
 
+class _Lines:
+    """The links of one operation at a time. It has those of several routes only while it talks to several clusters."""
+
+    def __init__(self, route: Sequence[str], links: list[Link]) -> None:
+        self.route, self.links = route, links
+        """Those of the last exchange."""
+        self.others: dict[tuple[str, ...], list[Link]] = {}
+
+    def lend(self, shard: int, size: int) -> Payload:
+        """Any link can send a buffer that another has lent, as it must just after a move."""
+        try:
+            return self.links[shard].allocate(size)
+        except IndexError:
+            return aligned_bytes(size)
+
+
 class Transport:
     """The driver of the protocol's operations. Each one that is running has its own link to each shard."""
 
     def __init__(
         self,
-        names: Sequence[str],
         addresses: Sequence[str],
         timeout: float,
         credentials: Credentials,
         wishes: Wishes,
     ) -> None:
         keep_freed_memory()
-        self._shards = list(zip(names, addresses, strict=True))
+        self._route = addresses
         self._timeout = timeout
         self._pid = os.getpid()
         self._credentials, self._wishes = credentials, wishes
         self._links: list[Link] = []
-        self._idle: list[list[Link]] = []
+        self._idle: list[_Lines] = []
         self._last_used: list[Link] = []
+        self._listing = threading.RLock()
         self._closed = threading.Event()
         self._watchdog = threading.Thread(target=self._watch, name="pserver-watchdog", daemon=True)
         self._watchdog.start()
@@ -65,29 +83,52 @@ class Transport:
         """Drive an operation to its end. Payloads that it is given are its own only until then."""
         self.check_usable()
         try:
-            links = self._idle.pop()
+            lines = self._idle.pop()
         except IndexError:
-            links = [Link(*shard, self._credentials, self._wishes) for shard in self._shards]
-            self._links += links
+            lines = _Lines(self._route, self._new_links(self._route))
         try:
-            operation = start(lambda shard, size: links[shard].allocate(size))
-            return self._drive(operation, links, timeout or self._timeout)
+            return self._drive(start(lines.lend), lines, timeout or self._timeout)
         finally:
-            self._idle.append(links)
-            self._last_used = links
+            while lines.others:
+                self._drop_links(lines.others.popitem()[1])
+            self._idle.append(lines)
+            self._last_used = lines.links
             if self._closed.is_set():
                 self._close_idle()
+
+    def _new_links(self, route: Sequence[str]) -> list[Link]:
+        links = [
+            Link(shard_name(shard, address), address, self._credentials, self._wishes)
+            for shard, address in enumerate(route)
+        ]
+        with self._listing:
+            self._links = self._links + links
+        return links
+
+    def _drop_links(self, links: list[Link]) -> None:
+        with self._listing:
+            self._links = [link for link in self._links if link not in links]
+        for link in links:
+            link.close()
+
+    def _switch(self, lines: _Lines, route: Sequence[str]) -> None:
+        links = lines.links
+        if tuple(route) != tuple(lines.route):
+            lines.others[tuple(lines.route)] = links
+            links = lines.others.pop(tuple(route), []) or self._new_links(route)
+            self.check_usable()  # Otherwise a `close` in another thread might have missed the new links.
+        lines.route, lines.links = route, links
 
     def paths(self) -> list[str]:
         """The path to each shard, as the last operation left it."""
         return [link.path for link in self._last_used]
 
-    def _drive(self, operation: Op[T], links: list[Link], timeout: float) -> T:
+    def _drive(self, operation: Op[T], lines: _Lines, timeout: float) -> T:
         try:
             messages = next(operation)
             while True:
                 try:
-                    answers = self._exchange(links, messages, timeout)
+                    answers = self._exchange(lines, messages, timeout)
                 except PServerError as error:
                     messages = operation.throw(error)
                 else:
@@ -97,7 +138,12 @@ class Transport:
         finally:
             operation.close()
 
-    def _exchange(self, links: list[Link], messages: Messages, timeout: float) -> Answers:
+    def _exchange(self, lines: _Lines, messages: Messages, timeout: float) -> Answers:
+        for message in messages.values():
+            if message.route is not lines.route:
+                self._switch(lines, message.route)
+            break
+        links = lines.links
         try:
             waiting, answers = [], {}
             for shard, message in messages.items():
@@ -112,6 +158,11 @@ class Transport:
                     if answer := links[shard].advance():
                         answers[shard] = answer
                         waiting.remove(shard)
+                        if waiting and says_moved(answer.reply):
+                            # The other old shards may have been stopped for good.
+                            for other in waiting:
+                                links[other].abandon()
+                            return answers
             return answers
         except BaseException:
             for shard, message in messages.items():
@@ -141,5 +192,5 @@ class Transport:
         """Links that are in use are closed by their own threads, as their operations end."""
         with contextlib.suppress(IndexError):
             while True:
-                for link in self._idle.pop():
+                for link in self._idle.pop().links:
                     link.close()

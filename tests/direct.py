@@ -160,7 +160,8 @@ def contents(core):
     for table in info.tables:
         table.rows = table.bytes = 0
     parts = {rank: (each.part, each.payload.tobytes()) for rank, each in core.rounds.parts.items()}
-    return info, core.writers.numbers(), parts, core.rounds.ready, stored_rows(core)
+    move = core.move.record.SerializeToString(deterministic=True)
+    return info, core.writers.numbers(), parts, core.rounds.ready, move, stored_rows(core)
 
 
 def drop_tables(core):

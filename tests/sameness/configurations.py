@@ -30,6 +30,8 @@ class Configuration:
     """Whether the clients prefetch, and push with `wait=False`."""
     on_disk: bool = False
     """Whether the shards have a `--disk-dir`, and every table is on that tier."""
+    moves: bool = False
+    """Whether the cluster moves to another number of shards wherever the others restart one."""
     evidence: Callable = lambda runner: True
     """Whether the feature has really been at work. It must come true before each kill, and at the end."""
     quick: bool = False
@@ -82,6 +84,10 @@ def cache_overflows_and_rows_came_early(runner):
     return cache_overflows(runner) and rows_came_early(runner)
 
 
+def clients_have_followed(runner):
+    return all(len(rank.client.stats()["transports"]) == len(runner.cluster.pids) for rank in runner.ranks)
+
+
 NO_SHARED_MEMORY = {"connect_args": {"shared_memory": False}}
 LOG = {"durable": True}
 FSYNC = {"durable": True, "serve_args": ["--fsync"]}
@@ -111,4 +117,7 @@ CONFIGURATIONS = [
     Configuration("1-log-disk-look-ahead", shards=1, **LOG, **DISK_LOOK_AHEAD),
     Configuration("2-memory-standbys-look-ahead", shards=2, standbys=True, **LOOK_AHEAD),
     Configuration("1-snapshots-disk-standbys", shards=1, standbys=True, **DISK_SNAPSHOTS),
+    Configuration(
+        "2-memory-look-ahead-moves", shards=2, look_ahead=True, moves=True, evidence=clients_have_followed
+    ),
 ]

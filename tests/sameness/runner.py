@@ -16,6 +16,9 @@ import pytest
 from safetensors.numpy import save_file
 
 import pserver
+from pserver_trainer.move.progress import Progress
+from pserver_trainer.move.running import move
+from pserver_trainer.transport.credentials import Credentials
 from tests import direct
 from tests.sameness.operations import (
     REFUSED,
@@ -280,16 +283,18 @@ class Runner:
         )
         self.pids_seen = set(self.cluster.pids)
         self.program = self.clients = None
+        self.left = []  # The clusters that have moved. Their shards tell the clients where to.
         self.ranks = []
         self.seen = Counter()  # What the series and the followers have met.
 
     def close(self):
-        self.cluster.close()
+        for cluster in [*self.left, self.cluster]:
+            cluster.close()
 
     @property
     def restarts(self):
-        """How many processes have taken the place of an earlier one."""
-        return len(self.pids_seen) - self.configuration.shards
+        """How many processes have taken the place of an earlier one. A move counts as one."""
+        return len(self.pids_seen) - self.configuration.shards + len(self.left)
 
     def connect(self, **arguments):
         return pserver.connect(
@@ -322,7 +327,9 @@ class Runner:
 
     def run(self, operation):
         """Run an operation on all ranks at once, and give the Outcome of each."""
-        if isinstance(operation, Restart):
+        if isinstance(operation, Restart) and self.configuration.moves:
+            self.move()
+        elif isinstance(operation, Restart):
             self.restart(operation.shard % self.configuration.shards)
         if isinstance(operation, Import):
             write_rows(self.checkpoints.with_suffix(operation.suffix), operation.rows)
@@ -348,6 +355,12 @@ class Runner:
             rank.client, rank.handles = self.take_seat(number, len(self.ranks)), {}
         if comes_back_empty:
             self.run(Load("restart", tables=None, optimizer_state=True))
+
+    def move(self):
+        """Pushes in the background may be under way."""
+        self.left.append(old := self.cluster)
+        self.cluster = pserver.LocalCluster(len(old.pids) % 3 + 1, serve_args=self.configuration.serve_args)
+        move(old.addresses, self.cluster.addresses, Credentials.resolve(), 60, Progress())
 
     def wait_for_evidence(self):
         wait_until(lambda: self.configuration.evidence(self))

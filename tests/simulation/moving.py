@@ -36,7 +36,10 @@ class Watcher(Progress):
         self.journey, self.leg = journey, leg
 
     def begin_pass(self, view):
-        self.journey.copying.add(self.leg)
+        self.journey.events.add((self.leg, "pass"))
+
+    def pausing(self):
+        self.journey.events.add((self.leg, "pause"))
 
     def starting_again(self, reason):
         self.journey.world.seen["setback"] += 1
@@ -51,8 +54,8 @@ class Journey:
             world.addresses,
             *(world.add_cluster(pick([1, 2, 3])) for _ in range(pick([1, 1, 2]))),
         ]
-        self.begun, self.stalls = 0, pick([0, 0, 1, 2])
-        self.copying = set()
+        self.begun, self.stalls, self.dawdles = 0, pick([0, 0, 1, 2]), pick([0, 0, 1])
+        self.events = set()
         world.hunt_moves()
         world.after_request = self._note
         self._start(0, after=world.random.uniform(0, 20 * HOP))
@@ -72,25 +75,33 @@ class Journey:
             old, new = map(world.dial, self.clusters[leg : leg + 2])
             old.step_timeout = new.step_timeout = 1800.0
             try:
-                yield from self._stalling(Mover(old, new, Watcher(self, leg)).run())
+                yield from self._stalling(Mover(old, new, Watcher(self, leg)).run(), old)
                 break
             except pserver.JobConflict:
                 world.seen["mover overtaken"] += 1
                 yield world.random.uniform(1, 4)
         self._start(leg + 1)
 
-    def _stalling(self, operation):
-        """The mover may stand still in the pause for longer than shard 0 waits for it."""
-        messages = next(operation)
+    def _stalling(self, operation, old):
+        """The mover may be slow in a pass, or stand still in the pause for longer than shard 0 waits for it."""
+        messages, carries = next(operation), []
         with contextlib.closing(operation), contextlib.suppress(StopIteration):
             while True:
                 request = next(iter(messages.values())).request
-                is_in_pause = request.despite_move or request.carry.HasField("state")
-                if self.stalls and is_in_pause and self.world.random.random() < 0.15:
+                is_in_pause = old.despite_move
+                if self.stalls and is_in_pause and self.world.random.random() < 0.1:
                     self.stalls -= 1
                     self.world.seen["mover stalls"] += 1
                     yield 2 * PAUSE_SECONDS
+                elif request.HasField("carry") and not is_in_pause and self.dawdles:
+                    self.dawdles -= 1
+                    yield 60 * HOP
                 try:
+                    if request.carry.HasField("rows"):
+                        carries.append(messages)
+                    elif request.carry.HasField("state") and carries and self.world.random.random() < 0.3:
+                        self.world.seen["very late carry"] += 1
+                        yield self.world.random.choice(carries)
                     answers = yield messages
                 except pserver.PServerError as error:
                     messages = operation.throw(error)
@@ -98,10 +109,10 @@ class Journey:
                     messages = operation.send(answers)
 
     def pace(self, step):
-        """Hold a trainer back at two of its steps, so that its next ones meet the end of each move."""
-        leg = {1: 0, STEPS // 2 + 1: 1}.get(step, 2)
-        while leg < len(self.clusters) - 1 and leg not in self.copying:
-            yield 10 * HOP
+        """Hold a trainer back at some steps, so that its next ones meet each move's first pass and its pause."""
+        leg, event = {1: (0, "pass"), 4: (0, "pause"), 8: (1, "pass"), 11: (1, "pause")}.get(step, (2, ""))
+        while leg < len(self.clusters) - 1 and (leg, event) not in self.events:
+            yield 3 * HOP
 
     def _note(self, shard):
         seen, move, rounds = self.world.seen, shard.core.move.record, shard.core.rounds
@@ -116,9 +127,10 @@ class Journey:
         """Restarted, once exactly that cluster is known to serve."""
         for addresses in self.clusters:
             for shard in map(self.world.by_address.get, addresses):
-                shard.start()
                 wanted = pb.Move.ARRIVED if addresses is self.clusters[-1] else pb.Move.LEFT
                 require(shard.core.move.record.stage == wanted, Invariant.PROGRESS, shard.core.move.record)
+                shard.start()
+                require(shard.core.move.record.stage == wanted, Invariant.DURABLE, shard.core.move.record)
         return [self.world.by_address[address].core for address in self.clusters[-1]]
 
 
@@ -291,6 +303,31 @@ def moving_writers(world, folders):
             {k: v for k, v in each.items() if k[0] == "marks"} for each in (rows, expected_rows)
         )
     _require_same((rows, steps), (expected_rows, expected_steps))
+
+
+def moving_half_way(world, folders):
+    """The mover dies for good at some point of the pause, and the job still ends, on one cluster or the other."""
+    model, new = Model(world), world.add_cluster(2)
+    scripts = [(lambda session: model.train(session, 0, STEPS), seat(0, 1))]
+
+    def mover(_):
+        old = world.dial(world.addresses)
+        old.step_timeout = 1800.0
+        operation = Mover(old, world.dial(new), Progress()).run()
+        messages, left = next(operation), world.random.randint(1, 10)
+        with contextlib.suppress(StopIteration):
+            while left := left - world.shards[0].core.move.is_closed:
+                messages = operation.send((yield messages))
+
+    world.alone(model.create, mode="async")
+    with mock.patch.object(move_stage, "PAUSE_SECONDS", PAUSE_SECONDS):
+        world.spawn(mover, {"mode": "read"}, restart=None)
+        world.spawn(*scripts[0], after=world.random.uniform(0, 60 * HOP))
+        world.run()
+    has_moved = world.shards[0].core.move.record.stage == pb.Move.LEFT
+    world.seen["deserted once decided" if has_moved else "deserted undecided"] += 1
+    cores = [world.by_address[address].core for address in (new if has_moved else world.addresses)]
+    _require_same(contents_of(cores), model.undisturbed(scripts))
 
 
 def moving_new_tables(world, folders):

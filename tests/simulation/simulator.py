@@ -303,7 +303,8 @@ class World:
         """Disturb the stages of a move most, and spare the first look, so that the faults last until the pause."""
         self._weights |= dict.fromkeys(["paused", "left", "arrived", "stayed"], 3)
         self._weights |= dict.fromkeys(["none", "begin_load", "freeze", "read_view", "close_view"], 0.15)
-        self._weights |= dict.fromkeys(["push", "write", "carry", "carry_tables", "join"], 0.4)
+        self._weights |= dict.fromkeys(["push", "write", "carry_tables", "join"], 0.4)
+        self._faults_left["repeat"] *= 4
 
     def fault(self, name, request=None):
         label = request and _label(request)

@@ -49,6 +49,7 @@ WEIGHTS = {
 }
 WEIGHTS_FOR_VIEWS = WEIGHTS | {"freeze": 16, "read_view": 60, "close_view": 3, "write": 50, "create_table": 8}
 WEIGHTS_FOR_RANKINGS = WEIGHTS_FOR_VIEWS | {"read_view": 10, "rank_view": 60}
+WEIGHTS_FOR_MOVES = WEIGHTS | {"move": 12, "carry_tables": 10, "carry": 24}
 
 
 def wrapped(count):
@@ -95,6 +96,8 @@ class Fuzzer:
         (name,) = self.random.choices(list(self.weights), list(self.weights.values()))
         self.core, self.job, self.payload = core, core.rounds.job, EMPTY
         request = pb.Request(**{name: getattr(self, name)()}, brief=self.random.random() < 0.5)
+        if core.move.is_closed and self.random.random() < 0.9:
+            request.despite_move = core.move.record.number
         while self.random.random() < 0.3:
             self.distort(getattr(request, name) if self.random.random() < 0.95 else request)
         self.sent.append((request.SerializeToString(), self.payload))
@@ -346,7 +349,9 @@ class Fuzzer:
         loading = [table for table in self.tables() if table.load]
         if not loading:
             return pb.Restore(load=self.core.load, table="a")
-        table = loading[0]
+        return pb.Restore(load=loading[0].load, table=loading[0].spec.name, records=self.records(loading[0]))
+
+    def records(self, table):
         ids, form = np.unique(self.ids(table)), table.form
         records = {"ids": ids}
         if table.waiting and self.random.random() < 0.4:
@@ -362,7 +367,54 @@ class Fuzzer:
         if table.spec.expire_after and self.random.random() < 0.7:
             records["touched"] = np.full(len(ids), self.random.choice([0, table.steps, 2**63 - 1]))
         message, self.payload = encode_records(records)
-        return pb.Restore(load=table.load, table=table.spec.name, records=message)
+        return message
 
     def end_load(self):
         return pb.EndLoad(load=self.core.load)
+
+    def move(self):
+        """An empty shard mostly becomes a new one. An old one seldom leaves, since that is for good."""
+        core, present = self.core, self.core.move.record
+        following = {
+            pb.Move.COPYING: [pb.Move.PAUSED, pb.Move.STAYED],
+            pb.Move.PAUSED: [pb.Move.STAYED] * 9 + [pb.Move.LEFT],
+            pb.Move.ARRIVING: [pb.Move.NONE] * 9 + [pb.Move.ARRIVED],
+        }.get(present.stage)
+        if following and self.random.random() < 0.9:
+            number, stage = present.number, self.random.choice(following)
+        else:
+            is_used = list(core.catalog) and present.stage != pb.Move.ARRIVING
+            number, stage = self.count(present.number + 1), pb.Move.COPYING if is_used else pb.Move.ARRIVING
+        lineages = [core.lineage] * core.catalog.shards
+        return pb.Move(
+            number=number, stage=stage, sources=lineages, targets=lineages, addresses=["a:1"] * len(lineages)
+        )
+
+    def next_carry(self, **load):
+        move = self.core.move.record
+        return pb.Carry(move=move.number, number=wrapped(move.carried + 1), **load)
+
+    def carry_tables(self):
+        names = self.random.sample(NAMES, self.random.choice([1, 2, 3, 3]))
+        tables = [
+            pb.TableInfo(spec=self.spec(name), steps=self.count(4), rows=self.count(2)) for name in names
+        ]
+        return self.next_carry(tables=pb.Carry.Tables(tables=tables))
+
+    def carry(self):
+        if not (tables := self.tables()) or self.random.random() < 0.15:
+            job = self.next_job(0)
+            job.round = self.count(3)
+            for _ in range(self.random.randrange(3)):
+                job.members.add(
+                    client=1, fence=self.count(1), holding=self.random.choice([None, pb.Part.LEAVE])
+                )
+            return self.next_carry(state=pb.Carry.State(job=job, writers={0: self.count(5)}))
+        piece = pb.Piece(
+            table=tables[0].spec.name, content=self.random.randint(1, 2), removed=self.random.random() < 0.3
+        )
+        if piece.removed:
+            records, self.payload = encode_records({"ids": np.unique(self.ids(tables[0]))})
+        else:
+            records = self.records(tables[0])
+        return self.next_carry(rows=pb.Carry.Rows(piece=piece, records=records))

@@ -12,7 +12,7 @@ from pserver_proto.limits import MAX_MESSAGE_LENGTH
 from pserver_proto.wire.payload import EMPTY
 from tests.direct import contents, drop_tables, open_storage, small_tier, take_snapshot
 
-from .fuzzer import WEIGHTS, WEIGHTS_FOR_RANKINGS, WEIGHTS_FOR_VIEWS, Fuzzer
+from .fuzzer import WEIGHTS, WEIGHTS_FOR_MOVES, WEIGHTS_FOR_RANKINGS, WEIGHTS_FOR_VIEWS, Fuzzer
 from .view_checker import ViewChecker
 
 REQUESTS = 250
@@ -76,7 +76,8 @@ def fuzz(seed, folder, tier, weights=WEIGHTS, requests=REQUESTS, restarts=0.04):
             if fuzzer.random.random() < 0.02:
                 take_snapshot(storage, between=lambda: send(now))  # noqa: B023
             if fuzzer.random.random() < restarts or now == requests - 1:
-                reply, _ = handle(storage.core, pb.Request(describe={}), EMPTY, now)
+                look = {"move" if storage.core.move.is_closed else "describe": {}}
+                reply, _ = handle(storage.core, pb.Request(**look), EMPTY, now)
                 assert not reply.HasField("failure") and reply.ByteSize() < 1 << 20
                 assert reply.info.takes_digests
                 before = contents(storage.core)
@@ -114,8 +115,10 @@ def fuzz_each(seeds, folder, **options):
 )
 def test_nothing_that_is_accepted_is_fatal(seeds, tmp_path, quick_storage):
     seen = fuzz_each(seeds, tmp_path / "data")
+    # A move closes the shard to much else, so it has runs of its own.
+    seen += fuzz_each(seeds[::10], tmp_path / "data", weights=WEIGHTS_FOR_MOVES, requests=120)
     changes = [name for name, operation in OPERATIONS.items() if operation.check and operation.logged]
-    changes = [name for name in changes if name not in ("pairing", "move", "carry", "carry_tables")]
+    changes = [name for name in changes if name not in ("pairing",)]
     events = ["refused", "commit by digest", "changed rows", "delete by write", "delete by part", "state"]
     events += ["disk", "cache overflow", "float16", "bfloat16", "RowwiseAdam", "resize"]
     assert [name for name in [*changes, *events] if not seen[name]] == []

@@ -1,0 +1,235 @@
+"""A real client and a real mover on cores in this process, so that a move can be put between any two messages."""
+
+import itertools
+import time
+
+import numpy as np
+import pytest
+
+import pserver
+from pserver.shard.core.dispatch import handle
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.wire.payload import EMPTY
+from pserver_trainer.batches.pushes import Merged
+from pserver_trainer.client import Client
+from pserver_trainer.connection import Connection, router_of
+from pserver_trainer.follow.clusters import Cluster
+from pserver_trainer.follow.follower import Follower
+from pserver_trainer.move import attempt, brake
+from pserver_trainer.move.handover import merged_job
+from pserver_trainer.move.mover import Mover
+from pserver_trainer.move.progress import Progress
+from pserver_trainer.protocol.session import Seat, Session
+from pserver_trainer.protocol.shards import Answer, Shards, following
+from tests.direct import DirectTransport, make_tables, new_cores, stored_rows, train
+from tests.support import column, plain_table
+
+
+class Network(DirectTransport):
+    """Cores by their addresses. `around` is given each request's core and a function that delivers it."""
+
+    def __init__(self):
+        super().__init__({}, None)
+        self.around = lambda core, request, deliver: deliver()
+
+    def add(self, count):
+        added = {f"direct:{len(self.cores) + i}": core for i, core in enumerate(new_cores(count))}
+        self.cores |= added
+        return list(added)
+
+    def _ask(self, shard, message):
+        core, data = self.cores[message.route[shard]], message.request.SerializeToString()
+
+        def deliver():
+            answer = Answer(
+                *handle(core, pb.Request.FromString(data), message.payload.copy(), time.monotonic())
+            )
+            core.catch_up()
+            return answer
+
+        return self.around(core, message.request, deliver)
+
+    def shards(self, addresses, patience=0.05):
+        return Shards(addresses, time.monotonic, 1.0, patience)
+
+    def connect(self, addresses, mode="async"):
+        session = Session(self.shards(addresses), mode, Seat("job", 0, 1) if mode == "sync" else None)
+        self.run(lambda _: following(session, session.open))
+        return Client(Connection(session, self))
+
+    def move(self, old, new, progress=None):
+        mover = Mover(self.shards(old, 0.01), self.shards(new), progress or Progress())
+        try:
+            self.run(lambda _: mover.run())
+        except pserver.PServerError:
+            self.run(lambda _: mover.give_up())
+            raise
+
+    def rows(self, addresses):
+        return {key: row for address in addresses for key, row in stored_rows(self.cores[address]).items()}
+
+
+@pytest.fixture
+def network():
+    return Network()
+
+
+def use_every_call(network, addresses, mode, folder):
+    """Yields what each call returns."""
+    ids = np.arange(12)
+    with network.connect(addresses, mode) as client:
+        dense, sparse = tables = make_tables(client)
+        dense.assign(ids, np.ones((12, 2)))
+        train(client, tables, [0, 0])
+        client.save(folder / "saved")
+        yield client.pull({dense: ids, sparse: ids})[sparse].tolist()
+        sparse.delete([0, 1, 2])
+        client.skip_step("a bad batch")
+        yield sparse.contains(ids).tolist(), dense.state(ids)["m"].tolist(), sparse.count(), dense.steps()
+        yield sorted(key for found, _ in sparse.scan() for key in found.tolist())
+        yield sorted(key for found, _, _ in sparse.changes() for key in found.tolist())
+        yield dense.top_k([1.0, 2.0], 3)[0].tolist()
+        client.drop_table("dense")
+        yield client.tables()
+        client.load(folder / "saved")
+        train(client, tables, [1])
+        yield dense.to_dense().tolist(), sparse.pull(ids).tolist(), client.step
+
+
+@pytest.mark.parametrize(
+    "stride", [pytest.param(7, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.soak)]
+)
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_no_call_shows_a_move_that_comes_before_or_after_any_one_of_its_messages(
+    mode, stride, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    monkeypatch.setattr(attempt, "_DROP_SECONDS", 0.0)
+    calm = Network()
+    expected, outcomes = list(use_every_call(calm, calm.add(2), mode, tmp_path)), []
+
+    def run(place):
+        """At an even place the move comes first. At an odd one the answer is lost, and the request is sent again."""
+        network, places = Network(), itertools.count(0, 2)
+        old, new, plain = network.add(2), network.add(3), network.around
+
+        def around(core, request, deliver):
+            if next(places) == place - place % 2:
+                network.around = plain
+                if place % 2:
+                    deliver()
+                try:
+                    network.move(old, new)
+                    outcomes.append("moved")
+                except pserver.PServerError as error:
+                    assert "load" in str(error) or "only some shards" in str(error)
+                    outcomes.append("refused")
+            return deliver()
+
+        network.around = around
+        assert list(use_every_call(network, old, mode, tmp_path)) == expected, f"with a move at {place}"
+        assert not any(core.rounds.running for core in network.cores.values() if not core.move.is_closed)
+
+    for runs in itertools.count():
+        run(runs * stride)
+        if len(outcomes) <= runs:
+            break
+    assert outcomes.count("moved") > 3 * outcomes.count("refused") > 0
+
+
+def test_early_rows_and_merged_gradients_outlive_their_sections(network):
+    clusters = [network.add(count) for count in (2, 3, 2)]
+    client, ids = network.connect(clusters[0]), np.arange(12)[::-1].copy()
+    table = plain_table(client, sections=[1, 11])
+    plan = router_of(table).plan(ids)
+    gradient = Merged(plan, -plan.grouped[:, None].astype(np.float32))
+    for moves, (old, new) in enumerate(itertools.pairwise(clusters), 1):
+        table.prefetch(ids)
+        table.pull(ids[:1])
+        network.move(old, new)
+        client.push({table: gradient})
+        assert table.pull(ids)[:, 0].tolist() == (moves * ids).tolist()
+    assert column(network.connect(clusters[0]).table("t")) == [2 * key for key in range(12)]
+
+
+def test_a_cursor_expires_with_the_move_and_a_feed_that_has_begun_is_read_to_its_end(network):
+    old, new = network.add(2), network.add(1)
+    table = plain_table(network.connect(old))
+    changes = table.changes()
+    network.move(old, new)
+    assert sum(len(ids) for ids, _, _ in changes) == 12
+    with pytest.raises(pserver.CursorExpired, match="a move"):
+        table.changes(changes.cursor)
+
+
+def test_a_follower_goes_on_when_either_of_its_clusters_moves(network):
+    source, serving = network.add(2), network.add(1)
+    table = plain_table(network.connect(source))
+    clusters = [Cluster(network.shards(addresses), network, "", "") for addresses in (source, serving)]
+    follower = Follower(*clusters, buffer=1 << 20)
+    follower.poll()
+    for steps, old in enumerate((source, serving), 1):
+        network.move(old, network.add(3))
+        table.push([0], [[-1]])
+        with pytest.raises(pserver.PServerError, match="has moved to"):
+            follower.poll()
+        follower.poll()
+        assert column(network.connect(serving, "read").table("t"))[0] == steps
+
+
+def test_a_target_that_is_not_fit_is_refused_before_anything_changes(network):
+    old, used, small, left = (network.add(2) for _ in range(4))
+    plain_table(network.connect(old), height=100_000)
+    plain_table(network.connect(used), "other")
+    network.cores[small[1]].catalog.budget.limit = 1000
+    network.move(left, network.add(1))
+    for target, kind, text in [
+        (used, pserver.ClusterMismatch, "holds table 'other', and a move needs empty shards"),
+        (small, pserver.OutOfSpace, f"{small[1]}.*needs .* of memory"),
+        (small[::-1], pserver.ClusterMismatch, "is shard 1 of 2, but is listed as shard 0"),
+        (old, pserver.ClusterMismatch, "in both --from and --to"),
+        (left, pserver.ClusterMismatch, "has moved"),
+    ]:
+        with pytest.raises(kind, match=text):
+            network.move(old, target)
+    assert not any(network.cores[address].move.record.number for address in [*old, *used, *small])
+    with pytest.raises(pserver.ClusterMismatch, match="has already moved"):
+        network.move(left, small)
+
+
+def test_a_shard_that_knows_no_moves_is_named(network):
+    old, new = network.add(1), network.add(2)
+    network.around = lambda core, _, deliver: (
+        Answer(pb.Reply(), EMPTY) if core is network.cores[new[1]] else deliver()
+    )
+    with pytest.raises(pserver.PServerError, match=f"--to: shard 1 \\({new[1]}\\) is too old"):
+        network.move(old, new)
+
+
+def test_writers_that_the_passes_cannot_catch_are_slowed_down(network, monkeypatch):
+    monkeypatch.setattr(attempt, "SHORT_PASS_SECONDS", 0)
+    monkeypatch.setattr(attempt, "SMALL_PASS_BYTES", 0)
+    monkeypatch.setattr(brake, "_HELD_SECONDS", 1000)
+    old, new = network.add(2), network.add(3)
+    table, pushes = plain_table(network.connect(old)), []
+
+    class Racing(Progress):
+        def end_pass(self, size, seconds):
+            if not network.cores[old[0]].leases.in_force(time.monotonic()):
+                pushes.append(table.push(np.arange(12), -np.ones((12, 1))))
+
+    network.move(old, new, Racing())
+    assert 1 < len(pushes) < attempt.MAX_PASSES - 1 and column(table) == [len(pushes)] * 12
+
+
+def test_the_job_that_moves_has_the_newest_run_every_fence_and_only_whole_leaving_parts():
+    def job(run, *seats, **fields):
+        members = [pb.Member(client=fence, fence=fence, holding=holding) for fence, holding in seats]
+        return pb.Job(run=run, members=members, setup=[pb.Marks(marks=[1])], **fields)
+
+    leave, push = pb.Part.LEAVE, pb.Part.PUSH
+    first = job(2, (1, leave), (5, leave), (1, push))
+    second = job(2, (1, leave), (4, None), (7, push), retired=True)
+    assert merged_job([first, second]) == job(2, (1, leave), (5, None), (7, None), retired=True)
+    assert merged_job([job(1, (9, leave)), job(2, (1, leave))]) == job(2, (1, None))
+    assert merged_job([pb.Job(run=2, retired=True), job(2, (1, None))]) == job(2, (1, None), retired=True)

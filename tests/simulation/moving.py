@@ -40,6 +40,8 @@ class Watcher(Progress):
 
     def pausing(self):
         self.journey.events.add((self.leg, "pause"))
+        if self.journey.world.random.random() < 0.4:
+            self.journey.world.lose_the_next_few()
 
     def starting_again(self, reason):
         self.journey.world.seen["setback"] += 1
@@ -83,7 +85,7 @@ class Journey:
         self._start(leg + 1)
 
     def _stalling(self, operation, old):
-        """The mover may be slow in a pass, or stand still in the pause for longer than shard 0 waits for it."""
+        """The mover may be slow to pause, or stand still in the pause for longer than shard 0 waits for it."""
         messages, carries = next(operation), []
         with contextlib.closing(operation), contextlib.suppress(StopIteration):
             while True:
@@ -93,13 +95,13 @@ class Journey:
                     self.stalls -= 1
                     self.world.seen["mover stalls"] += 1
                     yield 2 * PAUSE_SECONDS
-                elif request.HasField("carry") and not is_in_pause and self.dawdles:
+                elif request.move.stage == pb.Move.PAUSED and 0 in messages and self.dawdles:
                     self.dawdles -= 1
-                    yield 60 * HOP
+                    yield 80 * HOP
                 try:
                     if request.carry.HasField("rows"):
                         carries.append(messages)
-                    elif request.carry.HasField("state") and carries and self.world.random.random() < 0.3:
+                    elif request.carry.HasField("state") and carries and self.world.random.random() < 0.7:
                         self.world.seen["very late carry"] += 1
                         yield self.world.random.choice(carries)
                     answers = yield messages
@@ -276,7 +278,7 @@ def _require_same(found, expected):
 def moving_a_job(world, folders):
     """Ranks of which some leave early end in the bits of an undisturbed run."""
     model, size = Model(world), world.random.choice([1, 2, 2, 3])
-    counts = [STEPS, *(world.random.choice([2, 5, 6, 9, STEPS]) for _ in range(size - 1))]
+    counts = [STEPS, *(world.random.choice([2, 4, 5, 11, STEPS]) for _ in range(size - 1))]
 
     def rank(session):
         return model.train(session, session.seat.rank, counts[session.seat.rank])
@@ -335,7 +337,7 @@ def moving_new_tables(world, folders):
     model = Model(world)
     spec = TableSpec("remade", None, 1, FLOAT, pserver.SGD(lr=1), pserver.Zeros(), **world.storage())
     router = Router(spec, world.count, pb.FLOAT64)
-    turns = world.random.randint(2, 5)
+    turns = world.random.choice([2, 2, 3])
 
     def push(session, turn):
         gradient = (100 * turn + ALL, np.ones((IDS, 1)))
@@ -345,8 +347,8 @@ def moving_new_tables(world, folders):
 
     def remaker(session):
         yield from again(lambda: following(session, session.open))
-        yield from model.pace(1)
         for turn in range(turns):
+            yield from model.pace(4 * turn)
             yield from again(lambda: on_newest(session.shards, lambda shards: drop_table(shards, spec.name)))
             yield from again(
                 lambda: on_newest(

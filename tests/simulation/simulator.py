@@ -306,6 +306,9 @@ class World:
         self._weights |= dict.fromkeys(["push", "write", "carry_tables", "join"], 0.4)
         self._faults_left["repeat"] *= 4
 
+    def lose_the_next_few(self):
+        self._rates["lost"], self._faults_left["lost"] = 0.4, 6
+
     def fault(self, name, request=None):
         label = request and _label(request)
         if (

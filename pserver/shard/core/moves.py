@@ -1,7 +1,11 @@
 """The operations of a move: the stages of old and new shards, and what the mover carries to the new ones."""
 
+import dataclasses
+
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import ClusterMismatch, InvalidValue, JobConflict
+from pserver_proto.formats.row_files import check_contents
+from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import EMPTY, Allocate, Payload, Records, decode_records
 
 from ..tables.table import Table, Use
@@ -53,9 +57,20 @@ def is_new_carry(shard: ShardCore, carry: pb.Carry) -> bool:
 
 
 def check_tables(shard: ShardCore, carry: pb.Carry, _: Payload) -> Change:
-    new = [info for info in carry.tables.tables if not shard.catalog.find(info.spec.name)]
+    if shard.rounds.updates():
+        raise JobConflict("a move cannot change the tables during a step")
+    new = [info for info in carry.tables.tables if not _find_kept(shard, info)]
     shard.catalog.check_fit(new)
     return Change(carry, [shard.catalog.build(info, blank=True) for info in new])
+
+
+def _find_kept(shard: ShardCore, info: pb.TableInfo) -> Table | None:
+    table = shard.catalog.find_matching(dataclasses.replace(TableSpec.from_message(info.spec), tag=None))
+    if table and table.load:
+        raise JobConflict(f"{table.spec} is being loaded")
+    if table and table.spec.expire_after and info.steps < table.steps:
+        raise InvalidValue(f"{table.spec}: its count of steps cannot go back, as its rows' ages depend on it")
+    return table
 
 
 def apply_tables(shard: ShardCore, carry: pb.Carry, new: list[Table]) -> None:
@@ -83,6 +98,7 @@ def check_carry(shard: ShardCore, carry: pb.Carry, payload: Payload) -> Change:
     shard.check_backlog()
     table.check_piece(piece, records)
     if not piece.removed:
+        check_contents(table.spec, records, finite=False)  # A move carries whatever training has made.
         shard.catalog.make_room({table: [records["ids"]]}, Use.COUNTS if "counts" in records else Use.ROWS)
     return Change(carry, records, payload)
 

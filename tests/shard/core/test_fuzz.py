@@ -45,6 +45,7 @@ def fuzz(seed, folder, tier, weights=WEIGHTS, requests=REQUESTS, restarts=0.04):
         logged, by_digest = storage.log.written, bool(request.commit.digest)
         was_resizing = storage.core.rounds.job.resizing
         only_views = request.WhichOneof("operation") in VIEW_OPERATIONS and not request.HasField("commit")
+        only_views &= not storage.core.move.is_closed  # Any request may end an abandoned pause.
         before = contents(storage.core) if only_views else None
         try:
             reply, result = handle(storage.core, request, payload, now)

@@ -145,7 +145,7 @@ class DataDir:
             if (identity.index, identity.shards) != (catalog.shard, catalog.shards):
                 raise StorageError(
                     f"{str(self._folder)!r} holds shard {identity.index} of {identity.shards}, not "
-                    f"{catalog.shard} of {catalog.shards}; to change the count, save a checkpoint and load it"
+                    f"{catalog.shard} of {catalog.shards}; to change the count, use `pserver move`"
                 )
             if core is None:
                 core = ShardCore(catalog, identity.lineage)

@@ -15,7 +15,7 @@ from pserver_trainer.client import Client
 from pserver_trainer.connection import Connection, router_of
 from pserver_trainer.follow.clusters import Cluster
 from pserver_trainer.follow.follower import Follower
-from pserver_trainer.move import attempt, brake
+from pserver_trainer.move import attempt
 from pserver_trainer.move.handover import merged_job
 from pserver_trainer.move.mover import Mover
 from pserver_trainer.move.progress import Progress
@@ -162,6 +162,7 @@ def test_a_cursor_expires_with_the_move_and_a_feed_that_has_begun_is_read_to_its
         table.changes(changes.cursor)
 
 
+@pytest.mark.slow
 def test_a_follower_goes_on_when_either_of_its_clusters_moves(network):
     source, serving = network.add(2), network.add(1)
     table = plain_table(network.connect(source))
@@ -209,7 +210,6 @@ def test_a_shard_that_knows_no_moves_is_named(network):
 def test_writers_that_the_passes_cannot_catch_are_slowed_down(network, monkeypatch):
     monkeypatch.setattr(attempt, "SHORT_PASS_SECONDS", 0)
     monkeypatch.setattr(attempt, "SMALL_PASS_BYTES", 0)
-    monkeypatch.setattr(brake, "_HELD_SECONDS", 1000)
     old, new = network.add(2), network.add(3)
     table, pushes = plain_table(network.connect(old)), []
 

@@ -107,7 +107,7 @@ class Attempt:
             if size > last_size / 2:
                 brake.tighten()
             last_size = size
-        yield from old.release_leases()
+        yield from brake.let_go()
 
     def _make_pass(self, brake: Brake) -> Op[tuple[View, int]]:
         """Returns the view that has been carried, and its bytes."""

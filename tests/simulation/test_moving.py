@@ -131,7 +131,7 @@ def without_emptying_a_table_that_comes_whole(monkeypatch):
     set_tables = copier.Copier._set_tables
 
     def over_the_old_rows(self, view, steps):
-        self._placements = {}
+        self._specs = {}
         return set_tables(self, view, steps)
 
     monkeypatch.setattr(copier.Copier, "_set_tables", over_the_old_rows)
@@ -196,20 +196,20 @@ def without_counting_a_torn_push_once(monkeypatch):
 
 
 RULES = {
-    without_the_pause: (moving_writers, Invariant.ONCE, 1),
+    without_the_pause: (moving_writers, Invariant.ONCE, 2),
     without_logging_the_handover: (moving_writers, Invariant.DURABLE, 0),
-    without_asking_shard_0: (moving_writers, Invariant.ONCE, 0),
-    without_pausing_shard_0_first: (moving_writers, Invariant.FRESH, 16),
+    without_asking_shard_0: (moving_writers, Invariant.ONCE, 1),
+    without_pausing_shard_0_first: (moving_writers, Invariant.FRESH, 22),
     without_refusing_to_leave_once_given_up: (moving_writers, Invariant.ONCE, 5),
     without_giving_up_on_a_silent_mover: (moving_half_way, Invariant.PROGRESS, 0),
-    without_numbering_the_carries: (moving_writers, Invariant.ONCE, 30),
-    without_emptying_a_table_that_comes_whole: (moving_new_tables, Invariant.ONCE, 9),
-    without_finishing_the_decided_round: (moving_a_job, Invariant.FRESH, 8),
-    without_carrying_leaving_parts: (moving_a_job, Invariant.PROGRESS, 31),
-    without_looking_whether_the_round_was_decided: (moving_a_job, Invariant.ONCE, 8),
-    without_carrying_write_numbers: (moving_writers, Invariant.ONCE, 61),
-    without_leaving_out_what_old_shards_have_applied: (moving_writers, Invariant.ONCE, 50),
-    without_counting_a_torn_push_once: (moving_writers, Invariant.ONCE, 50),
+    without_numbering_the_carries: (moving_writers, Invariant.ONCE, 51),
+    without_emptying_a_table_that_comes_whole: (moving_new_tables, Invariant.ONCE, 43),
+    without_finishing_the_decided_round: (moving_a_job, Invariant.FRESH, 17),
+    without_carrying_leaving_parts: (moving_a_job, Invariant.PROGRESS, 119),
+    without_looking_whether_the_round_was_decided: (moving_a_job, Invariant.ONCE, 17),
+    without_carrying_write_numbers: (moving_writers, Invariant.ONCE, 641),
+    without_leaving_out_what_old_shards_have_applied: (moving_writers, Invariant.ONCE, 68),
+    without_counting_a_torn_push_once: (moving_writers, Invariant.ONCE, 68),
 }
 """The search begins at a seed that is known to do, which only saves time."""
 

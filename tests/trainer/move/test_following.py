@@ -32,8 +32,8 @@ class Network(DirectTransport):
         super().__init__({}, None)
         self.around = lambda core, request, deliver: deliver()
 
-    def add(self, count):
-        added = {f"direct:{len(self.cores) + i}": core for i, core in enumerate(new_cores(count))}
+    def add(self, count, disk_dir=None):
+        added = {f"direct:{len(self.cores) + i}": core for i, core in enumerate(new_cores(count, disk_dir))}
         self.cores |= added
         return list(added)
 
@@ -196,6 +196,14 @@ def test_a_target_that_is_not_fit_is_refused_before_anything_changes(network):
     assert not any(network.cores[address].move.record.number for address in [*old, *used, *small])
     with pytest.raises(pserver.ClusterMismatch, match="has already moved"):
         network.move(left, small)
+
+
+def test_a_table_on_the_disk_tier_needs_a_target_that_has_one(network, tmp_path):
+    old = network.add(1, tmp_path)
+    plain_table(network.connect(old), tier="disk")
+    with pytest.raises(ValueError, match="started without --disk-dir"):
+        network.move(old, network.add(1))
+    assert not any(core.move.record.number for core in network.cores.values())
 
 
 def test_a_shard_that_knows_no_moves_is_named(network):

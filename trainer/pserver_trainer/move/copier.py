@@ -22,7 +22,7 @@ class Copier:
         self._carries = 0
         self._cursors: dict[str, str] = {}
         """For each table that the new shards have in full, the moment up to which they have its changes."""
-        self._placements: dict[str, Placement] = {}
+        self._specs: dict[str, TableSpec] = {}
         """Those of the tables that the new shards have, in full or not."""
 
     @property
@@ -54,14 +54,18 @@ class Copier:
         for name, listed in shares.items():
             for share in listed:
                 share.steps = steps[name]
-        # A table that comes whole starts empty, since the view does not say which rows it has lost.
-        kept = [name for name, table in view.tables.items() if table.changes_only]
-        self._cursors = {name: self._cursors[name] for name in kept}
-        if self._placements.keys() - kept:
-            yield from self._list_tables([shares[name] for name in kept])
-        self._placements = {
-            name: Placement(TableSpec.from_message(listed[0].spec), count) for name, listed in shares.items()
+        specs = {name: TableSpec.from_message(listed[0].spec) for name, listed in shares.items()}
+        self._cursors = {
+            name: self._cursors[name] for name, table in view.tables.items() if table.changes_only
         }
+        # A table that comes whole must start empty, since the view does not say which rows it has lost. A dense one in
+        # memory need not: all its rows are written again, and making it anew might outlast the view.
+        overwritten = {
+            name for name, spec in specs.items() if not spec.grows and spec == self._specs.get(name)
+        }
+        if self._specs.keys() - (kept := self._cursors.keys() | overwritten):
+            yield from self._list_tables([shares[name] for name in sorted(kept)])
+        self._specs = specs
         yield from self._list_tables(list(shares.values()))
 
     def _list_tables(self, tables: Sequence[Sequence[pb.TableInfo]]) -> Op[None]:
@@ -75,7 +79,8 @@ class Copier:
         queues: list[deque[Message]] = [deque() for _ in range(self._new.count)]
         for table, content, removed, records in pieces:
             piece = pb.Piece(table=table, content=content, removed=removed)
-            for queue, chosen in zip(queues, self._placements[table].split(records["ids"]), strict=True):
+            places = Placement(self._specs[table], self._new.count).split(records["ids"])
+            for queue, chosen in zip(queues, places, strict=True):
                 if len(chosen):
                     columns, payload = encode_chosen(records, chosen)
                     carry = self._carry(rows=pb.Carry.Rows(piece=piece, records=columns))

@@ -25,8 +25,10 @@ class Mover:
         try:
             move = yield from self._decide()
         except Moved:
+            if not self._old.successor:
+                raise
             move = self._old.departure
-            yield from self._check_is_ours(move)
+            self._check_is_ours(move)
         self._attempt = None
         try:
             yield from self._announce(move)
@@ -57,9 +59,10 @@ class Mover:
         """Check all that can be checked beforehand, and choose a number above any that a shard has heard of."""
         old, new = self._old, self._new
         old.despite_move = 0
+        # In this order, tables that another mover has just handed over are not taken for a stranger's.
+        new_infos = yield from _look(new, "--to")
         yield from old.open(bind=True)
         old_infos = yield from _look(old, "--from")
-        new_infos = yield from _look(new, "--to")
         check_empty(new, new_infos, old.lineages)
         try:
             yield from check_room(new, new_infos, old_infos)
@@ -68,8 +71,7 @@ class Mover:
         attempts = max(info.move.number for info in [*old_infos, *new_infos]) >> RANDOM_BITS
         return (attempts + 1) << RANDOM_BITS | secrets.randbits(RANDOM_BITS)
 
-    def _check_is_ours(self, move: pb.Move) -> Op[None]:
-        yield from _look(self._new, "--to")
+    def _check_is_ours(self, move: pb.Move) -> None:
         if (self._new.lineages, self._old.count) != (list(move.targets), len(move.sources)):
             raise ClusterMismatch(
                 f"--from: the cluster has already moved from {len(move.sources)} shards to "

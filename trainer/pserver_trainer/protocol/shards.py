@@ -40,7 +40,7 @@ class Message:
     awaited: bool = True
     """If not, the driver may drop the message, and gives neither an answer nor an error."""
     route: Sequence[str] = ()
-    """The addresses of the shards that it is meant for one of. All the messages of an exchange have the same."""
+    """The addresses of its cluster, which are the same throughout an exchange. Empty: those of the last one."""
 
 
 class Answer(NamedTuple):

@@ -140,7 +140,7 @@ class Transport:
 
     def _exchange(self, lines: _Lines, messages: Messages, timeout: float) -> Answers:
         for message in messages.values():
-            if message.route is not lines.route:
+            if message.route is not lines.route and message.route:
                 self._switch(lines, message.route)
             break
         links = lines.links

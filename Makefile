@@ -8,7 +8,7 @@ PROTOC = .venv-proto/bin/python -m grpc_tools.protoc -Iproto --python_out=$1 --p
 # Installs skip byte-compiling, so the many processes of the tests must be free to keep what they compile.
 export PYTHONDONTWRITEBYTECODE :=
 
-.PHONY: demo test test-slow bench lint proto check-proto
+.PHONY: demo test test-slow bench lint docs proto check-proto
 
 demo: .venv/base
 	$(BIN)/pserver demo
@@ -27,6 +27,13 @@ lint: .venv/lint
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
+
+# A warning is an error, and a broken link or anchor is a warning. Only a fresh build checks every page.
+docs: .venv-docs/ready
+	rm -rf build/site
+	.venv-docs/bin/sphinx-build --quiet --fail-on-warning --nitpicky --fresh-env --conf-dir docs \
+		--doctree-dir build/doctrees . build/site
+	@echo "open build/site/index.html"
 
 proto: .venv-proto/ready
 	$(call PROTOC,proto)
@@ -51,6 +58,11 @@ check-proto: .venv-proto/ready
 
 .venv/lint: .venv/test
 	$(BIN)/pip install --quiet --no-compile --editable '.[lint]'
+	touch $@
+
+.venv-docs/ready:
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/pip install --quiet --no-compile 'sphinx>=8.1' myst-parser furo
 	touch $@
 
 # Stubs from this version load on protobuf 4.21 and every later one; newer tools shut out older runtimes.

@@ -23,7 +23,7 @@ jobs:
       matrix:
         targets:
           - test
-          - lint check-proto
+          - lint check-proto docs
           - test-slow
           - test-releases
           - test-oldest test-newest

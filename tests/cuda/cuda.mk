@@ -1,4 +1,4 @@
-# The GPU path, tested without a GPU. Needs a C++17 compiler. See docs/gpu.md.
+# The GPU path, tested without a GPU. Needs a C++17 compiler. See CONTRIBUTING.md.
 
 CUDA_VENV := .venv-cuda
 

@@ -1,5 +1,6 @@
 """Runs the manual's examples, a page at a time, parses its commands, and follows its links."""
 
+import os
 import re
 import shlex
 import subprocess
@@ -49,6 +50,31 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], (
                 anchor
             )
+
+
+def test_the_readme_groups_every_page_as_the_index_does():
+    def pages(text, folder):
+        return [(folder / path).resolve() for path in re.findall(r"\]\((.*?\.md)\)", text)]
+
+    readme, index = (ROOT / "README.md").resolve(), (ROOT / "docs/index.md").resolve()
+    rows = dict(re.findall(r"^\| (\w+) \| (\[.*)", readme.read_text(), re.MULTILINE))
+    groups = dict(re.findall(r"^## (\w+)\n([^#]*)", index.read_text(), re.MULTILINE))
+    listed = {name: [p for p in pages(text, index.parent) if p != readme] for name, text in groups.items()}
+    assert {name: pages(text, ROOT) for name, text in rows.items()} == listed
+    assert {readme, index}.union(*listed.values()) >= {page.resolve() for page in PAGES}
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_run(tmp_path):
+    """All but those that make and enter an environment, since this test is in one already."""
+    script = re.sub(r"^(make |\. \.venv/).*", "", examples(ROOT / "README.md", "sh"), flags=re.MULTILINE)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert "00:15" in done.stdout.splitlines()[-10]
 
 
 def test_nothing_installs_pserver_by_name():

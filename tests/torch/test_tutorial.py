@@ -37,7 +37,7 @@ def run_in_one_shell(blocks, folder, programs):
     log = folder / "stdout"
     with log.open("w") as stdout:
         shell = subprocess.Popen(
-            ["bash", "-exc", script], cwd=folder, env=environment, stdout=stdout, start_new_session=True
+            ["bash", "-evc", script], cwd=folder, env=environment, stdout=stdout, start_new_session=True
         )
     try:
         assert shell.wait() == 0

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -26,6 +27,11 @@ def install_wheel(folder):
     # Python does not read the .pth files of a folder that is added this way, so the checkout stays out of reach.
     (packages,) = folder.glob("lib/python*/site-packages")
     (packages / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    # Compiling would take most of this test's time, and tests/system/test_wheel.py covers it.
+    compiled = Path("pserver_kernels/cpu/__pycache__")
+    (packages / compiled).mkdir()
+    for file in (ROOT / "kernels" / compiled).glob("*.nb[ci]"):
+        shutil.copy(file, packages / compiled)
     return folder / "bin"
 
 
@@ -49,7 +55,7 @@ def run_in_one_shell(blocks, folder, programs):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(600)
 def test_the_tutorial_works_from_a_wheel(tmp_path):
     programs = install_wheel(tmp_path / "env")
     folder = tmp_path / "tutorial"

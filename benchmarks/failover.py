@@ -42,14 +42,17 @@ def running(*command):
 @contextlib.contextmanager
 def pair():
     """Gives the primary's process id."""
-    serve = [
-        *PSERVER,
-        "serve",
-        "--insecure",
-        "--direct-port=0",
-        f"--arbiter=etcd://10.0.2.1:2379/{next(KEYS)}",
-    ]
-    with running("unshare", "--net", *serve, "--listen=0.0.0.0:7100", "--advertise=10.0.2.2:7100") as primary:
+    key = next(KEYS)
+
+    def serve(etcd, host, port):
+        addresses = [
+            f"--arbiter=etcd://{etcd}:2379/{key}",
+            f"--listen=0.0.0.0:{port}",
+            f"--advertise={host}:{port}",
+        ]
+        return [*PSERVER, "serve", "--insecure", "--direct-port=0", *addresses]
+
+    with running("unshare", "--net", *serve("10.0.2.1", "10.0.2.2", 7100)) as primary:
         while os.readlink(f"/proc/{primary.pid}/ns/net") == os.readlink("/proc/self/ns/net"):
             time.sleep(0.001)
         inside = f"nsenter --net --target {primary.pid}"
@@ -57,9 +60,8 @@ def pair():
             sh(f"""ip link add near{cable} type veth peer name far{cable} netns {primary.pid}
                    ip address add 10.0.{cable}.1/24 dev near{cable}; ip link set near{cable} up
                    {inside} ip address add 10.0.{cable}.2/24 dev far{cable}; {inside} ip link set far{cable} up""")
-        standby = ["--listen=0.0.0.0:7101", "--advertise=10.0.2.1:7101", "--standby-of=10.0.2.2:7100"]
         try:
-            with running(*serve, *standby):
+            with running(*serve("127.0.0.1", "10.0.2.1", 7101), "--standby-of=10.0.2.2:7100"):
                 while next(reports(ADDRESSES, 3))["shards"][0]["problem"]:
                     time.sleep(0.1)
                 yield primary.pid

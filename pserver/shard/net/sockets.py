@@ -77,6 +77,8 @@ class SocketPath:
                     self._connection.receiving(receiver.pending, count)
                     if was_in_payload:
                         break  # Other clients get a turn between the pieces of a large payload.
+        if self._came_soon and operation[0].HasField("follow"):
+            self._came_soon = False  # A standby always answers soon, so polling for it would never end.
         return operation
 
     def _watch(self) -> asyncio.Future[None]:

@@ -34,7 +34,8 @@ class Caller:
         if self._is_cancelled:
             raise ShardUnavailable("this copy is stopping")
         try:
-            link.start(Message(request), patience)
+            # With a payload from the link, the reply can come through shared memory.
+            link.start(Message(request, link.allocate(0)), patience)
             sent()
             while not (answer := link.advance()):
                 pass

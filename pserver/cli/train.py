@@ -162,12 +162,16 @@ def _read_task(args: argparse.Namespace) -> Task:
     from pserver.models.ctr.columns import ColumnFlags
     from pserver.models.ctr.model import CtrSettings
     from pserver.models.ctr.task import ClickTask
+    from pserver.models.run_folder import RunFolder
 
     if not args.split:
         refuse_flags(args, ["split_on"], "train: no column is split without --split")
     if args.split_on == "":
         raise ValueError("train: --split-on is empty, expected the text that stands between a list's values")
-    flags = ColumnFlags(args.label, _names(args.numeric), ignore, _names(args.split) or [], args.split_on)
+    trained_on = RunFolder(args.out).features() if args.out else []
+    flags = ColumnFlags(
+        args.label, _names(args.numeric), ignore, _names(args.split) or [], args.split_on, trained_on
+    )
     settings = CtrSettings(args.model, args.rank, args.batch_size, args.lr, args.seed, storage)
     return ClickTask(args.train, args.test, flags, reading, settings, check=not args.checked)
 

@@ -67,6 +67,10 @@ class RunFolder:
             with _lock(self.path / _LOCK, os.O_RDWR | os.O_CREAT, self.path):
                 yield
 
+    def features(self) -> list[str]:
+        """The columns that the folder's run was trained on, if it holds one."""
+        return self.recipe().features if (self.path / _RECIPE).is_file() else []
+
     def recipe(self) -> Recipe:
         path = self.path / _RECIPE
         if not path.is_file():

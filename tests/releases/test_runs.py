@@ -2,6 +2,7 @@
 
 import json
 
+import pyarrow.parquet
 import pytest
 
 from .installs import TODAY
@@ -68,3 +69,13 @@ def test_a_data_dir_resumes_with_its_own_settings_only(release, train, uninterru
     assert f"resuming after step {early['steps']}\n" in output
     assert result(output) == metrics(uninterrupted)["result"]
     assert_refused(*other_settings)
+
+
+def test_a_run_that_was_trained_on_pandas_index_resumes(release, tmp_path):
+    columns = {"label": [0, 1, 1, 0] * 5, "site": list("abcd" * 5), "__index_level_0__": range(100, 120)}
+    pyarrow.parquet.write_table(pyarrow.table(columns), clicks := tmp_path / "clicks.parquet")
+    train = ["train", "ctr", "--train", clicks, "--test", clicks, "--json", "--out"]
+    early = result(release.pserver(*train, tmp_path / "resumed", "--epochs=1"))
+    output = TODAY.pserver(*train, tmp_path / "resumed", "--epochs=2")
+    assert f"resuming after step {early['steps']}\n" in output
+    assert result(output) == result(release.pserver(*train, tmp_path / "whole", "--epochs=2"))

@@ -59,7 +59,7 @@ def column_notes(data: ClickData, first: Block, rows: int, flags: ColumnFlags) -
         if found[symptom]:
             yield f"{scope}the columns {listed(found[symptom])} {finding}; {remedy}"
     for name, position in positions.items():
-        if INDEX_NAME.fullmatch(name) and name not in ignored and str(position) not in ignored:
+        if INDEX_NAME.fullmatch(name) and {name, str(position)}.isdisjoint([*ignored, *roles.features]):
             yield f"ignoring column {position}, which has no name and seems to be pandas' index"
     if file.dialect and not file.dialect.names and flags.label is None:
         yield from _label_notes(data, first)

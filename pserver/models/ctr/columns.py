@@ -33,6 +33,8 @@ class ColumnFlags:
     ignore: Sequence[str] = ()
     split: Sequence[str] = ()
     split_on: str | None = None
+    trained_on: Sequence[str] = ()
+    """The features of the run that is being resumed. Release 1 counted pandas' index among them."""
 
 
 def open_clicks(train: Path, test: Path, flags: ColumnFlags, reading: Reading) -> tuple[ClickData, ClickData]:
@@ -49,7 +51,7 @@ def open_clicks(train: Path, test: Path, flags: ColumnFlags, reading: Reading) -
         other = _open_labelled(test, reading, label)
         ignored |= _named(other, "--ignore", elsewhere)
         other_label = _label_of(other, label, ignored)
-        if odd := sorted(set(roles.features) ^ set(_features(other, other_label, ignored))):
+        if odd := sorted(set(roles.features) ^ set(_features(other, flags, other_label, ignored))):
             has, lacks = (train, test) if odd[0] in roles.features else (test, train)
             raise ValueError(
                 f"{lacks}: found no column {odd[0]!r}, which {has} has; leave it out with --ignore"
@@ -120,12 +122,13 @@ def _label_of(file: ClickFile, label: str | None, ignored: set[str]) -> str:
     return found[0]
 
 
-def _features(file: ClickFile, label: str, ignored: set[str]) -> list[str]:
-    return sorted(name for name in set(file.names) - ignored - {label} if not INDEX_NAME.fullmatch(name))
+def _features(file: ClickFile, flags: ColumnFlags, label: str, ignored: set[str]) -> list[str]:
+    indexes = {name for name in file.names if INDEX_NAME.fullmatch(name)} - set(flags.trained_on)
+    return sorted(set(file.names) - ignored - indexes - {label})
 
 
 def _roles(file: ClickFile, flags: ColumnFlags, label: str, ignored: set[str]) -> Roles:
-    features, split = _features(file, label, ignored), _named(file, "--split", flags.split)
+    features, split = _features(file, flags, label, ignored), _named(file, "--split", flags.split)
     if not label or label in ignored or not features:
         raise file.bad_columns("expected a named label and features beside it; check --label and --ignore")
     if flags.numeric is None:

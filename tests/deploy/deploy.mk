@@ -1,4 +1,4 @@
-# Containers, Ray and Kubernetes. `make test` leaves these out; docs/deployment.md says what each needs.
+# Containers, Ray and Kubernetes. `make test` leaves these out; CONTRIBUTING.md says what each needs.
 
 DEPLOY_VENV := .venv-deploy
 # Installs skip byte-compiling, so the many processes of these tests must be free to keep what they compile.

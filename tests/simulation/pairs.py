@@ -148,6 +148,8 @@ class PairedWorld(World):
         self._rates |= {name: rate * self.random.choice([0, 1, 1]) for name, rate in rates.items()}
         self._rates["upset"] = rates["upset"]
         self.shards = [SimulatedPair(self, index) for index in range(self.count)]
+        self.by_address = {f"sim:{pair.index}": pair for pair in self.shards}
+        self.addresses = list(self.by_address)
         self.mend()
         self._faults_left.update(dict.fromkeys(rates, 3) | {"upset": 8, "call lost": 20, "call repeated": 50})
 
@@ -190,7 +192,7 @@ class PairedWorld(World):
 
     def deliver(self, packet):
         """A client's request. As a real one does, the client turns to the other copy when this one fails it."""
-        pair, choice = self.shards[packet.shard], (packet.sender, packet.shard)
+        pair, choice = packet.shard, (packet.sender, packet.shard)
         which = self._chosen[choice]
 
         @once

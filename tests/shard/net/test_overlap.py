@@ -42,7 +42,7 @@ async def test_an_operation_in_a_thread_sees_every_acknowledged_write():
 
 async def test_a_shard_that_cannot_apply_an_acknowledged_write_stops(monkeypatch):
     runner = await acknowledged_but_unapplied()
-    monkeypatch.setattr(runner.core.catalog.get("t"), "step", lambda *_: 1 / 0)
+    monkeypatch.setattr(runner.core.catalog.get("t"), "step", lambda *_, **__: 1 / 0)
     runner.catch_up()
     assert runner.stopping.is_set()
     for request in (pb.Request(), pb.Request(describe=pb.Describe())):

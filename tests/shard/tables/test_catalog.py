@@ -62,9 +62,9 @@ def test_applying_allocates_nothing_that_the_table_keeps(monkeypatch, job, field
         )
     step = core.catalog.get("t").step
 
-    def stepping(*arguments):
+    def stepping(*arguments, **options):
         applying.append(True)
-        step(*arguments)
+        step(*arguments, **options)
         applying.clear()
 
     monkeypatch.setattr(core.catalog.get("t"), "step", stepping)

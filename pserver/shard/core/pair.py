@@ -83,5 +83,7 @@ class Pair:
         lineage, pairing = state.info.lineage, pb.Pairing()
         # A part of `state` would keep all of it in memory.
         pairing.CopyFrom(state.pairing if state.copy else pb.Pairing(primary=lineage, lineage=lineage))
-        self.copy, self.number = state.copy or lineage, state.number
+        self.copy = state.copy or lineage
+        # A snapshot of release 1 has no number, and must not pass for a new copy's, which may be erased.
+        self.number = state.number or int(bool(state.info.cluster or state.info.tables))
         self.take(pairing)

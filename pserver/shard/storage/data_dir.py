@@ -72,6 +72,11 @@ class DataDir:
             if (folder / _JOINING_FILE).exists():
                 self.joining = (folder / _JOINING_FILE).read_text()
                 self._remove_before(math.inf)
+            if self.joining == "":
+                # It was being emptied, and has no primary to copy. So it starts as a new folder does.
+                atomic_files.sync_folder(folder)
+                atomic_files.remove(folder / _JOINING_FILE)
+                self.joining = None
             if not self._numbers("log") and not self._numbers("snapshot"):
                 self._write_segment(0, new_lineage(), 0)
             start = max(self._numbers("snapshot"), default=0)

@@ -94,6 +94,10 @@ class Views:
                 return view
         raise ViewLost(dict(self._lost).get(key, "the shard has restarted while it was being read"))
 
+    def pieces_taken(self, reader: int) -> int:
+        view = self._open.get(reader)
+        return view.pieces_taken if view else 0
+
     def close(self, reader: int) -> None:
         if view := self._open.pop(reader, None):
             view.close()

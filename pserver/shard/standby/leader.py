@@ -32,6 +32,8 @@ class Leader:
         # The start is random, so that a beat from before a restart counts for nothing.
         self._sent = self._returned = self._wanted = host.new_id() >> 1
         self._waiting_since = 0.0
+        self._joiner_progress: tuple[int, int, int] | None = None
+        self._joiner_moved_at = 0.0
         self.has_work = host.new_signal()
         """Notified when a Follow may have something to take."""
         self._has_news = host.new_signal()
@@ -168,6 +170,16 @@ class Leader:
             return feed.pairing
 
         await self._succession.change(decide)
+
+    def joiner_has_stalled(self, feed: Feed) -> bool:
+        """Whether writers have long been waiting for a joining copy that takes neither rows nor records.
+
+        It times that wait from one call to the next, so call it regularly.
+        """
+        progress = feed.copy, feed.acknowledged, self._core.views.pieces_taken(feed.copy)
+        if progress != self._joiner_progress or not (feed.holds_writers and feed.is_full):
+            self._joiner_progress, self._joiner_moved_at = progress, self._host.now()
+        return self._host.now() - self._joiner_moved_at > self._settings.longest_wait
 
     async def end_feed(self) -> None:
         """Give up on a copy that is joining."""

@@ -71,8 +71,7 @@ class Watch:
         return self._has_lost_partner or self._partner_has_given_way or self._owes_arbiter
 
     async def _judge(self) -> bool:
-        pair = self._pair
-        if pair.feed and not pair.pairing.standby and self._contact.is_lost:
+        if self._has_lost_joiner():
             await self._leader.end_feed()
         if self._partner_has_given_way:
             await self._succession.go_alone(is_sure=True)
@@ -85,6 +84,13 @@ class Watch:
         else:
             return False
         return True
+
+    def _has_lost_joiner(self) -> bool:
+        feed, other = self._pair.feed, self._contact.standing
+        if not feed or self._pair.pairing.standby:
+            return False
+        has_given_way = other.copy == feed.copy and other.pairing.gave_way
+        return self._contact.is_lost or has_given_way or self._leader.joiner_has_stalled(feed)
 
     @property
     def _is_paired(self) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from pserver_kernels.arrays import Indices, aligned_bytes
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import InvalidValue, OutOfSpace
+from pserver_proto.errors import InvalidValue, OutOfSpace, ViewLost
 from pserver_proto.limits import MAX_PULLED_TABLES, size_text
 from pserver_proto.wire.payload import (
     EMPTY,
@@ -23,10 +23,13 @@ from pserver_proto.wire.payload import (
     storage_of,
 )
 
-from ..tables.scans import scan_piece
+from ..tables.scans import is_in_slot_order, scan_piece
 from ..tables.table import Table
 from .shard import ShardCore
 from .updates import checked_ids
+
+_SLOT_SPAN = 1 << 32
+"""More than the slots of a table that grows."""
 
 
 def pull(
@@ -98,10 +101,18 @@ def _changed(
 
 
 def scan(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, allocate: Allocate) -> Payload:
-    table = shard.usable(request.scan.table)
-    table.check_spec_hash(request.scan.layout)
-    records, cursor = scan_piece(table, request.scan.content, request.scan.cursor, request.scan.written_only)
-    reply.cursor = cursor
+    wanted = request.scan
+    table = shard.usable(wanted.table)
+    table.check_spec_hash(wanted.layout)
+    start, copy_bits = wanted.cursor, 0
+    if is_in_slot_order(table, wanted.written_only):
+        # Each copy of a shard has its rows in other slots, so such a cursor also says which copy has made it.
+        copy_bits = (shard.pair.copy ^ shard.lineage) % _SLOT_SPAN * _SLOT_SPAN
+        start = wanted.cursor % _SLOT_SPAN
+        if wanted.cursor and wanted.cursor != copy_bits + start:
+            raise ViewLost(f"{table.spec}: the shard's other copy has taken over during the scan; scan again")
+    records, stop = scan_piece(table, wanted.content, start, wanted.written_only)
+    reply.cursor = copy_bits + stop if stop else 0
     piece = answer_with(records, request, reply, allocate)
     table.traffic["scan"].sent(len(records.get("ids", ())), len(piece))
     return piece

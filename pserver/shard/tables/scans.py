@@ -25,6 +25,11 @@ def unwritten(table: Table, content: int, offsets: Indices, slots_then: int) -> 
     return records, slots[written]
 
 
+def is_in_slot_order(table: Table, written_only: bool) -> bool:
+    """Whether a scan's order depends on how the rows came to be stored, rather than on their ids alone."""
+    return table.spec.grows and (written_only or not table.implied_rows)
+
+
 def scan_piece(table: Table, content: int, cursor: int, written_only: bool = False) -> tuple[Records, int]:
     """One piece, with its values in the table's precision, and the cursor of the next or 0."""
     slot_map = table.waiting if content == pb.Scan.WAITING else table.rows

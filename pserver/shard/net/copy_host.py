@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Protocol, TypeAlias, TypeVar
 
 from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import ShardUnavailable
 from pserver_proto.wire.payload import Payload
 
 from ..core.operations import operation_of
@@ -96,6 +97,15 @@ class CopyHost:
         return runner.core.catalog.on_disk > 0 or runner.is_large(record, operation_of(record), payload)
 
     async def ask(
+        self, line: Line, address: str, request: pb.Request, patience: float
+    ) -> tuple[pb.Reply, Payload]:
+        try:
+            return await self._ask(line, address, request, patience)
+        except ValueError as error:
+            # A bad address, or a token or key file that cannot be read just now, must not stop a shard that serves.
+            raise ShardUnavailable(str(error)) from None
+
+    async def _ask(
         self, line: Line, address: str, request: pb.Request, patience: float
     ) -> tuple[pb.Reply, Payload]:
         if line not in self._lines:

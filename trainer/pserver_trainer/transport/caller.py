@@ -28,8 +28,8 @@ class Caller:
         """`sent` is called once the request is on its way."""
         if not self._link or address != self._address:
             self.close()
-            self._address = address
             self._link = Link("it", address, self._credentials, Wishes(has_warned=True, tries_again=False))
+            self._address = address
         link = self._link
         if self._is_cancelled:
             raise ShardUnavailable("this copy is stopping")

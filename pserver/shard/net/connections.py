@@ -51,6 +51,8 @@ class Connection:
         self._accounted = 0
         self._used = [0, 0]
         self.greeted = self.large_messages = False
+        self.carries_records = False
+        """Whether the reply is a standby's batch. Writes stay pending until it has gone, so no limit may stop it."""
         self._waiting_since: float | None = None
         """When the transfer began to wait for its client, or last showed that it moves fast enough."""
         self._moved = 0
@@ -116,7 +118,8 @@ class Connection:
 
     def allocate(self, size: int) -> Payload:
         """For a reply, which takes the request's place in the count of pending bytes."""
-        self._owner.admit(size, self._accounted)
+        if not self.carries_records:
+            self._owner.admit(size, self._accounted)
         is_one_message = not self.is_socket and (self.large_messages or size <= CHUNK_BYTES)
         return outgoing(size) if is_one_message else aligned_bytes(size)
 

@@ -100,6 +100,7 @@ class Service:
             payload = connection.take_from_shared_memory(request.payload_size)
             allocate = connection.allocate_shared
         connection.account(len(payload))
+        connection.carries_records = request.HasField("follow")
         reply, result = await self.answer(request, payload, connection.role, allocate)
         if in_lane and connection.is_shared(result):
             reply.in_lane = True

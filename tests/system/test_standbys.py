@@ -261,3 +261,42 @@ def test_a_copy_that_cannot_join_says_why_and_keeps_its_own_data(copies, tmp_pat
     copies.start(copies.b, own_data)
     with pserver.connect([copies.b]) as client:
         assert column(client.table("t"))[0] == -5
+
+
+def test_a_scan_that_meets_a_failover_fails_rather_than_leave_out_rows(copies, run):
+    """The standby has no gap where the primary has deleted rows, so the primary's cursor would skip as many."""
+    copies.start(copies.a)
+    with pserver.connect(copies.both) as client:
+        table = plain_table(client, height=None, dim=1024)
+        table.assign(np.arange(10_000), np.ones((10_000, 1024), np.float32))
+        table.delete(np.arange(100))
+        copies.start(copies.b, f"--standby-of={copies.a}")
+        copies.wait_until_in_step()
+        next(chunks := table.scan())
+        copies.kill(copies.a)
+        assert run("promote", copies.b)[0] == 0
+        with pytest.raises(pserver.PServerError, match="taken over during the scan"):
+            next(chunks)
+        sizes = [len(ids) for ids, _ in table.scan()]
+        assert len(sizes) > 1 and sum(sizes) == 9900
+
+
+def test_a_push_that_takes_most_of_max_pending_does_not_keep_its_own_record_from_the_standby(copies):
+    copies.start(copies.a, "--max-pending=8M", "--failover-after=60")
+    copies.start(copies.b, f"--standby-of={copies.a}")
+    copies.wait_until_in_step()
+    with pserver.connect(copies.both, timeout=20) as client:
+        table = plain_table(client, height=10_000, dim=1024)
+        table.push(np.arange(1500), np.ones((1500, 1024), np.float32))
+        assert table.pull([0])[0, 0] == -1
+
+
+def test_a_primary_goes_on_while_it_cannot_read_its_token_file_again(copies, tmp_path, monkeypatch):
+    monkeypatch.setenv("PSERVER_TOKEN", "a-token")
+    (file := tmp_path / "token").write_text("a-token")
+    copies.start(copies.a, f"--token-file={file}")
+    file.unlink()
+    copies.start(copies.b, f"--standby-of={copies.a}")
+    copies.wait_until_in_step()
+    with pserver.connect(copies.both) as client:
+        plain_table(client).push([0], [[1]])

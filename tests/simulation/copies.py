@@ -1,5 +1,6 @@
 """One copy of a shard in the simulator: the real `Copy`, with a host whose disk, network and arbiter are lists."""
 
+import itertools
 from dataclasses import dataclass, field
 
 from pserver.shard.core.dispatch import handle, replay
@@ -214,6 +215,10 @@ class SimulatedCopy:
         if self.world.disks != "none" and self.world.fault("kill at swap"):
             self.world.seen["shard kill"] += 1
             self.world.later(0, lambda: self.crash(power_cut=True))
+            if self.world.random.random() < 0.5:
+                # The other copy then acts on the swap without learning what this one has forgotten.
+                for cut in itertools.permutations(each.address for each in self.pair.copies):
+                    self.world.cut_until[cut] = self.world.now + 6 * FAILOVER_AFTER
             await self.sleep(HOP)
         return swapped
 

@@ -1,4 +1,4 @@
-"""A real client and a real mover on cores in this process, so that a move can be put between any two messages."""
+"""What clients see of a move, and what the mover refuses, on cores in this process."""
 
 import itertools
 import time
@@ -7,66 +7,20 @@ import numpy as np
 import pytest
 
 import pserver
-from pserver.shard.core.dispatch import handle
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.payload import EMPTY
 from pserver_trainer.batches.pushes import Merged
-from pserver_trainer.client import Client
-from pserver_trainer.connection import Connection, router_of
+from pserver_trainer.connection import router_of
 from pserver_trainer.follow.clusters import Cluster
 from pserver_trainer.follow.follower import Follower
 from pserver_trainer.move import attempt
 from pserver_trainer.move.handover import merged_job
-from pserver_trainer.move.mover import Mover
 from pserver_trainer.move.progress import Progress
-from pserver_trainer.protocol.session import Seat, Session
-from pserver_trainer.protocol.shards import Answer, Shards, following
-from tests.direct import DirectTransport, make_tables, new_cores, stored_rows, train
+from pserver_trainer.protocol.shards import Answer
+from tests.direct import make_tables, train
 from tests.support import column, plain_table
 
-
-class Network(DirectTransport):
-    """Cores by their addresses. `around` is given each request's core and a function that delivers it."""
-
-    def __init__(self):
-        super().__init__({}, None)
-        self.around = lambda core, request, deliver: deliver()
-
-    def add(self, count, disk_dir=None):
-        added = {f"direct:{len(self.cores) + i}": core for i, core in enumerate(new_cores(count, disk_dir))}
-        self.cores |= added
-        return list(added)
-
-    def _ask(self, shard, message):
-        core, data = self.cores[message.route[shard]], message.request.SerializeToString()
-
-        def deliver():
-            answer = Answer(
-                *handle(core, pb.Request.FromString(data), message.payload.copy(), time.monotonic())
-            )
-            core.catch_up()
-            return answer
-
-        return self.around(core, message.request, deliver)
-
-    def shards(self, addresses, patience=0.05):
-        return Shards(addresses, time.monotonic, 1.0, patience)
-
-    def connect(self, addresses, mode="async"):
-        session = Session(self.shards(addresses), mode, Seat("job", 0, 1) if mode == "sync" else None)
-        self.run(lambda _: following(session, session.open))
-        return Client(Connection(session, self))
-
-    def move(self, old, new, progress=None):
-        mover = Mover(self.shards(old, 0.01), self.shards(new), progress or Progress())
-        try:
-            self.run(lambda _: mover.run())
-        except pserver.PServerError:
-            self.run(lambda _: mover.give_up())
-            raise
-
-    def rows(self, addresses):
-        return {key: row for address in addresses for key, row in stored_rows(self.cores[address]).items()}
+from .network import Network
 
 
 @pytest.fixture
@@ -109,26 +63,12 @@ def test_no_call_shows_a_move_that_comes_before_or_after_any_one_of_its_messages
     expected, outcomes = list(use_every_call(calm, calm.add(2), mode, tmp_path)), []
 
     def run(place):
-        """At an even place the move comes first. At an odd one the answer is lost, and the request is sent again."""
-        network, places = Network(), itertools.count(0, 2)
-        old, new, plain = network.add(2), network.add(3), network.around
-
-        def around(core, request, deliver):
-            if next(places) == place - place % 2:
-                network.around = plain
-                if place % 2:
-                    deliver()
-                try:
-                    network.move(old, new)
-                    outcomes.append("moved")
-                except pserver.PServerError as error:
-                    assert "load" in str(error) or "only some shards" in str(error)
-                    outcomes.append("refused")
-            return deliver()
-
-        network.around = around
+        network = Network()
+        old = network.add(2)
+        outcome = network.move_at(place, old, network.add(3))
         assert list(use_every_call(network, old, mode, tmp_path)) == expected, f"with a move at {place}"
         assert not any(core.rounds.running for core in network.cores.values() if not core.move.is_closed)
+        outcomes.extend(outcome)
 
     for runs in itertools.count():
         run(runs * stride)
@@ -241,3 +181,20 @@ def test_the_job_that_moves_has_the_newest_run_every_fence_and_only_whole_leavin
     assert merged_job([first, second]) == job(2, (1, leave), (5, None), (7, None), retired=True)
     assert merged_job([job(1, (9, leave)), job(2, (1, leave))]) == job(2, (1, None))
     assert merged_job([pb.Job(run=2, retired=True), job(2, (1, None))]) == job(2, (1, None), retired=True)
+
+
+@pytest.mark.parametrize("mode", ["async", "sync"])
+@pytest.mark.parametrize("new_count", [2, 3])
+def test_a_push_that_finds_the_cluster_gone_is_refused_if_its_table_has_been_made_again(
+    network, mode, new_count
+):
+    old, new = network.add(2), network.add(new_count)
+    client = network.connect(old, mode)
+    stale = plain_table(client, sections=[1, 11])
+    stale.push([0], [[-1]])
+    client.drop_table("t")
+    remade = plain_table(client, height=20)
+    network.move(old, new)
+    with pytest.raises(pserver.PServerError, match="another spec"):
+        stale.push([0, 11], [[-1], [-1]])
+    assert column(remade) == [0] * 20

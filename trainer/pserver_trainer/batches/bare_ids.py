@@ -46,7 +46,7 @@ def cut_delete(router: Router, given: Any, lend: Lend) -> ShardedWrite:
         all_rows.append([rows])
         payloads.append(payload)
     fingerprint = fingerprint_of(b"delete", router.spec.name.encode(), plan.given.view(np.uint8).data)
-    return ShardedWrite(all_rows, payloads, max(map(len, payloads)) + 4096, fingerprint)
+    return ShardedWrite(all_rows, payloads, max(map(len, payloads)) + 4096, fingerprint, specs=[router.spec])
 
 
 def contains(shards: Shards, router: Router, given: Any, lend: Lend) -> Op[HostArray]:

@@ -197,9 +197,9 @@ def _lay_out(sources: Sequence[_Source], shards: int, lend: Lend) -> tuple[Shard
         most = max(most, growth)
     arrays = np.array(block_tables, np.int64)
     count = sum([len(source.plan.grouped) for source in sources])
-    return ShardedWrite(all_rows, payloads, need, growth=most, row_count=count), [
-        _Target(source, k, arrays[k]) for k, source in enumerate(sources)
-    ]
+    specs = [source.spec for source in sources]
+    write = ShardedWrite(all_rows, payloads, need, growth=most, row_count=count, specs=specs)
+    return write, [_Target(source, k, arrays[k]) for k, source in enumerate(sources)]
 
 
 def _views(write: ShardedWrite, position: int) -> list[HostArray]:

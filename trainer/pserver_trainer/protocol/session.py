@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from pserver_kernels.errors import BadInput, BadType
@@ -20,6 +21,7 @@ from pserver_proto.errors import (
 )
 from pserver_proto.jobs import describe_job
 from pserver_proto.limits import MAX_REASON_LENGTH
+from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import Payload
 
 from .member import Member, newest_job
@@ -47,6 +49,7 @@ class ShardedWrite(NamedTuple):
     growth: int = 0
     """The most that it can add to the memory of one shard's tables."""
     row_count: int = 0
+    specs: Sequence[TableSpec] = ()
 
 
 class Seat(NamedTuple):
@@ -185,17 +188,17 @@ class Session:
                 request = pb.Request()  # Filled in place, since every message that is made has its own arena.
                 request.write.assign = assign
                 request.write.rows.extend(rows)
-                messages[shard] = Message(request, payload)
+                messages[shard] = Message(request, payload, specs=write.specs)
             yield from self.writer.write(messages, write.need, write.growth)
             return
         if assign and (yield from self._is_repeat(self.member, write)):
             logger.info("skipping %s that the job made before this rank was restarted", _assign_name(write))
             return
         kind = pb.Part.ASSIGN if assign else pb.Part.PUSH
-        messages = {
-            shard: Message(pb.Request(part=pb.Part(kind=kind, rows=rows, mark=write.fingerprint)), payload)
-            for shard, (rows, payload) in by_shard
-        }
+        messages = {}
+        for shard, (rows, payload) in by_shard:
+            part = pb.Part(kind=kind, rows=rows, mark=write.fingerprint)
+            messages[shard] = Message(pb.Request(part=part), payload, specs=write.specs)
         step = self.member.step
         commit = yield from self.member.run_round(messages)
         if commit.refusal:

@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from pserver_kernels.arrays import aligned_bytes
 from pserver_proto import shard_pb2 as pb
@@ -20,6 +20,9 @@ from pserver_proto.errors import (
     from_failure,
 )
 from pserver_proto.wire.payload import EMPTY, Payload
+
+if TYPE_CHECKING:
+    from pserver_proto.tables.spec import TableSpec
 
 T = TypeVar("T")
 
@@ -41,6 +44,8 @@ class Message:
     """If not, the driver may drop the message, and gives neither an answer nor an error."""
     route: Sequence[str] = ()
     """The addresses of its cluster, which are the same throughout an exchange. Empty: those of the last one."""
+    specs: Sequence["TableSpec"] = ()
+    """For a write: its tables as the sender knows them, in case it must be cut again after a move."""
 
 
 class Answer(NamedTuple):

@@ -61,12 +61,20 @@ def _turn_away(shard: ShardCore, request: pb.Request) -> pb.Failure | None:
     if not shard.move.is_closed or operation_of(request).during_moves:
         return None
     if not shard.catalog.shard and shard.move.is_abandoned(shard.now):
-        given_up = pb.Move()
-        given_up.CopyFrom(shard.move.record)
-        given_up.stage = pb.Move.STAYED
-        _change(shard, _MOVE, given_up, EMPTY)
+        _end_move(shard, pb.Move.STAYED)
+        return None
+    if shard.move.shows_arrival(request):
+        _end_move(shard, pb.Move.ARRIVED)
         return None
     return shard.move.refusal(request.despite_move, shard.now)
+
+
+def _end_move(shard: ShardCore, stage: "pb.Move.Stage") -> None:
+    """Log an outcome that the mover has not told the shard."""
+    ended = pb.Move()
+    ended.CopyFrom(shard.move.record)
+    ended.stage = stage
+    _change(shard, _MOVE, ended, EMPTY)
 
 
 def _run(

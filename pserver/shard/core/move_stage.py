@@ -44,6 +44,13 @@ class MoveStage:
     def is_abandoned(self, now: float) -> bool:
         return self.record.stage == pb.Move.PAUSED and now - self.mover_seen > PAUSE_SECONDS
 
+    def shows_arrival(self, request: pb.Request) -> bool:
+        """Whether its sender has been told that the move is decided. A mover's check for room shows nothing."""
+        is_for_this_move = (
+            self.record.stage == pb.Move.ARRIVING and request.despite_move == self.record.number
+        )
+        return is_for_this_move and not request.begin_load.check_only
+
     def refusal(self, despite: int, now: float) -> pb.Failure | None:
         """The answer of a shard that `is_closed`, unless the sender knows better."""
         move = self.record

@@ -96,7 +96,9 @@ class Fuzzer:
         (name,) = self.random.choices(list(self.weights), list(self.weights.values()))
         self.core, self.job, self.payload = core, core.rounds.job, EMPTY
         request = pb.Request(**{name: getattr(self, name)()}, brief=self.random.random() < 0.5)
-        if core.move.is_closed and self.random.random() < 0.9:
+        # With `despite_move`, a request ends an arrival, and so the chance of a carry.
+        chance = 0.2 if core.move.record.stage == pb.Move.ARRIVING else 0.9
+        if core.move.is_closed and self.random.random() < chance:
             request.despite_move = core.move.record.number
         while self.random.random() < 0.3:
             self.distort(getattr(request, name) if self.random.random() < 0.95 else request)

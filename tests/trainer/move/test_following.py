@@ -17,7 +17,7 @@ from pserver_trainer.move import attempt
 from pserver_trainer.move.handover import merged_job
 from pserver_trainer.move.progress import Progress
 from pserver_trainer.protocol.shards import Answer
-from tests.direct import make_tables, train
+from tests.direct import make_tables, new_cores, train
 from tests.support import column, plain_table
 
 from .network import Network
@@ -198,3 +198,39 @@ def test_a_push_that_finds_the_cluster_gone_is_refused_if_its_table_has_been_mad
     with pytest.raises(pserver.PServerError, match="another spec"):
         stale.push([0, 11], [[-1], [-1]])
     assert column(remade) == [0] * 20
+
+
+def stop_mover_at(network, old, new, stage):
+    """The mover is killed just before its first message of this stage."""
+    plain = network.around
+
+    def around(core, request, deliver):
+        if request.move.stage == stage:
+            raise SystemExit
+        return deliver()
+
+    network.around = around
+    with pytest.raises(SystemExit):
+        network.move(old, new)
+    network.around = plain
+
+
+def test_new_shards_that_a_client_has_followed_to_need_neither_the_mover_nor_the_old_shards(network):
+    old, new = network.add(2), network.add(3)
+    table = plain_table(network.connect(old))
+    stop_mover_at(network, old, new, pb.Move.ARRIVED)
+    with pytest.raises(pserver.ClusterMismatch, match="a move is filling it"):
+        network.connect(new)
+    table.push([0], [[-1]])
+    for address in old:
+        del network.cores[address]
+    assert column(network.connect(new).table("t")) == [1, *[0] * 11]
+
+
+def test_an_old_shard_0_that_loses_its_data_in_the_pause_is_named_with_the_way_out(network):
+    old, new = network.add(2), network.add(3)
+    network.connect(old)
+    stop_mover_at(network, old, new, pb.Move.LEFT)
+    network.cores[old[0]] = new_cores(2)[0]
+    with pytest.raises(pserver.ClusterMismatch, match=f"whether the cluster has moved to {','.join(new)}"):
+        network.connect(old)

@@ -258,6 +258,12 @@ class Shards:
             return answer.reply.failure.move
         if not answer.reply.HasField("failure"):
             yield from self._go_on_despite(move, moves)
+        elif answer.reply.failure.code == pb.Failure.CLUSTER_MISMATCH:
+            raise ClusterMismatch(
+                f"{self.name(0)} has come back without its data, and only it knew whether the cluster has moved to "
+                f"{','.join(move.addresses)}; use those shards if `pserver status` shows them serving, and "
+                "otherwise start all the shards again with no data, and load a checkpoint"
+            )
         elif answer.reply.failure.code != pb.Failure.BUSY:
             raise self.error(0, answer)
         return None

@@ -85,6 +85,10 @@ class Runner:
         if operation.name == "read_view" and not request.read_view.hurried:
             async with self._pacing.turn():
                 return await self._execute(request, operation, payload, allocate)
+        if operation.name == "move" and self._storage and _announces_outcome(request):
+            answer = await self._execute(request, operation, payload, allocate)
+            await self.beside(self._storage.log.flush)  # Even without --fsync, no power cut may undo a move.
+            return answer
         return await self._execute(request, operation, payload, allocate)
 
     async def take_piece(self, key: int, number: int) -> freezing.Taken:
@@ -320,6 +324,11 @@ class Runner:
 
 def patience(request: pb.Request) -> float:
     return min(request.wait_ms, _MAX_WAIT_MS) / 1000
+
+
+def _announces_outcome(request: pb.Request) -> bool:
+    """The LEFT that decides a move comes in the pause, with `despite_move`. The mover repeats it afterwards."""
+    return request.move.stage in (pb.Move.LEFT, pb.Move.ARRIVED) and not request.despite_move
 
 
 def _name_of(state: pb.Round) -> tuple[int, int]:

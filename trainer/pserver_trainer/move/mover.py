@@ -79,13 +79,14 @@ class Mover:
             )
 
     def _announce(self, move: pb.Move) -> Op[None]:
-        """Clients need neither of these messages while old shard 0 is there to tell them."""
+        """Each shard syncs its log before it answers. Clients do not wait for that, as old shard 0 tells them."""
         old, new = self._old, self._new
         self._progress.handed_over()
         yield from new.ask(new.each(move=at_stage(move, pb.Move.ARRIVED)))
         old.lineages = list(move.sources)
+        old.despite_move = 0
         # An old shard that has been replaced since needs no telling, and refuses.
-        yield from old.ask(old.each(range(1, old.count), move=move), check=False)
+        yield from old.ask(old.each(move=move), check=False)
 
 
 def _look(shards: Shards, flag: str) -> Op[list[pb.ShardInfo]]:

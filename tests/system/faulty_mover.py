@@ -21,19 +21,23 @@ def _phase_of(request):
 
 
 @contextlib.contextmanager
-def killing(pid, phase):
-    """Gives a list, which has the pid in it once that has been killed."""
-    exchange, killed = Transport._exchange, []
+def doing(action, phase):
+    """Gives a list, which has the phase in it once the action has been taken."""
+    exchange, done = Transport._exchange, []
 
-    def exchange_and_kill(transport, lines, messages, timeout):
+    def exchange_and_act(transport, lines, messages, timeout):
         answers = exchange(transport, lines, messages, timeout)
-        if not killed and any(_phase_of(message.request) == phase for message in messages.values()):
-            os.kill(pid, signal.SIGKILL)
-            killed.append(pid)
+        if not done and any(_phase_of(message.request) == phase for message in messages.values()):
+            action()
+            done.append(phase)
         return answers
 
-    with mock.patch.object(Transport, "_exchange", exchange_and_kill):
-        yield killed
+    with mock.patch.object(Transport, "_exchange", exchange_and_act):
+        yield done
+
+
+def killing(pid, phase):
+    return doing(lambda: os.kill(pid, signal.SIGKILL), phase)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import trustme
 import pserver
 from pserver_trainer.move.progress import Progress
 from pserver_trainer.move.running import move
+from pserver_trainer.survey import reports
 from pserver_trainer.transport.credentials import Credentials
 from tests import direct
 from tests.support import column, command, plain_table, wait_until
@@ -67,10 +68,10 @@ class Job:
 
 
 @contextlib.contextmanager
-def training(folder, old_shards, new_shards):
+def training(folder, old_shards, new_shards, **options):
     def cluster(name, shards):
         flags = [f"--disk-dir={folder / name / 'rows'}", "--cache-memory=512"]
-        return pserver.LocalCluster(shards, data_dir=folder / name / "data", serve_args=flags)
+        return pserver.LocalCluster(shards, data_dir=folder / name / "data", serve_args=flags, **options)
 
     with cluster("old", old_shards) as old, cluster("new", new_shards) as new, ThreadPoolExecutor(1) as pool:
         job = Job(old.addresses, pool)
@@ -119,11 +120,29 @@ def test_a_shard_that_is_killed_at_each_phase_comes_back_and_the_same_command_fi
                     move(old.addresses, new.addresses, Credentials.resolve(), 1.0, Progress())
                 except pserver.ShardUnavailable:
                     failures += 1
-            assert killed == [pid]
+            assert killed
             cluster.restart(shard)
             job.wait_for_steps()
         assert failures >= 4
         assert move_command(old, new).returncode == 0
+
+
+def test_a_move_between_shards_with_standbys_outlasts_a_failover_on_each_side(tmp_path):
+    """Each failover has a new standby join. So the last two hand over to copies that joined during the move."""
+    with training(tmp_path, 1, 1, standbys=True) as (old, new, job):
+        with (
+            faulty_mover.doing(lambda: new.promote(0), "rows"),
+            faulty_mover.doing(lambda: old.promote(0), "paused"),
+        ):
+            move(old.addresses, new.addresses, Credentials.resolve(), 60.0, Progress())
+        job.wait_for_steps()
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda cluster: cluster.promote(0), (old, new)))
+        (left,) = next(reports(old.addresses, 30.0))["shards"]
+        assert left["problem"] == f"its cluster has moved to {new.addresses[0]}"
+        assert [copy["in_step"] for copy in left["copies"]] == [True, True]
+        with pserver.connect(old.addresses, mode="read") as late:
+            assert late.tables() == ["dense", "disk", "sparse"]
 
 
 def test_clients_follow_with_their_tokens_and_tls_even_if_an_old_shard_has_gone(tmp_path):

@@ -41,7 +41,7 @@ class Watcher(Progress):
     def pausing(self):
         self.journey.events.add((self.leg, "pause"))
         if self.journey.world.random.random() < 0.4:
-            self.journey.world.lose_the_next_few()
+            self.journey.world.lose_answers_to_writes()
 
     def starting_again(self, reason):
         self.journey.world.seen["setback"] += 1
@@ -278,7 +278,7 @@ def _require_same(found, expected):
 def moving_a_job(world, folders):
     """Ranks of which some leave early end in the bits of an undisturbed run."""
     model, size = Model(world), world.random.choice([1, 2, 2, 3])
-    counts = [STEPS, *(world.random.choice([2, 4, 5, 11, STEPS]) for _ in range(size - 1))]
+    counts = [STEPS, *(world.random.choice([2, 4, 4, 4, 5, 11, STEPS]) for _ in range(size - 1))]
 
     def rank(session):
         return model.train(session, session.seat.rank, counts[session.seat.rank])

@@ -306,8 +306,9 @@ class World:
         self._weights |= dict.fromkeys(["push", "write", "carry_tables", "join"], 0.4)
         self._faults_left["repeat"] *= 4
 
-    def lose_the_next_few(self):
-        self._rates["lost"], self._faults_left["lost"] = 0.4, 6
+    def lose_answers_to_writes(self):
+        """Lose those of the next two writes. Their writers are slow to notice."""
+        self._rates["unanswered"], self._faults_left["unanswered"] = 1.0, 2
 
     def fault(self, name, request=None):
         label = request and _label(request)
@@ -357,6 +358,8 @@ class World:
                 wait += 0.5 if shard.core.leases.loader_is_alive(self.now) else 10 * HOP
             elif answer and request.HasField("poll"):
                 wait += HOP
+            elif request.HasField("write") and self.fault("unanswered", request):
+                answer, wait = None, wait + 10 * HOP
         self.later(wait, packet.sender.receive, packet, None if self.fault("lost") else answer)
 
     def _check_commit(self, shard, request):

@@ -275,7 +275,7 @@ def test_a_scan_that_meets_a_failover_fails_rather_than_leave_out_rows(copies, r
         next(chunks := table.scan())
         copies.kill(copies.a)
         assert run("promote", copies.b)[0] == 0
-        with pytest.raises(pserver.PServerError, match="taken over during the scan"):
+        with pytest.raises(pserver.PServerError, match="reordered the rows during the scan"):
             next(chunks)
         sizes = [len(ids) for ids, _ in table.scan()]
         assert len(sizes) > 1 and sum(sizes) == 9900

@@ -104,15 +104,16 @@ def scan(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, all
     wanted = request.scan
     table = shard.usable(wanted.table)
     table.check_spec_hash(wanted.layout)
-    start, copy_bits = wanted.cursor, 0
+    start, order_bits = wanted.cursor, 0
     if is_in_slot_order(table, wanted.written_only):
-        # Each copy of a shard has its rows in other slots, so such a cursor also says which copy has made it.
-        copy_bits = (shard.pair.copy ^ shard.lineage) % _SLOT_SPAN * _SLOT_SPAN
+        order_bits = shard.slot_order % _SLOT_SPAN * _SLOT_SPAN
         start = wanted.cursor % _SLOT_SPAN
-        if wanted.cursor and wanted.cursor != copy_bits + start:
-            raise ViewLost(f"{table.spec}: the shard's other copy has taken over during the scan; scan again")
+        if wanted.cursor and wanted.cursor != order_bits + start:
+            raise ViewLost(
+                f"{table.spec}: a restart or a failover has reordered the rows during the scan; scan again"
+            )
     records, stop = scan_piece(table, wanted.content, start, wanted.written_only)
-    reply.cursor = copy_bits + stop if stop else 0
+    reply.cursor = order_bits + stop if stop else 0
     piece = answer_with(records, request, reply, allocate)
     table.traffic["scan"].sent(len(records.get("ids", ())), len(piece))
     return piece

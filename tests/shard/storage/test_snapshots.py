@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 
 import numpy as np
@@ -109,3 +110,20 @@ def test_a_refused_write_is_not_taken_for_an_applied_one_after_a_snapshot(storag
     restarted = open_storage(tmp_path / "data")
     assert handle(restarted.core, write, EMPTY, 0.0)[0].failure.code == pb.Failure.TABLE_NOT_FOUND
     restarted.close()
+
+
+def test_a_scan_fails_rather_than_leave_out_rows_that_a_restart_has_moved(storage, tmp_path):
+    """A snapshot has no gap where rows were deleted, so the cursor would skip as many."""
+    cores = [storage.core]
+    table = connect(cores).table("t", height=None, dim=1, optimizer=pserver.SGD(lr=1), init=pserver.Zeros())
+    table.assign(np.arange(20), np.ones((20, 1)))
+    table.delete([0, 1])
+    storage.core.catalog.get("t").rows_per_piece = 5
+    take_snapshot(storage)
+    next(chunks := table.scan())
+    storage.close()
+    with contextlib.closing(open_storage(tmp_path / "data")) as restarted:
+        cores[0] = restarted.core
+        with pytest.raises(pserver.PServerError, match="reordered the rows during the scan"):
+            next(chunks)
+        assert sorted(np.concatenate([ids for ids, _ in table.scan()])) == list(range(2, 20))

@@ -1017,7 +1017,7 @@ class Pairing(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., primary: _Optional[int] = ..., standby: _Optional[int] = ..., primary_address: _Optional[str] = ..., other_address: _Optional[str] = ..., gave_way: bool = ..., lineage: _Optional[int] = ...) -> None: ...
 
 class Standing(_message.Message):
-    __slots__ = ("role", "copy", "address", "index", "shards", "has_data", "pairing", "number", "arbiter", "in_step", "lag", "lag_seconds", "problem", "serves")
+    __slots__ = ("role", "copy", "address", "index", "shards", "has_data", "pairing", "number", "arbiter", "in_step", "lag", "lag_seconds", "problem", "serves", "said_at")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PRIMARY: _ClassVar[Standing.Role]
@@ -1040,6 +1040,7 @@ class Standing(_message.Message):
     LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     SERVES_FIELD_NUMBER: _ClassVar[int]
+    SAID_AT_FIELD_NUMBER: _ClassVar[int]
     role: Standing.Role
     copy: int
     address: str
@@ -1054,7 +1055,8 @@ class Standing(_message.Message):
     lag_seconds: float
     problem: str
     serves: bool
-    def __init__(self, role: _Optional[_Union[Standing.Role, str]] = ..., copy: _Optional[int] = ..., address: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ..., has_data: bool = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., number: _Optional[int] = ..., arbiter: _Optional[str] = ..., in_step: bool = ..., lag: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., problem: _Optional[str] = ..., serves: bool = ...) -> None: ...
+    said_at: float
+    def __init__(self, role: _Optional[_Union[Standing.Role, str]] = ..., copy: _Optional[int] = ..., address: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ..., has_data: bool = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., number: _Optional[int] = ..., arbiter: _Optional[str] = ..., in_step: bool = ..., lag: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., problem: _Optional[str] = ..., serves: bool = ..., said_at: _Optional[float] = ...) -> None: ...
 
 class Greet(_message.Message):
     __slots__ = ("standing",)

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import signal
+import sys
 from typing import Any
 
 from pserver.cli import cluster_flags
@@ -40,7 +41,15 @@ def run(args: argparse.Namespace) -> int:
 
     from pserver_trainer.move.running import Printed, move
 
-    with contextlib.closing(Printed()) as progress:
-        move(source, target, credentials, args.timeout, progress)
-    print(f"the cluster is now at {','.join(target)}")
+    try:
+        with contextlib.closing(Printed()) as progress:
+            told = move(source, target, credentials, args.timeout, progress)
+    except KeyboardInterrupt:
+        print(
+            "pserver: interrupted; keep both clusters up, and run the same command to finish", file=sys.stderr
+        )
+        raise
+    print(f"the cluster is now at {','.join(told)}")
+    if told != target:
+        print("note: an earlier run gave those addresses, and clients that follow the move get no others")
     return 0

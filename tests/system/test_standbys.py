@@ -150,6 +150,7 @@ def test_without_an_arbiter_errors_name_the_command_and_a_push_in_doubt_counts_o
         # The empty process has no flag that names the other copy, and still does not pass for a new shard.
         copies.start(copies.a)
         assert copies.standing(copies.a).role == pb.Standing.JOINING
+        wait_until(lambda: "has come back without its data" in copies.standing(copies.b).problem)
         assert "would lose steps" in run("promote", copies.a)[1]
         assert "still has the shard's data" in run("promote", "--empty", copies.a)[1]
         assert run("promote", copies.b)[0] == 0
@@ -176,8 +177,39 @@ def test_copies_that_have_both_been_promoted_stop_serving_when_they_meet(copies,
     wait_until(lambda: not any(copies.standing(address).serves for address in flags))
     with pytest.raises(pserver.ShardUnavailable, match="has been promoted too"):
         pserver.connect(copies.both, timeout=0.5)
+    assert "has been promoted too" in run("promote", copies.a)[1]
     copies.kill(copies.b)
     wait_until(lambda: copies.standing(copies.a).serves)
+
+
+def test_the_order_of_two_addresses_never_chooses_between_separate_shards(copies, run):
+    copies.start(copies.a)
+    copies.start(copies.b)
+    with pytest.raises(pserver.ClusterMismatch, match=r"both its copies are primaries.*--standby-of"):
+        pserver.connect(copies.both)
+    with pserver.connect(copies.b) as client:
+        plain_table(client).push([0], [[1]])
+    with pserver.connect(copies.both) as client:
+        assert column(client.table("t"))[0] == -1
+    status, text = run("status", "--addresses", *copies.both)
+    assert status == 1 and "its other copy is a primary too" in text
+    with pserver.connect(copies.a) as client:
+        plain_table(client)
+    with pytest.raises(pserver.ClusterMismatch, match="its copies hold different data"):
+        pserver.connect(copies.both)
+    assert "its copies hold different data" in run("status", "--addresses", *copies.both)[1]
+
+
+def test_mistakes_in_addresses_are_named(copies, run):
+    copies.start(copies.a)
+    copies.start(copies.b, f"--standby-of={copies.a}", f"--advertise={(nowhere := free_address())}")
+    copies.wait_until_in_step()
+    with pytest.raises(pserver.ShardUnavailable, match=r"listed with its primary as A\|B"):
+        pserver.connect(copies.b, timeout=0.5)
+    assert "is not listed" in run("status", "--addresses", f"{copies.a}|{free_address()}")[1]
+    assert "list both" in run("move", "--from", free_address(), "--to", copies.a)[1]
+    wait_until(lambda: f"--advertise, {nowhere}: connection refused" in copies.standing(copies.a).problem)
+    assert run("status", "--addresses", *copies.both)[0] == 1
 
 
 def test_restarts_of_either_copy_or_both_need_neither_an_operator_nor_a_new_copy(tmp_path):

@@ -64,12 +64,14 @@ def connect(
     # These imports compile the kernels or load them from the cache, before any deadline runs.
     from .client import Client
     from .connection import Connection
+    from .standings import first_copies
     from .transport.driver import Transport
     from .transport.offers import Wishes
 
     shards = Shards(listed, time.monotonic, timeout, step_timeout)
     session = Session(shards, chosen, seat, takeover=takeover, resize=resize)
-    transport = Transport(shards.addresses, timeout, credentials, Wishes(shared_memory, direct))
+    wishes = Wishes(shared_memory, direct, chosen=first_copies(listed, credentials))
+    transport = Transport(shards.addresses, timeout, credentials, wishes)
     try:
         transport.run(lambda _: following(session, session.open))
     except BaseException:

@@ -1,17 +1,22 @@
-"""Asks one copy of a shard how it stands, or promotes it. It loads no kernels."""
+"""Asks the copies of a shard how they stand, or promotes one. It loads no kernels."""
 
+import contextlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import grpc
 
 from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import ShardUnavailable, from_failure
+from pserver_proto.checks import copies_of
+from pserver_proto.errors import ClusterMismatch, ShardUnavailable, from_failure
 from pserver_proto.wire.grpc_options import SERVICE
 
+from .transport import fork_gate
 from .transport.credentials import Credentials
 from .transport.diagnosis import diagnose
 
 GREET = pb.Request(greet=pb.Greet())
+_LOOK_SECONDS = 1.0
 
 
 def call_method(channel: grpc.Channel) -> Any:
@@ -29,6 +34,52 @@ def why_failed(address: str, credentials: Credentials, error: Any, timeout: floa
 
 def standing_of(address: str, credentials: Credentials, timeout: float) -> pb.Standing:
     return _ask(address, GREET, credentials, timeout)
+
+
+def standings_of(copies: Iterable[str], credentials: Credentials) -> dict[str, pb.Standing]:
+    """Those of the copies that answer at once."""
+    options = {"timeout": _LOOK_SECONDS, "metadata": credentials.metadata}
+    with contextlib.ExitStack() as stack:
+        fork_gate.enter()
+        stack.callback(fork_gate.leave)
+        channels = {copy: stack.enter_context(credentials.channel(copy)) for copy in copies}
+        calls = {copy: call_method(channel).future(GREET, **options) for copy, channel in channels.items()}
+        replies = {copy: call.result() for copy, call in calls.items() if not call.exception()}
+    return {copy: reply.standing for copy, reply in replies.items() if reply.HasField("standing")}
+
+
+def _may_serve_data(standing: pb.Standing) -> bool:
+    return standing.has_data and standing.role != pb.Standing.JOINING
+
+
+def why_no_pair(standings: Sequence[pb.Standing]) -> str:
+    """Why the two processes that are listed as one shard's copies cannot be that, if their greetings show it."""
+    if len({each.pairing.lineage for each in standings if _may_serve_data(each)}) > 1:
+        return (
+            "its copies hold different data; empty the one that you can spare, and start it with --standby-of"
+        )
+    if sum(each.serves and not each.has_data for each in standings) > 1:
+        return "both its copies are primaries; start one of them with --standby-of"
+    return ""
+
+
+def first_copies(addresses: Sequence[str], credentials: Credentials) -> dict[str, str]:
+    """For each shard with two copies, the one to try first. Otherwise their order might choose between two shards."""
+    pairs = {address: copies_of(address) for address in addresses if len(copies_of(address)) > 1}
+    found = standings_of([copy for copies in pairs.values() for copy in copies], credentials)
+    first = {}
+    for address, copies in pairs.items():
+        if problem := why_no_pair([found[copy] for copy in copies if copy in found]):
+            raise ClusterMismatch(f"shard {addresses.index(address)} ({address}): {problem}")
+        first[address] = max(copies, key=lambda copy: claim_of(found.get(copy)))
+    return first
+
+
+def claim_of(standing: pb.Standing | None) -> tuple[bool, bool, bool, int]:
+    """Of a shard's copies, the one for which this is greatest speaks for the shard."""
+    if standing is None:
+        return False, False, False, 0
+    return True, _may_serve_data(standing), standing.serves, standing.pairing.epoch
 
 
 def promote(address: str, credentials: Credentials, timeout: float, *, empty: bool = False) -> pb.Standing:

@@ -15,7 +15,7 @@ from pserver_proto.tables.spec import TableSpec
 
 from .protocol.shards import decided
 from .protocol.tables import sections_of
-from .standings import GREET, call_method, describe_standing, why_failed
+from .standings import GREET, call_method, claim_of, describe_standing, why_failed, why_no_pair
 from .transport.credentials import Credentials
 
 _UNBOUNDED_ROOM = 2**61
@@ -56,18 +56,17 @@ def reports(addresses: Sequence[str], timeout: float) -> Iterator[dict[str, Any]
         while True:
             described, greeted = start(pb.Request(describe=pb.Describe())), start(GREET)
             greetings = {copy: outcome(copy, call) for copy, call in greeted.items()}
-            serving = [max(copies, key=lambda copy: _claim(greetings[copy])) for copies in shards]
+            serving = [
+                max(copies, key=lambda copy: claim_of(_standing(greetings[copy]))) for copies in shards
+            ]
             report = _summarize(addresses, [outcome(copy, described[copy]) for copy in serving])
             for entry, copies in zip(report["shards"], shards, strict=True):
                 _add_copies(entry, {copy: greetings[copy] for copy in copies})
             yield report
 
 
-def _claim(greeting: pb.Reply | str) -> tuple[bool, bool, int]:
-    """Of a shard's copies, the one for which this is greatest speaks for the shard."""
-    if isinstance(greeting, str):
-        return False, False, 0
-    return True, greeting.standing.serves, greeting.standing.pairing.epoch
+def _standing(greeting: pb.Reply | str) -> pb.Standing | None:
+    return None if isinstance(greeting, str) else greeting.standing
 
 
 def _add_copies(entry: dict[str, Any], greetings: Mapping[str, pb.Reply | str]) -> None:
@@ -83,8 +82,23 @@ def _add_copies(entry: dict[str, Any], greetings: Mapping[str, pb.Reply | str]) 
         for copy, each in greetings.items()
         if is_paired
     ]
-    if len(greetings) > 1 and not entry["problem"] and not all(copy["in_step"] for copy in entry["copies"]):
-        entry["problem"] = "it serves, but has no standby in step"
+    if len(greetings) > 1:
+        answers = list(standings.values())
+        entry["problem"] = why_no_pair(answers) or entry["problem"] or _weakness(answers)
+
+
+def _weakness(standings: Sequence[pb.Standing]) -> str | None:
+    """Why a shard that serves, and is listed with two copies, might not survive the loss of one."""
+    primary, *others = sorted(standings, key=claim_of, reverse=True) or [pb.Standing()]
+    if primary.in_step and not any(other.copy == primary.pairing.standby for other in others):
+        return (
+            f"it serves, but its standby, {primary.pairing.other_address}, is not listed or cannot be reached"
+        )
+    if any(other.serves for other in others):
+        return "it serves, but its other copy is a primary too; start that one with --standby-of"
+    if not (others and all(each.in_step for each in standings)):
+        return "it serves, but has no standby in step"
+    return "it serves, but a copy has a problem" if any(each.problem for each in standings) else None
 
 
 def _shard(index: int, address: str, answers: Sequence[pb.Reply | str]) -> dict[str, Any]:

@@ -106,7 +106,7 @@ class Rounds:
     def check_member(self, identity: pb.Part | pb.Poll | pb.Withdraw) -> pb.Member:
         """Refuse a sender that is not the newest process of its rank in this run."""
         if identity.run != self.job.run or self.job.retired:
-            raise JobConflict("this client's job has been replaced by another, or by a load")
+            raise JobConflict("this client's job has been replaced by another, or by a load or a resize")
         if identity.rank >= len(self.job.members):
             raise InvalidValue(f"rank is {identity.rank}, but the job has {len(self.job.members)} ranks")
         member = self.job.members[identity.rank]

@@ -85,11 +85,14 @@ class Runner:
         if operation.name == "read_view" and not request.read_view.hurried:
             async with self._pacing.turn():
                 return await self._execute(request, operation, payload, allocate)
-        if operation.name == "move" and self._storage and _announces_outcome(request):
-            answer = await self._execute(request, operation, payload, allocate)
-            await self.beside(self._storage.log.flush)  # Even without --fsync, no power cut may undo a move.
-            return answer
-        return await self._execute(request, operation, payload, allocate)
+        answer = await self._execute(request, operation, payload, allocate)
+        if operation.name == "move" and _announces_outcome(request) and not answer[0].HasField("failure"):
+            logger.info("the cluster has moved to %s", ",".join(request.move.addresses))
+            if self._storage:
+                await self.beside(
+                    self._storage.log.flush
+                )  # Even without --fsync, no power cut may undo a move.
+        return answer
 
     async def take_piece(self, key: int, number: int) -> freezing.Taken:
         """A piece of a client's view, for the shard itself to write."""
@@ -299,7 +302,8 @@ class Runner:
                     logger.warning("a snapshot failed, so the log goes on growing: %s", error)
                     await asyncio.sleep(_SNAPSHOT_RETRY_SECONDS)
                 # What was logged meanwhile may be over the limit already, with no later operation to notice.
-                if self._storage.log.written == written or not self._storage.wants_snapshot():
+                is_idle = self._storage.log.written == written and self._storage.joining is None
+                if is_idle or not self._storage.wants_snapshot():
                     self._snapshot_wanted.clear()
 
     async def _snapshot(self, storage: "DataDir") -> None:

@@ -18,6 +18,9 @@ class Contact:
         """The address that a copy of this shard, or the arbiter, has last given."""
         self.has_found_data = False
         """Whether the last greeting was answered by a copy that holds data."""
+        self.stranger: pb.Standing | None = None
+        """What has answered the last greeting in the partner's place."""
+        self.why_unanswered = ""
         self._address = ""
         self._partner = -1
         self._notice_new_partner()
@@ -33,7 +36,7 @@ class Contact:
         if self._partner != self.partner:
             self._partner = self.partner
             self._standing = pb.Standing()
-            self._heard_at = self._host.now()
+            self._heard_at = self._answered_at = self._host.now()
             self._has_answered = self._has_refused = False
 
     @property
@@ -49,6 +52,12 @@ class Contact:
         limit = REFUSED_SECONDS if is_dead else self._settings.failover_after
         return bool(self._partner) and self._host.now() - self._heard_at > limit
 
+    @property
+    def is_out_of_reach(self) -> bool:
+        """Whether this copy's own greetings have long been failing. A primary may still be greeted by its standby."""
+        is_long = self._host.now() - self._answered_at > self._settings.longest_wait / 2
+        return bool(self.partner and self.why_unanswered) and is_long
+
     def excuse(self, seconds: float) -> None:
         """Time in which this process did not run is not held against the partner."""
         self._heard_at = min(self._heard_at + seconds, self._host.now())
@@ -63,21 +72,28 @@ class Contact:
         """Records go over connections that a standby opens. So a primary counts these, and a standby the answers."""
         self._notice_new_partner()
         if self._is_partner(standing):
-            self._standing, self.hint = standing, standing.address
+            self._keep_if_newer(standing)
+            self.hint = standing.address
             if self._pair.role == PRIMARY:
                 self._heard_at = self._host.now()
+
+    def _keep_if_newer(self, standing: pb.Standing) -> None:
+        """A clock that has gone far back is that of a restarted machine."""
+        if not 0 < self._standing.said_at - standing.said_at < self._settings.failover_after:
+            self._standing = standing
 
     def was_answered(self, standing: pb.Standing | None) -> None:
         """Take the answer to a greeting, or None if there was none."""
         self._notice_new_partner()
         self.has_found_data = standing is not None and standing.has_data
         if standing and self._is_partner(standing):
-            self._standing = standing
+            self._keep_if_newer(standing)
             self._has_answered, self._has_refused = True, False
+            self._answered_at, self.stranger = self._host.now(), None
             if self._pair.role != PRIMARY:
                 self._heard_at = self._host.now()
         else:
-            self._has_refused = True
+            self._has_refused, self.stranger = True, standing
         if self._pair.role == JOINING:
             is_right_place = standing is not None and standing.role == PRIMARY
         else:

@@ -31,7 +31,7 @@ class Copy:
         self._succession = succession = Succession(core, host, settings, contact)
         self.leader = leader = Leader(core, host, settings, contact, succession)
         self._follower = follower = Follower(core, host, settings, contact, succession)
-        self.standings = standings = Standings(core, settings, contact, succession, leader, follower)
+        self.standings = standings = Standings(core, host, settings, contact, succession, leader, follower)
         self.greeter = Greeter(core, host, settings, contact, succession, standings)
         self._watch = Watch(core.pair, host, settings, contact, succession, leader, standings)
         self._promotion = Promotion(core, host, settings, succession, leader, follower)

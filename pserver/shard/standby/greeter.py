@@ -43,8 +43,9 @@ class Greeter:
         try:
             reply, _ = await self._host.ask(line, self._contact.address, request, patience)
             await self._compare(reply.standing)
-        except PServerError:
-            reply = pb.Reply()
+        except PServerError as error:
+            reply = pb.Reply(failure=pb.Failure(message=str(error)))
+        self._contact.why_unanswered = reply.failure.message
         if self._pair.has_rival != self._is_rival(reply.standing):
             self._pair.note_rival(not self._pair.has_rival)
             self._succession.changed.notify()

@@ -103,6 +103,8 @@ class Leader:
                 f"its arbiter is {self._settings.arbiter or 'not set'}, and this copy's is "
                 f"{joiner.arbiter or 'not set'}; give both copies the same --arbiter"
             )
+        if pair.role != PRIMARY and self._settings.standby_of and pair.is_new and not joiner.has_data:
+            raise NotPrimary("it is not a primary; if the shard is new, start one copy without --standby-of")
         if pair.role != PRIMARY:
             raise NotPrimary("it is not a primary")
         if joiner.has_data and joiner.pairing.lineage != self._core.lineage:
@@ -118,7 +120,9 @@ class Leader:
                 "if this copy belongs to another cluster, give that cluster an arbiter key of its own"
             )
         if pair.pairing.standby:
-            raise Busy(f"it has not dropped its standby at {pair.pairing.other_address}")
+            raise Busy(
+                f"a shard has one standby, and it still counts on the one at {pair.pairing.other_address}"
+            )
         if pair.feed and pair.feed.pairing.other_address != joiner.address:
             raise Busy(f"the copy at {pair.feed.pairing.other_address} is joining it")
         if not self._succession.is_registered:

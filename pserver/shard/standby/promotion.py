@@ -40,6 +40,10 @@ class Promotion:
                 "it is not in step with its primary, so promoting it would lose steps; start the other copy, "
                 "or if that one's data is lost too, start this one with no data and pass --empty"
             )
+        if pair.has_rival:
+            raise ClusterMismatch(
+                "the other copy has been promoted too; stop one of the two, and start it with no data"
+            )
         if pair.pairing.standby:
             raise ClusterMismatch("the arbiter's key belongs to another cluster, or to a later epoch")
 

@@ -8,11 +8,15 @@ from ..core.shard import ShardCore
 from .contact import Contact
 from .entries import ids_of
 from .follower import Follower
-from .host import Settings
+from .host import Host, Settings
 from .leader import Leader
 from .succession import Succession
 
-_WHY_NOT = {PRIMARY: "it cannot serve", STANDBY: "it is a standby", JOINING: "it is joining as a standby"}
+_WHY_NOT = {
+    PRIMARY: "it cannot serve",
+    STANDBY: "it is a standby",
+    JOINING: "it is joining as a standby",
+}
 
 
 class Standings:
@@ -21,13 +25,14 @@ class Standings:
     def __init__(
         self,
         core: ShardCore,
+        host: Host,
         settings: Settings,
         contact: Contact,
         succession: Succession,
         leader: Leader,
         follower: Follower,
     ) -> None:
-        self._core, self._pair, self._settings = core, core.pair, settings
+        self._core, self._pair, self._host, self._settings = core, core.pair, host, settings
         self._contact, self._succession, self._leader, self._follower = contact, succession, leader, follower
 
     def own(self) -> pb.Standing:
@@ -43,6 +48,7 @@ class Standings:
             number=pair.number,
             arbiter=self._settings.arbiter,
             problem=self._problem(),
+            said_at=self._host.now(),
         )
         is_paired = ids_of(other.pairing) == ids_of(pair.pairing) and not self._contact.is_lost
         if pair.role == PRIMARY:
@@ -56,19 +62,24 @@ class Standings:
         return standing
 
     def refusal(self) -> NotPrimary:
-        return NotPrimary(": ".join(filter(None, [_WHY_NOT[self._pair.role], self._problem()])))
+        if problem := self._problem():
+            return NotPrimary(f"{_WHY_NOT[self._pair.role]}: {problem}")
+        is_standby = self._pair.role == STANDBY
+        return NotPrimary(_WHY_NOT[self._pair.role] + ", to be listed with its primary as A|B" * is_standby)
 
     def _problem(self) -> str:
         if self._pair.has_rival:
             return (
-                f"the copy at {self._contact.address} has been promoted too; "
-                "stop the one that clients have not written to, and start it with no data"
+                f"the copy at {self._contact.address} has been promoted too, and this one has logged "
+                f"{self._pair.number:,} records; stop the one whose writes you can spare, and start it with no data"
             )
         is_following = self._pair.role == PRIMARY or (
             self._pair.role == STANDBY and self._contact.standing.in_step
         )
         following = "" if is_following else self._follower.problem
-        return self._wait() or self._stranger() or following or self._succession.problem
+        return (
+            self._wait() or self._other_lineage() or following or self._succession.problem or self._one_way()
+        )
 
     def _wait(self) -> str:
         pair, promote = self._pair, f"`pserver promote {self._settings.address}`"
@@ -76,15 +87,29 @@ class Standings:
             return ""
         other = f"its {'standby' if pair.role == PRIMARY else 'primary'} at {pair.other_address}"
         if self._contact.is_lost and self._settings.arbiter:
-            why = self._succession.problem or "the arbiter has not let this copy go on"
+            why = self._succession.problem or "this copy is asking the arbiter whether it may go on alone"
             return f"{other} does not answer, and {why}"
+        if self._contact.is_lost and (stranger := self._contact.stranger):
+            if stranger.has_data and stranger.pairing.lineage != self._core.lineage:
+                return (
+                    f"{other} has been replaced by a shard with other data; to keep this copy's, "
+                    f"run {promote}, and start that one with no data and --standby-of {self._settings.address}"
+                )
+            if not stranger.has_data:
+                return f"{other} has come back without its data; to go on and let it join, run {promote}"
         if self._contact.is_lost:
             return f"{other} does not answer; if that copy is dead, run {promote}"
         if pair.is_unmet or self._leader.lag_seconds > self._settings.failover_after:
             return f"it is waiting for {other}; to go on without that copy, run {promote}"
         return ""
 
-    def _stranger(self) -> str:
+    def _one_way(self) -> str:
+        """It does no harm until this copy has to follow the other."""
+        if not (self._pair.role == PRIMARY and self._contact.is_out_of_reach):
+            return ""
+        return f"it cannot reach its standby's --advertise, {self._contact.address}: {self._contact.why_unanswered}"
+
+    def _other_lineage(self) -> str:
         entry = self._succession.entry
         if not entry or entry.lineage == self._core.lineage:
             return ""

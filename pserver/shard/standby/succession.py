@@ -132,6 +132,8 @@ class Succession:
                 entry = wanted
                 break
         self.entry, self.problem = entry, ""
+        if not entry and self._pair.role == STANDBY:
+            self.problem = "its arbiter does not know this shard; give both copies the same --arbiter"
         if entry:
             await self.change(lambda: self._obey(entry))
 

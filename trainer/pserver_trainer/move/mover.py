@@ -20,8 +20,11 @@ class Mover:
         self._old, self._new, self._progress = old, new, progress
         self._attempt: Attempt | None = None
 
-    def run(self) -> Op[None]:
-        """Make the move, or finish it if it has been decided. After an error, call `give_up`."""
+    def run(self) -> Op[list[str]]:
+        """Make the move, or finish it if it has been decided. After an error, call `give_up`.
+
+        Returns the addresses that clients are told.
+        """
         try:
             move = yield from self._decide()
         except Moved:
@@ -36,6 +39,7 @@ class Mover:
             raise ShardUnavailable(
                 f"{error} (the cluster has moved, but not every shard knows; run the same command again)"
             ) from None
+        return list(move.addresses)
 
     def give_up(self) -> Op[None]:
         """End the pause now, rather than when old shard 0 misses the mover."""

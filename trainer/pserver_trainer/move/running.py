@@ -7,12 +7,14 @@ from typing import Any
 
 from tqdm import tqdm
 
-from pserver_proto.errors import PServerError
+from pserver_proto.checks import copies_of
+from pserver_proto.errors import ClusterMismatch, PServerError
 from pserver_proto.limits import size_text
 
 from ..checkpoint.progress import progress as progress_bar
 from ..protocol.shards import Shards
 from ..protocol.views import View
+from ..standings import first_copies, standings_of
 from ..transport.credentials import Credentials
 from ..transport.driver import Transport
 from ..transport.offers import Wishes
@@ -72,14 +74,29 @@ class Printed(Progress):
         self._bar = None
 
 
+def _check_standbys_are_listed(target: Sequence[str], credentials: Credentials) -> None:
+    """Clients that follow would not know where to turn after a failover."""
+    singles = [address for address in target if len(copies_of(address)) == 1]
+    for address, standing in standings_of(singles, credentials).items():
+        if standing.pairing.standby:
+            pairing = standing.pairing
+            raise ClusterMismatch(
+                f"--to: {address} is one of a shard's two copies; list both, "
+                f"as in '{pairing.primary_address}|{pairing.other_address}'"
+            )
+
+
 def move(
     source: Sequence[str], target: Sequence[str], credentials: Credentials, timeout: float, progress: Progress
-) -> None:
+) -> list[str]:
+    """Returns the addresses that clients are told."""
+    _check_standbys_are_listed(target, credentials)
+    wishes = Wishes(chosen=first_copies(source, credentials) | first_copies(target, credentials))
     old, new = (Shards(addresses, time.monotonic, timeout, _BUSY_SECONDS) for addresses in (source, target))
     mover = Mover(old, new, progress)
-    transport = Transport(old.addresses, timeout, credentials, Wishes(True, True))
+    transport = Transport(old.addresses, timeout, credentials, wishes)
     try:
-        transport.run(lambda _: mover.run())
+        return transport.run(lambda _: mover.run())
     except BaseException:
         with contextlib.suppress(PServerError):
             transport.run(lambda _: mover.give_up(), _FAREWELL_SECONDS)

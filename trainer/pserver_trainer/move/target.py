@@ -15,7 +15,7 @@ from ..protocol.fit import check_fit, logged_bytes
 from ..protocol.shards import Message, Op, Shards
 from ..protocol.tables import sections_of, table_names
 
-_ADVICE = "start it again with no data"
+_ADVICE = "check that --from and --to are not swapped, and if its data is of no use, start it again with none"
 
 
 def check_empty(new: Shards, infos: Sequence[pb.ShardInfo], sources: Sequence[int]) -> None:

@@ -160,7 +160,7 @@ class Member:
         while True:
             jobs = [info.job for info in infos_of(answers)]
             if any(job.run != self.job.run for job in jobs):
-                raise JobConflict("this client's job has been replaced by another, or by a load")
+                raise JobConflict("this client's job has been replaced by another, or by a load or a resize")
             seats = [job.members[self.rank] for job in jobs]
             holding = [seat.HasField("holding") for seat in seats]
             self._left = _has_left(seats, shards.count)

@@ -9,8 +9,12 @@ from pserver_proto.wire.payload import Payload
 
 from ..protocol.shards import Message
 from .credentials import Credentials
+from .diagnosis import diagnose
 from .link import Link
 from .offers import Wishes
+
+_FAILURES_BEFORE_PROBE = 10
+"""A probe may take seconds, and the first failures are those that set off a failover."""
 
 
 class Caller:
@@ -21,6 +25,8 @@ class Caller:
         self._address = ""
         self._link: Link | None = None
         self._is_cancelled = False
+        self._failure, self._failures = "", 0
+        self._cause: str | None = None
 
     def ask(
         self, address: str, request: pb.Request, patience: float, sent: Callable[[], object]
@@ -39,14 +45,26 @@ class Caller:
             sent()
             while not (answer := link.advance()):
                 pass
-        except BaseException:
+        except BaseException as error:
             link.abandon()
+            if isinstance(error, ShardUnavailable) and (cause := self._explain(str(error))):
+                raise ShardUnavailable(cause) from None
             raise
+        self._failure = ""
         if not answer.reply.in_lane:
             return answer
         kept = aligned_bytes(len(answer.payload))
         kept[:] = answer.payload
         return answer.reply, kept
+
+    def _explain(self, failure: str) -> str | None:
+        """The cause of a failure that keeps coming, such as a certificate that is not trusted."""
+        if failure != self._failure:
+            self._failure, self._failures, self._cause = failure, 0, None
+        self._failures += 1
+        if self._failures == _FAILURES_BEFORE_PROBE:
+            self._cause = diagnose(self._address, tls=self._credentials.tls)
+        return self._cause
 
     def tick(self, seconds: float) -> None:
         if link := self._link:

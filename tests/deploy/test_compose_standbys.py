@@ -75,8 +75,8 @@ def test_every_standby_gets_in_step_and_the_trainers_list_both_copies(with_etcd)
     project = with_etcd
     project.configure()
     try:
-        project.compose("up", "--no-start", "--no-build", overlay=None)
         project.compose("up", "--detach", "--no-build", "etcd", *SHARDS, *SECOND_COPIES, overlay=None)
+        project.compose("up", "--no-start", "--no-build", "--no-deps", "trainer-0", overlay=None)
         assert sorted(in_step(project, "shard-0")) == sorted(SHARDS + SECOND_COPIES)
         assert (
             f"PSERVER_ADDRESSES={project.env['ADDRESSES']}" in project.inspect("trainer-0")["Config"]["Env"]

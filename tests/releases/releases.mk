@@ -31,6 +31,6 @@ $(RELEASE_VENVS:=/unpacked): .venv-release-%/unpacked: $(RELEASE_LIST)
 $(RELEASE_VENVS:=/installed): %/installed: %/unpacked .venv/test
 	$(BIN)/python -m venv --without-pip $*
 	$(BIN)/pip freeze --exclude pserver > $*/constraints.txt
-	$(BIN)/pip --python $*/bin/python install --quiet --no-compile --constraint $*/constraints.txt ./$*/source
+	$(BIN)/pip --python $*/bin/python install --quiet --no-compile --constraint $*/constraints.txt "./$*/source[ctr]"
 	$*/bin/python $(COMPILE_KERNELS)
 	touch $@

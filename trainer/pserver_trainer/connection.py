@@ -1,5 +1,8 @@
 """One process's connection to a cluster, which the client, its tables, `aio` and the torch adapter share."""
 
+# Otherwise each pull would evaluate the annotations of its inner function.
+from __future__ import annotations
+
 import contextlib
 import dataclasses
 import functools

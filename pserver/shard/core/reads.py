@@ -106,7 +106,7 @@ def scan(shard: ShardCore, request: pb.Request, _: Payload, reply: pb.Reply, all
     table.check_spec_hash(wanted.layout)
     start, order_bits = wanted.cursor, 0
     if is_in_slot_order(table, wanted.written_only):
-        order_bits = shard.slot_order % _SLOT_SPAN * _SLOT_SPAN
+        order_bits = shard.slot_order * _SLOT_SPAN
         start = wanted.cursor % _SLOT_SPAN
         if wanted.cursor and wanted.cursor != order_bits + start:
             raise ViewLost(

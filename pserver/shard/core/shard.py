@@ -87,7 +87,7 @@ class ShardCore:
         self.cluster: list[int] = []
         """The lineage of every shard, once a client has bound them together."""
         self.slot_order = 0
-        """Changes when rows come from a snapshot, which puts them in other slots. A scan's cursor carries it."""
+        """32 bits that change when rows come from a snapshot, which puts them in other slots. Scans' cursors carry them."""
         self.pair = Pair(lineage)
         self.move = MoveStage()
         self.rounds = Rounds()
@@ -280,7 +280,7 @@ class ShardCore:
         info = state.info
         self.end_views_of(table.spec.name for table in self.catalog)
         self.lineage, self.cluster = info.lineage, list(info.cluster)
-        self.slot_order = new_lineage()
+        self.slot_order = 1 + secrets.randbelow(2**32 - 1)
         self.pair.thaw(state)
         self.move.take(state.move, now)
         self.load, self.needs_load = info.load, info.needs_load

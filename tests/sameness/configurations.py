@@ -116,7 +116,7 @@ CONFIGURATIONS = [
     Configuration("2-snapshots-disk", shards=2, **DISK_SNAPSHOTS),
     Configuration("1-log-disk-look-ahead", shards=1, **LOG, **DISK_LOOK_AHEAD),
     Configuration("2-memory-standbys-look-ahead", shards=2, standbys=True, **LOOK_AHEAD),
-    Configuration("1-snapshots-disk-standbys", shards=1, standbys=True, **DISK_SNAPSHOTS),
+    Configuration("1-snapshots-disk-standbys-resize", shards=1, standbys=True, resize=True, **DISK_SNAPSHOTS),
     Configuration(
         "2-memory-look-ahead-moves", shards=2, look_ahead=True, moves=True, evidence=clients_have_followed
     ),

@@ -87,7 +87,7 @@ class ShardCore:
         self.cluster: list[int] = []
         """The lineage of every shard, once a client has bound them together."""
         self.slot_order = 0
-        """32 bits that change when rows come from a snapshot, which puts them in other slots. Scans' cursors carry them."""
+        """A snapshot puts rows in other slots, and changes this. A scan's cursor carries its 32 bits."""
         self.pair = Pair(lineage)
         self.move = MoveStage()
         self.rounds = Rounds()

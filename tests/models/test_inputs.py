@@ -308,3 +308,9 @@ def test_a_folder_of_parquet_may_have_an_empty_part_but_no_other_file(checked, r
 def test_a_dry_run_writes_nothing(checked, tmp_path):
     checked(*graph("kg-extra-column"), "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.timeout(10)
+def test_a_long_run_of_digits_is_judged_at_once(refused, tmp_path):
+    rows = f"click,i1\n1,{'1' * 100_000}x\n"
+    assert "expected a plain number" in refused(*pair(write(tmp_path, train=rows, test=rows)))

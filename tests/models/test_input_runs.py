@@ -116,3 +116,5 @@ def test_predict_takes_the_flags_of_a_file_and_tells_of_stray_quotes(predict, tm
     (tmp_path / "quotes").write_text('site,price\nnews,"low\nshop,high"\n')
     assert "line 2: a quote makes one row of 2 lines" in predict(*ask, tmp_path / "quotes")[2]
     assert len(probabilities(predict(*ask, tmp_path / "quotes", "--quoting", "none")[1])) == 2
+    (tmp_path / "quotes").write_text('site,price,click\nnews,"low,\nshop,high",\n')
+    assert "line 2: a quote makes one row of 2 lines" in predict(*ask, tmp_path / "quotes")[2]

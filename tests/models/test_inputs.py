@@ -314,3 +314,9 @@ def test_a_dry_run_writes_nothing(checked, tmp_path):
 def test_a_long_run_of_digits_is_judged_at_once(refused, tmp_path):
     rows = f"click,i1\n1,{'1' * 100_000}x\n"
     assert "expected a plain number" in refused(*pair(write(tmp_path, train=rows, test=rows)))
+
+
+def test_stray_quotes_around_a_row_with_no_label_get_a_note(checked, tmp_path):
+    words = pair(write(tmp_path, train='click,site\n0,a\n1,"b\n,c\n0,d"\n', test="click,site\n0,a\n"))
+    assert "train.csv, line 3: a quote makes one row of 3 lines" in checked(*words).notes
+    assert checked(*words, "--quoting", "csv").notes == ""

@@ -50,6 +50,7 @@ def check_clicks(train: ClickData, test: ClickData, flags: ColumnFlags) -> Findi
         f"columns; {rows:,} train examples, of which {clicks:,} are positive, and {test_rows:,} test examples"
     )
     notes = [*column_notes(train, first, rows, flags), *sample.notes()]
+    notes += dict.fromkeys(data.file.doubt for data in (train, test) if data.file.doubt)
     if train.file.dialect and test.file.dialect:
         notes += first_row_notes([train.file.dialect, test.file.dialect])
     if clicks in (0, rows):

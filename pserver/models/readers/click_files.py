@@ -98,7 +98,6 @@ class ClickFile:
         if len(lines) > 1 and all(len(cells) >= len(self.names) for cells in lines):
             advice = "give --quoting none to keep quotes as text, or --quoting csv if it is one row"
             cause = f"a quote makes one row of {len(lines)} lines that each look like a row; {advice}"
-            if label is None:
-                self.doubt = self.doubt or str(self.problem(line, cause))
-            elif all(parse_label(cells[label]) is not None for cells in lines):
+            if label is not None and all(parse_label(cells[label]) is not None for cells in lines):
                 raise self.problem(line, cause)
+            self.doubt = self.doubt or str(self.problem(line, cause))

@@ -320,3 +320,8 @@ def test_stray_quotes_around_a_row_with_no_label_get_a_note(checked, tmp_path):
     words = pair(write(tmp_path, train='click,site\n0,a\n1,"b\n,c\n0,d"\n', test="click,site\n0,a\n"))
     assert "train.csv, line 3: a quote makes one row of 3 lines" in checked(*words).notes
     assert checked(*words, "--quoting", "csv").notes == ""
+
+
+def test_a_triple_that_lacks_a_field_does_not_borrow_an_ignored_one(refused, tmp_path):
+    write(tmp_path, graph="a,r,b,1\nb,c,0.5\nc,r,a,1\n")
+    assert "line 2: found ['b', 'c', '0.5']" in refused(*graph(tmp_path), "--ignore", 4)

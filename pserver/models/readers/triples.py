@@ -47,10 +47,10 @@ def read_triples(path: Path, reading: Reading, ignore: Sequence[str]) -> TripleF
         cause = f"found the columns {listed(names)}, expected only a head, a relation and a tail"
         raise problem(path, dialect.line, f"{cause}; leave out the rest with --ignore {','.join(extra[:99])}")
 
-    pick, last, triples = operator.itemgetter(*order), max(order), []
+    pick, triples = operator.itemgetter(*order), []
     for line, cells in dialect.rows():
-        if len(cells) <= last or any(cells[len(names) :]) or not all(triple := pick(cells)):
-            cause = f"found {listed(cells)}, expected a head, a relation and a tail separated by {dialect.separated_by}"
+        if len(cells) < len(names) or any(cells[len(names) :]) or not all(triple := pick(cells)):
+            cause = f"found {listed(cells)}, expected a whole triple in {len(names)} fields between {dialect.separated_by}"
             raise problem(path, line, f"{cause}; mend the row, or check --separator, --quoting and --columns")
         if "\n" in "".join(cells):
             raise problem(path, line, "found a line break in a name; close its quote, or give --quoting none")

@@ -325,3 +325,11 @@ def test_stray_quotes_around_a_row_with_no_label_get_a_note(checked, tmp_path):
 def test_a_triple_that_lacks_a_field_does_not_borrow_an_ignored_one(refused, tmp_path):
     write(tmp_path, graph="a,r,b,1\nb,c,0.5\nc,r,a,1\n")
     assert "line 2: found ['b', 'c', '0.5']" in refused(*graph(tmp_path), "--ignore", 4)
+
+
+@pytest.mark.parametrize(
+    ("title", "flags"), [("", ["--columns", "head,relation,tail"]), ("Report\n", ["--skip-lines", 1])]
+)
+def test_a_header_that_the_flags_leave_among_the_triples_gets_a_note(title, flags, checked, tmp_path):
+    write(tmp_path, graph=title + "drug,effect,gene\na,r,b\nb,r,c\nc,r,a\n")
+    assert "['drug', 'effect', 'gene'] may be a header" in checked(*graph(tmp_path), *flags).notes

@@ -20,8 +20,8 @@ _PLAIN_OVERLAP = 0.25  # Two columns hold the same kind of thing if they share t
 def check_graph(files: Sequence[TripleFile], graph: Graph) -> Findings:
     """Refuse what is plainly wrong, and note what may be."""
     _refuse_unclear_order(files)
-    _refuse_unknown_headers(files)
     notes = [
+        *_unknown_header_notes(files),
         *_order_notes(files),
         *first_row_notes([file.dialect for file in files]),
         *_held_out_notes(graph),
@@ -57,17 +57,20 @@ def _refuse_unclear_order(files: Sequence[TripleFile]) -> None:
         )
 
 
-def _refuse_unknown_headers(files: Sequence[TripleFile]) -> None:
+def _unknown_header_notes(files: Sequence[TripleFile]) -> Iterator[str]:
     """A first row whose names occur in no later row may be a header in words that we do not know."""
     later = {name for file in files for triple in file.triples[1:] for name in triple}
     for dialect, _, triples in files:
-        is_stated = dialect.names or dialect.reading.skip_lines is not None
-        if not is_stated and len(triples) > 1 and later.isdisjoint(triples[0]):
+        if not dialect.has_header and len(triples) > 1 and later.isdisjoint(triples[0]):
             cause = (
                 f"{listed(triples[0])} may be a header, as no later row has these names; "
-                f"if so give --skip-lines {dialect.line}, and if not give --columns head,relation,tail"
+                f"if so give --skip-lines {dialect.line}"
             )
-            raise problem(dialect.path, dialect.line, cause)
+            if not dialect.names and dialect.reading.skip_lines is None:
+                raise problem(
+                    dialect.path, dialect.line, f"{cause}, and if not give --columns head,relation,tail"
+                )
+            yield str(problem(dialect.path, dialect.line, cause))
 
 
 def _order_notes(files: Sequence[TripleFile]) -> Iterator[str]:

@@ -250,6 +250,7 @@ def test_a_note_gives_the_flag_that_ends_it(words, finding, flags, column, check
         ("y,a\n1,p\n0,q\n", "y,a\n1,p\n0,r\n", "for 1 of 2 test rows, the first on line 3"),
         ("y,a\n1,p\n1,q\n", "y,a\n1,p\n", "every training label is the same"),
         ("1,site\n1,p\n0,q\n", "1,site\n0,q\n", "every file starts with the row ['1', 'site']"),
+        ("y,a\n1,0.5\n0,?\n0,2.5\n", "y,a\n1,0.5\n", "['a'] hold decimals"),
         ("1,p,\n0,p,\n0,q,\n0,q,\n", "0,p,\n", "['c2'] are empty"),
     ],
 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -89,12 +90,13 @@ def _symptom(data: ClickData, block: Block, name: str, labels: np.ndarray, flags
 
 
 def _are_decimals(texts: list[str]) -> bool:
-    try:
-        # With a point for a comma, 1,234 is a number whichever of its meanings it has.
-        numbers = np.array([parse_number(text.replace(",", ".")) for text in texts])
-    except ValueError:
-        return False
-    return bool((numbers % 1 > 0).any())
+    """Most of the texts are enough, because a column of numbers may have a few cells such as ? or #DIV/0!."""
+    numbers = []
+    for text in texts:
+        with contextlib.suppress(ValueError):
+            # With a point for a comma, 1,234 is a number whichever of its meanings it has.
+            numbers.append(parse_number(text.replace(",", ".")))
+    return 2 * len(numbers) > len(texts) and any(number % 1 > 0 for number in numbers)
 
 
 def _label_notes(data: ClickData, block: Block) -> Iterator[str]:

@@ -251,6 +251,7 @@ def test_a_note_gives_the_flag_that_ends_it(words, finding, flags, column, check
         ("y,a\n1,p\n1,q\n", "y,a\n1,p\n", "every training label is the same"),
         ("1,site\n1,p\n0,q\n", "1,site\n0,q\n", "every file starts with the row ['1', 'site']"),
         ("y,a\n1,0.5\n0,?\n0,2.5\n", "y,a\n1,0.5\n", "['a'] hold decimals"),
+        ("y,a\n1,1.23457E+18\n0,7\n", "y,a\n1,7\n", "['a'] hold values like 1.23457E+18"),
         ("1,p,\n0,p,\n0,q,\n0,q,\n", "0,p,\n", "['c2'] are empty"),
     ],
 )

@@ -1,8 +1,9 @@
-"""Notes on columns whose values do not suit their roles. Each note gives the flag that changes the role."""
+"""Notes on columns whose values do not suit their roles. Each note gives the remedy."""
 
 from __future__ import annotations
 
 import contextlib
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ from pserver.models.readers.cells import column_name, parse_label, parse_number
 from pserver.models.readers.click_files import Block
 
 _FEWEST_ROWS = 4  # In fewer, chance alone gives every row a value of its own, or the label's.
+_ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}E\+[1-9]\d")
 
 
 def column_notes(data: ClickData, first: Block, rows: int, flags: ColumnFlags) -> Iterator[str]:
@@ -53,6 +55,11 @@ def column_notes(data: ClickData, first: Block, rows: int, flags: ColumnFlags) -
             "hold values with a |",
             f"if they are lists, give {flag('--split', roles.split + found['bags'])}",
         ),
+        (
+            "rounded",
+            "hold values like 1.23457E+18",
+            "if a spreadsheet has rounded ids, export them again as text",
+        ),
         ("empty", "are empty", f"if a separator ends each line, give {unwanted}"),
         ("distinct", "have a new value in every row", f"if they name the rows, give {unwanted}"),
         ("outcome", "give the label away", f"if they are known only afterwards, give {unwanted}"),
@@ -76,6 +83,8 @@ def _symptom(data: ClickData, block: Block, name: str, labels: np.ndarray, flags
     if data.kind(name) == "bag":
         return ""
     texts, index = block.distinct(name)
+    if any(map(_ROUNDED_ID.fullmatch, texts)):
+        return "rounded"
     if _are_decimals(texts):
         return "decimals"
     if any("|" in text for text in texts):

@@ -335,3 +335,9 @@ def test_a_triple_that_lacks_a_field_does_not_borrow_an_ignored_one(refused, tmp
 def test_a_header_that_the_flags_leave_among_the_triples_gets_a_note(title, flags, checked, tmp_path):
     write(tmp_path, graph=title + "drug,effect,gene\na,r,b\nb,r,c\nc,r,a\n")
     assert "['drug', 'effect', 'gene'] may be a header" in checked(*graph(tmp_path), *flags).notes
+
+
+@pytest.mark.parametrize(("rows", "label"), [("0,a\n1,a\n0,b\n", 0), ("0,1\n1,0\n1,1\n", 1)])
+def test_a_row_that_is_taken_for_the_header_gets_a_note(rows, label, checked, tmp_path):
+    told = checked(*pair(write(tmp_path, train=rows, test=rows)), "--label", label)
+    assert f"line 1 is taken for a header that calls the label '{label}'" in told.notes

@@ -69,6 +69,11 @@ def column_notes(data: ClickData, first: Block, rows: int, flags: ColumnFlags) -
     for name, position in positions.items():
         if INDEX_NAME.fullmatch(name) and {name, str(position)}.isdisjoint([*ignored, *roles.features]):
             yield f"ignoring column {position}, which has no name and seems to be pandas' index"
+    if file.dialect and file.has_header and parse_label(roles.label or "") is not None:
+        yield (
+            f"line {file.dialect.line} is taken for a header that calls the label {roles.label!r}; "
+            "if it is data, name the columns with --columns, and the label by its name"
+        )
     if file.dialect and not file.dialect.names and flags.label is None:
         yield from _label_notes(data, first)
 

@@ -50,6 +50,7 @@ FORMS = {
     "cr": lambda h, r: text(r, ending="\r").encode(),
     "no last newline": lambda h, r: text(r)[:-1].encode(),
     "byte-order mark": lambda h, r: text(r).encode("utf-8-sig"),
+    "joined with marks": lambda h, r: b"".join(text([row]).encode("utf-8-sig") for row in r),
     "utf-16": lambda h, r: text([h, *r]).encode("utf-16"),
     "big-endian utf-16": lambda h, r: ("\ufeff" + text(r)).encode("utf-16-be"),
     "gzip": lambda h, r: gzip.compress(text(r).encode("utf-16")),

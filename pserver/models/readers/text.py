@@ -41,7 +41,8 @@ def read_lines(path: Path, encoding: str) -> Iterator[str]:
         if len(text) > MOST_CHARACTERS and text.find("\n", 0, MOST_CHARACTERS + 1) < 0:
             raise problem(path, line, f"the line is longer than the limit of {MOST_CHARACTERS:,} characters")
         end = text.rfind("\n") + 1
-        yield from io.StringIO(text[:end])
+        # Files that were joined with `cat` each bring their byte-order mark.
+        yield from io.StringIO(text[:end].removeprefix("\ufeff").replace("\n\ufeff", "\n"))
         line, rest = line + text.count("\n"), text[end:]
 
 

@@ -341,3 +341,10 @@ def test_a_header_that_the_flags_leave_among_the_triples_gets_a_note(title, flag
 def test_a_row_that_is_taken_for_the_header_gets_a_note(rows, label, checked, tmp_path):
     told = checked(*pair(write(tmp_path, train=rows, test=rows)), "--label", label)
     assert f"line 1 is taken for a header that calls the label '{label}'" in told.notes
+
+
+@pytest.mark.parametrize("columns", [["click"], ["click", "site", "user"]])
+def test_the_parts_of_a_folder_must_have_the_same_columns(columns, refused, tmp_path):
+    pq.write_table(pa.table({"click": [1], "site": [1]}), tmp_path / "first")
+    pq.write_table(pa.table({name: [0] for name in columns}), tmp_path / "second")
+    assert "second: only one of it and first has the column" in refused(*clicks(tmp_path))

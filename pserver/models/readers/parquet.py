@@ -36,11 +36,12 @@ def parquet_columns(part: Path) -> list[tuple[str, bool]]:
 
 def read_parts(parts: Sequence[Path], wanted: Sequence[str]) -> Iterator[Columns]:
     """Yield the `wanted` columns, some rows at a time. Rows are numbered from 1, through all the parts."""
-    end = 1
+    end, first = 1, {name for name, _ in parquet_columns(parts[0])}
     for part in parts:
         places = {name: i for i, (name, _) in enumerate(parquet_columns(part))}
-        if missing := [name for name in wanted if name not in places]:
-            raise ValueError(f"{part}: found no column {missing[0]!r}, which {parts[0].name} has")
+        if odd := sorted((set(wanted) - set(places)) | (set(places) - first)):
+            cause = f"only one of it and {parts[0].name} has the column {odd[0]!r}"
+            raise ValueError(f"{part}: {cause}; write every part with the same columns")
         with _opened(part) as file:
             for batch in file.iter_batches(_BLOCK_ROWS, use_threads=False):
                 rows = range(end, end := end + len(batch))

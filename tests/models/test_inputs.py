@@ -348,3 +348,9 @@ def test_the_parts_of_a_folder_must_have_the_same_columns(columns, refused, tmp_
     pq.write_table(pa.table({"click": [1], "site": [1]}), tmp_path / "first")
     pq.write_table(pa.table({name: [0] for name in columns}), tmp_path / "second")
     assert "second: only one of it and first has the column" in refused(*clicks(tmp_path))
+
+
+def test_a_value_that_would_be_a_header_between_commas_stays_a_value(checked, tmp_path):
+    rows = "1\tview,click,1\n0\tview\n"
+    told = checked(*pair(write(tmp_path, train=rows, test=rows)))
+    assert told.columns[1] == ["c1", "text", "'view,click,1'"]

@@ -65,7 +65,7 @@ def find_dialect(
     if given := [column_name(name) for name in reading.columns or ()]:
         is_header, is_data = given.__eq__, lambda cells: len(trimmed(cells)) <= len(given) <= len(cells)
     start, opening = _opening(path, reading)
-    found: list[tuple[tuple[bool, int], Dialect]] = []
+    found: list[tuple[tuple[int, bool], Dialect]] = []
     errors: list[ValueError] = []
     for separator in reading.separator or _SEPARATORS:
         rows: list[Row] = []
@@ -79,7 +79,7 @@ def find_dialect(
                 names = names if has_header else given
                 dialect = Dialect(path, reading, separator, names, has_header, line, cells)
                 fitting = sum(is_data(other) or len(other) == len(cells) for _, other in rows)
-                found.append(((has_header, fitting), dialect))
+                found.append(((fitting, has_header), dialect))
                 break
 
     # `max` keeps the first of equals: a value holds a comma more often than a tab or a semicolon.

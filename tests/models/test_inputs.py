@@ -354,3 +354,8 @@ def test_a_value_that_would_be_a_header_between_commas_stays_a_value(checked, tm
     rows = "1\tview,click,1\n0\tview\n"
     told = checked(*pair(write(tmp_path, train=rows, test=rows)))
     assert told.columns[1] == ["c1", "text", "'view,click,1'"]
+
+
+def test_a_position_means_the_same_label_in_a_test_file_of_another_order(checked, tmp_path):
+    words = pair(write(tmp_path, train="bought,new\n1,1\n0,1\n", test="new,bought\n1,0\n"))
+    assert checked(*words, "--label", 1).summary.startswith("label 'bought'")

@@ -50,7 +50,7 @@ def open_clicks(train: Path, test: Path, flags: ColumnFlags, reading: Reading) -
     try:
         other = _open_labelled(test, reading, label)
         ignored |= _named(other, "--ignore", elsewhere)
-        other_label = _label_of(other, label, ignored)
+        other_label = roles.label if roles.label in other.names else _label_of(other, label, ignored)
         if odd := sorted(set(roles.features) ^ set(_features(other, flags, other_label, ignored))):
             has, lacks = (train, test) if odd[0] in roles.features else (test, train)
             raise ValueError(

@@ -359,3 +359,9 @@ def test_a_value_that_would_be_a_header_between_commas_stays_a_value(checked, tm
 def test_a_position_means_the_same_label_in_a_test_file_of_another_order(checked, tmp_path):
     words = pair(write(tmp_path, train="bought,new\n1,1\n0,1\n", test="new,bought\n1,0\n"))
     assert checked(*words, "--label", 1).summary.startswith("label 'bought'")
+
+
+@pytest.mark.parametrize("rows", ["price;click;\n0,5;1\n1,5;0\n", "price;click\n0,5;1;\n1,5;0;\n"])
+def test_a_separator_that_ends_some_lines_does_not_hide_the_header(rows, checked, tmp_path):
+    told = checked(*pair(write(tmp_path, train=rows, test=rows)))
+    assert told.columns[0] == ["price", "text", "'0,5'"]

@@ -63,7 +63,7 @@ def find_dialect(
     Given a first line that is neither, `expected` says what it should be and which flag would read it.
     """
     if given := [column_name(name) for name in reading.columns or ()]:
-        is_header, is_data = given.__eq__, lambda cells: len(trimmed(cells)) <= len(given) <= len(cells)
+        is_header, is_data = given.__eq__, lambda cells: _fits(cells, len(given))
     start, opening = _opening(path, reading)
     found: list[tuple[tuple[int, bool], Dialect]] = []
     errors: list[ValueError] = []
@@ -78,7 +78,7 @@ def find_dialect(
             if (has_header := is_header(names)) or is_data(cells):
                 names = names if has_header else given
                 dialect = Dialect(path, reading, separator, names, has_header, line, cells)
-                fitting = sum(is_data(other) or len(other) == len(cells) for _, other in rows)
+                fitting = sum(is_data(other) or _fits(other, len(names or cells)) for _, other in rows)
                 found.append(((fitting, has_header), dialect))
                 break
 
@@ -111,6 +111,11 @@ def _opening(path: Path, reading: Reading) -> tuple[int, list[str]]:
     if not opening:
         raise ValueError(f"{path}: the file has no rows")
     return start, opening
+
+
+def _fits(cells: list[str], width: int) -> bool:
+    """Whether a row has `width` cells, not counting empty ones after them."""
+    return len(trimmed(cells)) <= width <= len(cells)
 
 
 def _cleaned(rows: Iterable[Row]) -> Iterator[Row]:

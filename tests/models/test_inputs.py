@@ -350,8 +350,9 @@ def test_the_parts_of_a_folder_must_have_the_same_columns(columns, refused, tmp_
     assert "second: only one of it and first has the column" in refused(*clicks(tmp_path))
 
 
-def test_a_value_that_would_be_a_header_between_commas_stays_a_value(checked, tmp_path):
-    rows = "1\tview,click,1\n0\tview\n"
+@pytest.mark.parametrize("second", ["view", "view,skip,1"])
+def test_a_value_that_would_be_a_header_between_commas_stays_a_value(second, checked, tmp_path):
+    rows = f"1\tview,click,1\n0\t{second}\n"
     told = checked(*pair(write(tmp_path, train=rows, test=rows)))
     assert told.columns[1] == ["c1", "text", "'view,click,1'"]
 

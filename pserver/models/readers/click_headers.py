@@ -26,11 +26,13 @@ def find_labelled(path: Path, reading: Reading, label: str | None) -> tuple[Dial
         return place >= 0 and len(cells) > max(1, place) and parse_label(cells[place]) is not None
 
     def is_header(names: list[str]) -> bool:
+        is_split = bool(reading.separator) or not re.search("[\t;,]", "".join(names))
+        if not label and not is_split and any(parse_label(name) is not None for name in names):
+            return False  # It is a row of data that the wrong separator has cut through a value.
         if any(name in ([label] if label else LABEL_NAMES) for name in names):
             # A row of data may hold "click", "y" or "1" as a value, but it holds its label too.
             is_numbering = bool(label) and (_counts(names) or _counts(names, 1))
             return len(names) > 1 and (is_numbering or not is_data(names))
-        is_split = bool(reading.separator) or not re.search("[\t;,]", "".join(names))
         return bool(label) and place >= 0 and len(names) > max(1, place) and is_split and not is_data(names)
 
     def expected(line: str) -> str:

@@ -50,7 +50,8 @@ def read_triples(path: Path, reading: Reading, ignore: Sequence[str]) -> TripleF
     pick, triples = operator.itemgetter(*order), []
     for line, cells in dialect.rows():
         if len(cells) < len(names) or any(cells[len(names) :]) or not all(triple := pick(cells)):
-            cause = f"found {listed(cells)}, expected a whole triple in {len(names)} fields between {dialect.separated_by}"
+            fields = f"{len(names)} fields between {dialect.separated_by}"
+            cause = f"found {listed(cells)}, expected a whole triple in {fields}"
             raise problem(path, line, f"{cause}; mend the row, or check --separator, --quoting and --columns")
         if "\n" in "".join(cells):
             raise problem(path, line, "found a line break in a name; close its quote, or give --quoting none")

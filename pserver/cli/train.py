@@ -127,8 +127,7 @@ def run(args: argparse.Namespace) -> int:
     if args.out is None:
         refuse_flags(args, ["save_every"], "train: nothing is saved without --out")
     if args.dry_run:
-        show(_read_task(args).findings)
-        return 0
+        return _dry_run(args)
     from pserver.models.trainer import check_folder
 
     if "RANK" in os.environ and (args.addresses or os.environ.get("PSERVER_ADDRESSES")):
@@ -143,6 +142,16 @@ def run(args: argparse.Namespace) -> int:
     show(task.findings)
     del task  # This process only waits from here on, and a graph may be large.
     return _start_job(args)
+
+
+def _dry_run(args: argparse.Namespace) -> int:
+    from pserver.models.run_folder import RunFolder
+
+    task = _read_task(args)
+    if args.out:
+        RunFolder(args.out).resumes(task.recipe(args.trainers or 1))
+    show(task.findings)
+    return 0
 
 
 def _read_task(args: argparse.Namespace) -> Task:

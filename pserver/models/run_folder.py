@@ -43,13 +43,10 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self, recipe: Recipe, names: Mapping[str, list[str]]) -> Iterator[None]:
         """Make the folder `recipe`'s, or refuse, and keep other runs out of it meanwhile."""
-        if self.path.exists() and not self.path.is_dir():
-            raise ValueError(f"{self.path} is a file, expected a folder for the results")
-        self.path.mkdir(parents=True, exist_ok=True)
+        if not self._exists():
+            self.path.mkdir(parents=True, exist_ok=True)
         with self._exclusive():
-            if self._has_results():
-                self._check(recipe)
-            else:
+            if not self.resumes(recipe):
                 self._start(recipe)
             if names:
                 self._write_json(_NAMES, names)
@@ -57,6 +54,17 @@ class RunFolder:
                 if not (path := self.path / f"{kind}.csv").exists():  # It may have a user's notes in it.
                     write_csv(path, ["id", "name"], enumerate(names[kind]))
             yield
+
+    def resumes(self, recipe: Recipe) -> bool:
+        """Whether the folder has results of `recipe`. It raises if it has anything else, and writes nothing."""
+        if not (self._exists() and self._has_results()):
+            return False
+        if difference := self.recipe().difference(recipe):
+            raise ValueError(
+                f"{self.path} holds a run with {difference}; "
+                "repeat its command (--epochs may grow), or choose another --out"
+            )
+        return True
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
@@ -137,6 +145,11 @@ class RunFolder:
         parts = (_RECIPE, _LOCK, _METRICS, _CURVE, self.checkpoint.name, self.best.name, *_GRAPH_FILES)
         return any(path.is_relative_to((self.path / name).resolve()) for name in parts)
 
+    def _exists(self) -> bool:
+        if self.path.exists() and not self.path.is_dir():
+            raise ValueError(f"{self.path} is a file, expected a folder for the results")
+        return self.path.exists()
+
     def _has_results(self) -> bool:
         """Raises if the folder is someone else's."""
         if (self.path / _RECIPE).exists():
@@ -147,13 +160,6 @@ class RunFolder:
                 f"{self.path} holds {others[0]!r} and no run of `pserver train`; choose a new or empty folder"
             )
         return False
-
-    def _check(self, recipe: Recipe) -> None:
-        if difference := self.recipe().difference(recipe):
-            raise ValueError(
-                f"{self.path} holds a run with {difference}; "
-                "repeat its command (--epochs may grow), or choose another --out"
-            )
 
     def _start(self, recipe: Recipe) -> None:
         for name in _GRAPH_FILES:

@@ -18,6 +18,7 @@ import pytest
 from pserver import cli
 from pserver.models.kge.graph import graph_of, read_files
 from pserver.models.readers.delimited import Reading
+from tests.models.test_runs import FIXTURE
 
 INPUTS = Path(__file__).parent / "inputs"
 TREES = "6 entities, 2 relations; 6 train, 2 valid and 2 test triples"
@@ -310,6 +311,18 @@ def test_a_folder_of_parquet_may_have_an_empty_part_but_no_other_file(checked, r
 def test_a_dry_run_writes_nothing(checked, tmp_path):
     checked(*graph("kg-extra-column"), "--out", tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_dry_run_refuses_the_out_that_training_would(refused, tmp_path):
+    words = [*graph("kg-extra-column"), "--out"]
+    assert "holds 'mine.csv' and no run" in refused(*words, write(tmp_path, mine="text"))
+    assert "is a file, expected a folder" in refused(*words, tmp_path / "mine.csv")
+    assert "holds a run with" in refused(*words, FIXTURE / "kge")
+
+
+def test_a_wide_row_with_two_spaces_is_not_taken_for_a_triple_between_spaces(refused, tmp_path):
+    write(tmp_path, graph="When,User ID,Country,Was Clicked\nnoon,97,DE,No\n")
+    assert "name the columns" in refused(*graph(tmp_path))
 
 
 @pytest.mark.timeout(10)

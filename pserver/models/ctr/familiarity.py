@@ -36,7 +36,7 @@ class Familiarity:
         if self._rows and (unknown := [name for name, known in columns if not known]):
             yield (
                 f"no value of the columns {listed(unknown)} occurred in training, in {self._rows:,} {rows}; "
-                "are they written the same way?"
+                "write them as in the training file, or if each row has its own, train with --ignore for them"
             )
         if self._strange_rows:
             yield (

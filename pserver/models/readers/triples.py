@@ -68,7 +68,7 @@ def read_triples(path: Path, reading: Reading, ignore: Sequence[str]) -> TripleF
 def _expected(line: str) -> str:
     if line.startswith("<") and line.endswith("."):
         return "a triple; for N-Triples give --separator space --columns head,relation,tail,end"
-    if len(line.split(" ")) == 3:
+    if len(line.split(" ")) == 3 and not re.search("[\t,;]", line):
         return "a triple; for spaces give --separator space"
     return "a triple or a header; name the columns, as in --columns head,relation,tail,weight"
 

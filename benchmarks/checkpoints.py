@@ -4,6 +4,7 @@ python benchmarks/checkpoints.py --gigabytes 4
 """
 
 import argparse
+import contextlib
 import shutil
 import tempfile
 import time
@@ -75,6 +76,16 @@ def measure_increment(client, table, route, folder):
     shutil.rmtree(folder)
 
 
+def measure_copying(table, batch, rounds=15):
+    """A view that nobody reads costs a step only the copies of the rows that it changes."""
+    ratios = []
+    for _ in range(rounds):
+        usual = median_step(table, batch, 100)
+        with contextlib.closing(table.changes()):
+            ratios.append(median_step(table, batch, 100) / usual)
+    print(f"copying rows out makes a step of {batch} ids {np.median(ratios):.2f} times as long")
+
+
 def measure_tracking(client, rows, rounds=15):
     """Two like tables take turns. Asking once for a table's changes makes the shards keep track of it."""
     plain, tracked = (client.table(name, height=rows, dim=DIM, optimizer=pserver.Adagrad()) for name in "ab")
@@ -107,6 +118,8 @@ def main():
             for batch in (256, BATCH):
                 measure_steps_beside_a_save(client, table, batch, route, folder)
             measure_increment(client, table, route, folder)
+        for batch in (256, BATCH):
+            measure_copying(table, batch)
         client.drop_table("t")
         measure_tracking(client, rows)
 

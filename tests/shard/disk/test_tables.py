@@ -213,11 +213,10 @@ def test_the_misses_of_a_batch_are_read_together(tmp_path, monkeypatch):
     cores = [ShardCore(Catalog(0, 1, new_cores(1)[0].catalog.backend, disk=small_tier(tmp_path, 1 << 14)), 1)]
     table, calls, real = make(connect(cores), height=None), [], Reader.read
     table.push(np.arange(20_000), np.ones((20_000, 2)))
-    monkeypatch.setattr(
-        Reader, "read", lambda *arguments: calls.append(len(arguments[2])) or real(*arguments)
-    )
+    monkeypatch.setattr(Reader, "read", lambda *arguments: calls.append(arguments) or real(*arguments))
     table.pull(np.arange(0, 19_000, 100))
-    assert max(calls) == 190
+    # How many blocks that one call reads depends on the CPU, by which NumPy orders the rows that are evicted together.
+    assert (cores[0].catalog.get("t").disk.misses, len(calls)) == (190, 1)
 
 
 @pytest.mark.slow

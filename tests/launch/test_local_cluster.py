@@ -11,6 +11,7 @@ import pserver
 from tests.launch.process_checks import alive, listening, wait_until_ended
 
 
+@pytest.mark.slow
 def test_a_shard_restarts_on_its_port_whether_dead_stopped_or_alive(tmp_path):
     with pserver.LocalCluster(2, data_dir=tmp_path) as cluster, pserver.connect(cluster.addresses) as client:
         addresses, seen = cluster.addresses, set(cluster.pids)

@@ -216,6 +216,7 @@ def test_a_run_in_16_bits_is_continued_with_the_same_bits_and_predicts(ring, com
     assert "with --storage-dtype float16, not float32;" in refusal
 
 
+@pytest.mark.slow
 def test_a_run_on_shared_shards_harms_no_other_and_is_harmed_by_none(ring, tmp_path):
     with pserver.LocalCluster(1) as cluster:
         words = [*ring[0], "--addresses", cluster.addresses[0]]

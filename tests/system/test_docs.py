@@ -25,6 +25,7 @@ def commands(page):
     return re.findall(r"^pserver ([^&|>\n]*)", examples(page, "sh").replace("\\\n", " "), re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if examples(p) and p.name not in ELSEWHERE], ids=lambda p: p.name
 )

@@ -108,6 +108,7 @@ def wait_for_more(counting, reader):
     wait_until(lambda: served_step(reader) >= wanted)
 
 
+@pytest.mark.slow
 def test_readers_see_whole_steps_while_followers_are_killed_replaced_and_stopped(tmp_path, start_follower):
     for name in ("write", "read", "serving"):
         (tmp_path / name).write_text(f"the-{name}-token")

@@ -38,8 +38,8 @@ def test_a_few_schedules_keep_the_promises(folders):
 @pytest.mark.parametrize(
     "seeds",
     [
-        pytest.param(range(7, 80), marks=pytest.mark.slow),
-        pytest.param(range(80, 5000), marks=pytest.mark.soak),
+        pytest.param(range(7, 200), marks=pytest.mark.slow),
+        pytest.param(range(200, 5000), marks=pytest.mark.soak),
     ],
     ids=str,
 )

@@ -40,8 +40,8 @@ def simulate_each(seeds, folders):
 @pytest.mark.parametrize(
     "seeds",
     [
-        pytest.param(range(50), marks=pytest.mark.slow),
-        pytest.param(range(50, 3000), marks=pytest.mark.soak),
+        pytest.param(range(100), marks=pytest.mark.slow),
+        pytest.param(range(100, 3000), marks=pytest.mark.soak),
     ],
     ids=str,
 )

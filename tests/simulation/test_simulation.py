@@ -65,7 +65,7 @@ def disk_folders(tmp_path_factory):
 
 
 LONG_RUNS = [
-    pytest.param(range(start, start + 550), marks=pytest.mark.slow if start < 550 else pytest.mark.soak)
+    pytest.param(range(start, start + 550), marks=pytest.mark.slow if start < 1100 else pytest.mark.soak)
     for start in range(0, 3300, 550)
 ]
 
@@ -96,8 +96,8 @@ def test_every_schedule_keeps_the_promises(folders, seeds, caplog):
 
 COPYING_RUNS = [
     range(12),
-    pytest.param(range(12, 50), marks=pytest.mark.slow),
-    pytest.param(range(50, 1000), marks=pytest.mark.soak),
+    pytest.param(range(12, 100), marks=pytest.mark.slow),
+    pytest.param(range(100, 1000), marks=pytest.mark.soak),
 ]
 
 

@@ -171,7 +171,7 @@ def _listen(server: grpc.aio.Server, config: Config) -> str:
 
 
 async def _start_copy(
-    service: Service, host: "CopyHost", core: "ShardCore", settings: "Settings"
+    service: Service, standard: StandardServices, host: "CopyHost", core: "ShardCore", settings: "Settings"
 ) -> list[asyncio.Task[None]]:
     """Settle this copy's first role. Returns the tasks that keep it in touch with the other copy."""
     from .standby.copy import Copy
@@ -180,6 +180,7 @@ async def _start_copy(
     if service.early_greeting:
         await copy.greeter.hear(service.early_greeting)
     await host.report(copy.standings.own())
+    await standard.follow(copy.standings.own)
     return [asyncio.create_task(task) for task in copy.tasks()]
 
 
@@ -197,7 +198,7 @@ async def _run(
     gates = [Gate(access, stats)] if access.has_tokens else []
     server = grpc.aio.server(None, [grpc_handler(service)], gates, SERVER_OPTIONS, MAX_STREAMS)
     standard, address = StandardServices(server), _listen(server, config)
-    await standard.report(None)
+    await standard.follow(None)
     await server.start()
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(server.stop, None)
@@ -214,7 +215,7 @@ async def _run(
             stack.callback(storage.close)
         core.pull_limit = connections.limit
         runner = Runner(core, storage, stats)
-        host = CopyHost(runner, storage, arbiter, new_caller, standard.report)
+        host = CopyHost(runner, storage, arbiter, new_caller, standard.refresh)
         stack.callback(host.close)
         if config.metrics:
             from .net.metrics import serve_metrics
@@ -224,7 +225,7 @@ async def _run(
         settings = Settings(
             config.own_address(address), standby_of, arbiter.name if arbiter else "", config.failover_after
         )
-        chores = await _start_copy(service, host, core, settings)
+        chores = await _start_copy(service, standard, host, core, settings)
         service.open(runner, root_requests := RootRequests(runner, root), rankings := Rankings(runner))
         stack.callback(root_requests.close)
         stack.callback(rankings.close)
@@ -237,7 +238,7 @@ async def _run(
         await runner.stopping.wait()
         for chore in chores:
             chore.cancel()
-        await standard.report(None)
+        await standard.follow(None)
         await server.stop(_GRACE_SECONDS)
         await runner.close()
     if runner.failure:

@@ -65,7 +65,7 @@ class CopyHost:
         storage: "DataDir | None",
         arbiter: "Arbiter | None",
         new_caller: NewCaller,
-        on_change: Callable[[pb.Standing], Awaitable[None]],
+        on_change: Callable[[], Awaitable[None]],
     ) -> None:
         self._runner, self._storage, self._arbiter = runner, storage, arbiter
         self._new_caller, self._on_change = new_caller, on_change
@@ -163,7 +163,7 @@ class CopyHost:
             if self._shown or not standing.serves or standing.pairing.primary_address:
                 logger.log(logging.WARNING if standing.problem else logging.INFO, "this copy is %s", text)
             self._shown = text, standing.serves
-            await self._on_change(standing)
+            await self._on_change()
 
     def close(self) -> None:
         for caller, thread in self._lines.values():

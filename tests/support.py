@@ -1,5 +1,7 @@
 """Helpers for tests that use real shards."""
 
+import contextlib
+import random
 import socket
 import subprocess
 import time
@@ -47,8 +49,20 @@ def wait_until(condition, seconds=60):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
+    """An address that stays free for the caller's server, though other tests run at the same time.
+
+    Its port is below those that the system hands out. A closed connection lingers on it for a minute, which
+    keeps other callers away, but not a server, since servers set SO_REUSEADDR.
+    """
+    for port in random.Random().sample(range(20_000, 30_000), 20):
+        with contextlib.suppress(OSError), socket.socket() as listener:
+            listener.bind(("127.0.0.1", port))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.listen()
+            with socket.create_connection(listener.getsockname()):
+                listener.accept()[0].close()
+            return f"127.0.0.1:{port}"
+    raise AssertionError("there is no free port")
 
 
 def command(*arguments, **options):

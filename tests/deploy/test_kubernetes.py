@@ -6,7 +6,6 @@ import copy
 import os
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +14,8 @@ import kubernetes_validate
 import pytest
 import yaml
 from kubernetes_validate.utils import ValidationError, latest_version
+
+from tests.support import free_address
 
 from .images import ROOT, run
 from .one_process import last_line
@@ -179,12 +180,6 @@ def test_each_set_of_copies_has_its_own_pods_and_one_budget_covers_both(with_sta
         assert picks({"matchLabels": find(side, "Service")["spec"]["selector"]}) == expected
     assert picks(find(with_standbys, "PodDisruptionBudget")["spec"]["selector"]) == [True, True, False]
     assert [pod["spec"]["automountServiceAccountToken"] for pod in pods] == [True, True, False]
-
-
-def free_address():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 @contextlib.contextmanager

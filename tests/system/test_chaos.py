@@ -6,7 +6,6 @@ import multiprocessing
 import os
 import random
 import signal
-import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from pserver_trainer.connection import connection_of
 from pserver_trainer.survey import reports
 from tests.direct import files_of_snapshot
 from tests.paths import PATHS
+from tests.support import free_address
 
 from . import chaos_processes
 from .chaos_processes import KEYS, RANKS, run_shard, run_trainer
@@ -26,14 +26,6 @@ from .chaos_processes import KEYS, RANKS, run_shard, run_trainer
 SHARDS = 2
 PROCESSES = [*(("shard", i) for i in range(SHARDS)), *(("trainer", i) for i in range(RANKS))]
 KILLS, SEED = int(os.environ.get("CHAOS_KILLS", 12)), int(os.environ.get("CHAOS_SEED", 0))
-
-
-def free_address():
-    """Below the ports that the system hands out, so that nothing takes it while its shard is down."""
-    for port in random.Random().sample(range(20_000, 30_000), 20):
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return f"127.0.0.1:{port}"
-    raise AssertionError("there is no free port")
 
 
 class Job:

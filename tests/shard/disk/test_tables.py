@@ -2,7 +2,6 @@
 
 import errno
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -25,6 +24,7 @@ from pserver.shard.tables.catalog import Catalog
 from pserver_kernels.cpu.store import CpuStore
 from pserver_proto import shard_pb2 as pb
 from tests.direct import connect, contents, new_cores, open_storage, small_tier, take_snapshot
+from tests.support import free_address
 
 IDS = np.arange(200)
 ONES = np.ones((200, 2))
@@ -221,9 +221,7 @@ def test_the_misses_of_a_batch_are_read_together(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_a_real_shard_warms_its_cache_on_prefetch_and_reports_it(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        metrics = f"127.0.0.1:{probe.getsockname()[1]}"
+    metrics = free_address()
     flags = ["--disk-dir", str(tmp_path), "--cache-memory", "1M", "--metrics", metrics]
 
     def metric(name):

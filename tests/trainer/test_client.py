@@ -314,3 +314,19 @@ def test_a_closed_client_says_so(client):
     client.close()
     with pytest.raises(pserver.PServerError, match="closed"):
         table.pull([0])
+
+
+def test_threads_give_the_same_bits():
+    found, rng = [], np.random.default_rng(0)
+    ids, values = rng.integers(40_000, size=60_000), rng.standard_normal((60_000, 100), "f4")
+    for threads in (1, 3):
+        with (
+            pserver.LocalCluster(1, serve_args=[f"--threads={threads}"]) as cluster,
+            pserver.connect(cluster.addresses) as client,
+        ):
+            table = plain_table(
+                client, height=40_000, dim=100, optimizer=pserver.Adam(), init=pserver.Normal(1, 1)
+            )
+            table.push(ids, values)
+            found.append(table.to_dense())
+    assert same_bits(*found)

@@ -16,8 +16,7 @@ from pserver_trainer.connection import connection_of
 from pserver_trainer.torch import rows as row_chunks
 
 from ..helpers import Recommender, batch, calls, close, weights
-from .test_optimizers import train
-from .twins import assert_same_outcome, drop_in, sgd, twins
+from .twins import assert_same_outcome, drop_in, sgd, train, twins
 
 T = torch.tensor
 

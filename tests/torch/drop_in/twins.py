@@ -5,7 +5,7 @@ import torch
 import pserver
 from pserver.torch import offload
 
-from ..helpers import Recommender, close
+from ..helpers import Recommender, batch, close
 
 LR = 0.1
 SGD = pserver.SGD(lr=LR)
@@ -17,6 +17,15 @@ def drop_in(model, client, optimizer=SGD, **options):
 
 def sgd(model, **options):
     return torch.optim.SGD(model.parameters(), **{"lr": LR} | options)
+
+
+def train(model, optimizer, steps=range(5), between=lambda: None, after=lambda: None):
+    for step in steps:
+        optimizer.zero_grad()
+        model(*batch(step)).backward()
+        between()
+        optimizer.step()
+        after()
 
 
 def twins(client, model=None, **options):

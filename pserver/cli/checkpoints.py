@@ -88,7 +88,7 @@ def _reader(args: argparse.Namespace) -> "Client":
 
 
 def _summary(folder: str, names: list[str] | None = None) -> str:
-    from pserver_trainer.checkpoint.folders import folder_to_read
+    from pserver_trainer.checkpoint.folders.folder import folder_to_read
 
     manifest = folder_to_read(folder).manifest()
     tables = [table for table in manifest.tables if names is None or table.spec.name in names]
@@ -99,9 +99,9 @@ def _summary(folder: str, names: list[str] | None = None) -> str:
 
 def _read_chosen(path: str, step: int | None, read: Callable[[str], None]) -> None:
     """Call `read` with the checkpoint that `path` and `--step` name."""
-    from pserver_trainer.checkpoint.folders import folder_to_read
+    from pserver_trainer.checkpoint.folders.folder import folder_to_read
+    from pserver_trainer.checkpoint.folders.series import SeriesFolder
     from pserver_trainer.checkpoint.manifest import holds_series
-    from pserver_trainer.checkpoint.series_folder import SeriesFolder
     from pserver_trainer.series import read_from
 
     folder = folder_to_read(path)
@@ -118,7 +118,7 @@ def _read_chosen(path: str, step: int | None, read: Callable[[str], None]) -> No
 
 
 def run_save(args: argparse.Namespace) -> int:
-    from pserver_trainer.checkpoint.folders import folder_at
+    from pserver_trainer.checkpoint.folders.folder import folder_at
     from pserver_trainer.checkpoint.manifest import holds_series
     from pserver_trainer.series import Checkpoints
 
@@ -171,7 +171,7 @@ def run_import(args: argparse.Namespace) -> int:
 
 
 def run_export(args: argparse.Namespace) -> int:
-    from pserver_trainer.checkpoint.exporting import export_checkpoint
+    from pserver_trainer.checkpoint.weights.exporting import export_checkpoint
 
     def say(rows: int, source: str = "") -> None:
         print(f"exported table {args.table!r} ({rows:,} rows){source} to {args.output!r}")

@@ -22,7 +22,7 @@ def register(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from pserver_trainer.checkpoint.inventory import inventory
+    from pserver_trainer.checkpoint.folders.inventory import inventory
 
     report = inventory(args.folder, verify=args.verify)
     print(json.dumps(report) if args.json else render(report))

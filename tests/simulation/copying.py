@@ -16,8 +16,8 @@ from pserver_proto.tables.spec import TableSpec
 from pserver_trainer.batches.bare_ids import cut_delete
 from pserver_trainer.batches.pushes import cut_gradients
 from pserver_trainer.batches.routing import Router
+from pserver_trainer.checkpoint.folders.series import NextInSeries, SeriesFolder
 from pserver_trainer.checkpoint.manifest import read_manifest
-from pserver_trainer.checkpoint.series_folder import NextInSeries, SeriesFolder
 from pserver_trainer.protocol.shards import unshared
 from pserver_trainer.protocol.tables import open_table
 from pserver_trainer.protocol.views import Reader, Wanted

@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 import pserver
-from pserver_trainer.checkpoint.loading import load
+from pserver_trainer.checkpoint.load.loading import load
 
 from .invariants import Invariant, require
 from .ledger import RANKS, STEPS, Ledger, again, create_tables, one_row, pull_rows, sharded

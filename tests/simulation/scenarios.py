@@ -12,9 +12,9 @@ from pserver_proto.errors import ViewLost
 from pserver_proto.tables.spec import TableSpec
 from pserver_trainer.batches.bare_ids import contains, cut_delete, state
 from pserver_trainer.batches.pushes import cut_gradients
-from pserver_trainer.checkpoint.chain import Link
-from pserver_trainer.checkpoint.folders import folder_at
-from pserver_trainer.checkpoint.loading import load
+from pserver_trainer.checkpoint.folders.chain import Link
+from pserver_trainer.checkpoint.folders.folder import folder_at
+from pserver_trainer.checkpoint.load.loading import load
 from pserver_trainer.checkpoint.manifest import read_manifest
 from pserver_trainer.checkpoint.saving import saving
 from pserver_trainer.checkpoint.source import Source

@@ -241,7 +241,7 @@ class Client:
         chosen = None if tables is None else _unwrap_all(tables)
 
         def opener() -> "_Opening[None]":
-            from .checkpoint.folders import folder_to_save
+            from .checkpoint.folders.folder import folder_to_save
             from .checkpoint.saving import saving
             from .client import names_of
 
@@ -254,7 +254,7 @@ class Client:
 
     async def export(self, table: "str | Table", path: str | os.PathLike[str]) -> int:
         def opener() -> "_Opening[int]":
-            from .checkpoint.exporting import exporting
+            from .checkpoint.weights.exporting import exporting
 
             name = table.name if isinstance(table, TableAttributes) else table
             return exporting(check_name(name, "the table's name"), path)

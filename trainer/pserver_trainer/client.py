@@ -177,7 +177,7 @@ class Client(Handle):
         The path is a local folder, or a URL such as "s3://bucket/run". With `wait=False` it returns a future once the
         step is frozen. The next save or `close` waits for that, and raises its error unless the future has been asked.
         """
-        from .checkpoint.folders import folder_to_save
+        from .checkpoint.folders.folder import folder_to_save
         from .checkpoint.saving import saving
 
         connection, names = self._connection, None if tables is None else names_of(tables)
@@ -188,7 +188,7 @@ class Client(Handle):
 
     def export(self, table: str | Table, path: str | os.PathLike[str]) -> int:
         """Write a table's weights at one step to a .npy or .safetensors file, and return the number of rows."""
-        from .checkpoint.exporting import exporting
+        from .checkpoint.weights.exporting import exporting
 
         return self._connection.copies.make(exporting(check_name(_name_of(table), "the table's name"), path))
 
@@ -197,7 +197,7 @@ class Client(Handle):
 
         `key` names the weights in a file that holds several arrays.
         """
-        from .checkpoint.importing import import_rows
+        from .checkpoint.weights.importing import import_rows
 
         return import_rows(self._connection, router_of(self.table(_name_of(table))), path, key)
 
@@ -213,7 +213,7 @@ class Client(Handle):
 
         Without `tables` it restores them all and rewinds `step`. A dict gives each saved table a new name.
         """
-        from .checkpoint.loading import load
+        from .checkpoint.load.loading import load
 
         names: list[str] | dict[str, str] | None = None
         if isinstance(tables, Mapping):

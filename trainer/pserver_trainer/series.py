@@ -10,10 +10,10 @@ from typing import TypeVar
 from pserver_kernels.arrays import as_integer
 from pserver_proto.errors import CheckpointError
 
+from .checkpoint.folders.series import NextInSeries, Series, SeriesFolder
 from .checkpoint.manifest import Manifest
 from .checkpoint.places import place_of
 from .checkpoint.saving import saving
-from .checkpoint.series_folder import NextInSeries, Series, SeriesFolder
 from .client import Client, names_of
 from .connection import Connection, connection_of
 from .copies import Copy

@@ -17,9 +17,9 @@ from pserver_proto import shard_pb2 as pb
 from pserver_proto.formats.row_files import write_row_file
 from pserver_proto.limits import MAX_ROOT_FILE_BYTES
 from pserver_trainer.checkpoint import roots, saving
+from pserver_trainer.checkpoint.load.verifying import Verifier
 from pserver_trainer.checkpoint.manifest import NAME, File, read_manifest
 from pserver_trainer.checkpoint.source import Source
-from pserver_trainer.checkpoint.verifying import Verifier
 from pserver_trainer.protocol.shards import Shards
 from tests.direct import connect, make_tables, new_cores, read_tree, train
 from tests.reference import same_bits

@@ -17,8 +17,8 @@ from pserver.shard.tables.table import Table
 from pserver_proto.formats import atomic_files
 from pserver_trainer.background import in_background
 from pserver_trainer.backlog import _Outcome
-from pserver_trainer.checkpoint import exporting
-from pserver_trainer.checkpoint.local_folder import LocalFolder
+from pserver_trainer.checkpoint.folders.local import LocalFolder
+from pserver_trainer.checkpoint.weights import exporting
 from pserver_trainer.connection import connection_of
 from pserver_trainer.copies import FROZEN_TRIES
 from tests.direct import connect, new_cores, without_views
@@ -184,7 +184,7 @@ def test_ctrl_c_in_a_save_closes_its_views_and_leaves_the_client_usable(tmp_path
 ENDS_DURING_A_SAVE = """
 import multiprocessing, sys, time
 import pserver
-from pserver_trainer.checkpoint.local_folder import LocalFolder
+from pserver_trainer.checkpoint.folders.local import LocalFolder
 
 def save(name):
     connect(sys.argv[2:]).save(f"{sys.argv[1]}/{name}", wait=False)

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 import pserver
 from pserver.cli import main
 from pserver_proto.tables.spec import TableSpec
-from pserver_trainer.checkpoint import ordering
+from pserver_trainer.checkpoint.weights import ordering
 from tests.reference import same_bits
 from tests.support import plain_table
 

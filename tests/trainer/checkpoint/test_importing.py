@@ -22,7 +22,7 @@ IDS = np.array([9, 0, 4, 11, 2])
 
 @pytest.fixture(autouse=True)
 def _in_small_pieces(monkeypatch, tmp_path):
-    monkeypatch.setattr("pserver_trainer.checkpoint.importing.ROW_FILE_BYTES", 40)
+    monkeypatch.setattr("pserver_trainer.checkpoint.weights.importing.ROW_FILE_BYTES", 40)
     monkeypatch.chdir(tmp_path)
 
 
@@ -195,7 +195,7 @@ def test_a_sender_that_leaves_in_the_middle_is_noticed(shared_cluster):
 
 
 def test_an_import_that_fills_the_shards_says_how_far_it_has_come(monkeypatch):
-    monkeypatch.setattr("pserver_trainer.checkpoint.importing.ROW_FILE_BYTES", 100_000)
+    monkeypatch.setattr("pserver_trainer.checkpoint.weights.importing.ROW_FILE_BYTES", 100_000)
     with (
         pserver.LocalCluster(1, serve_args=["--max-memory=2M"]) as cluster,
         pserver.connect(cluster.addresses) as client,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pserver
-from pserver_trainer.checkpoint.exporting import export_checkpoint
+from pserver_trainer.checkpoint.weights.exporting import export_checkpoint
 from pserver_trainer.connection import connection_of
 from tests.direct import connect, make_tables, new_cores, stored_rows, train
 

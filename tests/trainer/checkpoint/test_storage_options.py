@@ -10,7 +10,7 @@ import safetensors
 
 import pserver
 from pserver.cli import main
-from pserver_trainer.checkpoint.exporting import export_checkpoint
+from pserver_trainer.checkpoint.weights.exporting import export_checkpoint
 from tests.direct import connect, new_cores, stored_rows, without_storage_options, without_views
 
 pytestmark = pytest.mark.usefixtures("quick_storage")

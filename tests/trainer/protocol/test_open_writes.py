@@ -10,7 +10,7 @@ import pytest
 import pserver
 from pserver import aio
 from pserver_proto import shard_pb2 as pb
-from pserver_trainer.checkpoint import loading
+from pserver_trainer.checkpoint.load import loading
 from tests.direct import connect, new_cores
 from tests.support import column, plain_table, run_ranks
 from tests.trainer.protocol.test_errors import MODES, ONES, FullJournal, failing

@@ -11,8 +11,8 @@ from pserver_kernels.cpu.stored import first_rows, widened
 from pserver_proto.checks import as_number
 
 from ..attributes import TableAttributes
-from .chain import open_chain
-from .folders import Folder, folder_to_read
+from .folders.chain import open_chain
+from .folders.folder import Folder, folder_to_read
 from .source import Source
 
 

@@ -17,7 +17,7 @@ from pserver_proto.tables.spec import TableSpec
 from ..copies import Copy
 from ..protocol.shards import Lend, Op
 from ..protocol.views import FrozenView, Piece, View, Wanted
-from .folders import Destination
+from .folders.folder import Destination
 from .manifest import File, Manifest, SavedTable
 from .places import remove_file
 from .progress import progress

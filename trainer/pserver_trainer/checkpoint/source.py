@@ -23,7 +23,7 @@ from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import IDS, Records
 
 from ..protocol.session import fingerprint_of
-from .chain import Link
+from .folders.chain import Link
 from .manifest import File, SavedTable
 from .places import Remote
 from .repeats import RepeatFinder

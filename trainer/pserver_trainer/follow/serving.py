@@ -15,7 +15,7 @@ from pserver_proto.wire.payload import Records
 from ..batches.bare_ids import contains
 from ..batches.pulls import pull
 from ..batches.routing import Router
-from ..checkpoint.loading import load
+from ..checkpoint.load.loading import load
 from ..protocol.session import Seat, Session
 from ..protocol.shards import Message, Op, random_id
 from ..protocol.tables import check_shards_know, open_table, scan

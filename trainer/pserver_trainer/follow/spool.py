@@ -10,7 +10,7 @@ from pathlib import Path
 
 from pserver_proto.tables.spec import TableSpec
 
-from ..checkpoint.folders import folder_at
+from ..checkpoint.folders.folder import folder_at
 from ..checkpoint.saving import saving
 from ..protocol.shards import Lend, Op
 from ..protocol.views import Piece, View, Wanted

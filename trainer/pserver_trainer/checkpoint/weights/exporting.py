@@ -21,16 +21,16 @@ from pserver_proto.limits import size_text
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import IDS, Records
 
-from ..copies import Copy
-from ..protocol.shards import Lend, Op
-from ..protocol.views import View, Wanted
-from .chain import open_chain
-from .first_rows import FirstRows
-from .folders import folder_to_read
+from ...copies import Copy
+from ...protocol.shards import Lend, Op
+from ...protocol.views import View, Wanted
+from ..first_rows import FirstRows
+from ..folders.chain import open_chain
+from ..folders.folder import folder_to_read
+from ..places import Remote, place_of
+from ..progress import progress
+from ..source import Source
 from .ordering import RowSorter
-from .places import Remote, place_of
-from .progress import progress
-from .source import Source
 
 SUFFIXES = (".npy", ".safetensors")
 

@@ -14,12 +14,12 @@ from pserver_proto.jobs import remaining_ranks
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.tables.stored_values import check_storable
 
-from ..batches.routing import Router
-from ..connection import Connection
-from ..protocol.member import newest_job
-from .places import place_of
-from .progress import progress
-from .repeats import RepeatFinder
+from ...batches.routing import Router
+from ...connection import Connection
+from ...protocol.member import newest_job
+from ..places import place_of
+from ..progress import progress
+from ..repeats import RepeatFinder
 from .weight_files import WeightFile, open_weights
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from pserver_proto.formats.root_paths import ROWS_FOLDER
 from pserver_proto.formats.row_files import checksum_of
 
-from .folders import Folder
-from .manifest import NAME, Manifest
-from .places import Remote, names_in
+from ..manifest import NAME, Manifest
+from ..places import Remote, names_in
+from .folder import Folder
 
 
 def missing_file(manifest: Manifest, sizes: Mapping[str, int]) -> str | None:

@@ -20,17 +20,17 @@ from pserver_proto.jobs import describe_job, remaining_ranks
 from pserver_proto.tables.optimizers import RowwiseAdam
 from pserver_proto.tables.spec import TableSpec
 
-from ..protocol.fit import check_fit, logged_bytes
-from ..protocol.member import Member, newest_job, successor
-from ..protocol.session import Session, veto_text
-from ..protocol.shards import Lend, Message, Messages, Op, Shards, unshared
-from ..protocol.tables import check_shards_know
+from ...protocol.fit import check_fit, logged_bytes
+from ...protocol.member import Member, newest_job, successor
+from ...protocol.session import Session, veto_text
+from ...protocol.shards import Lend, Message, Messages, Op, Shards, unshared
+from ...protocol.tables import check_shards_know
+from ..folders.chain import open_chain
+from ..folders.folder import folder_to_read
+from ..roots import Roots
+from ..source import Source
 from .adapting import target_spec
-from .chain import open_chain
-from .folders import folder_to_read
 from .restoring import restore_rows
-from .roots import Roots
-from .source import Source
 from .verifying import Verifier
 
 _BEGIN_TRIES = 8

@@ -14,8 +14,8 @@ from pserver_proto.errors import CheckpointError
 from pserver_proto.formats.atomic_files import Buffer
 from pserver_proto.formats.root_paths import ROWS_FOLDER
 
-from .manifest import NAME, Manifest, check_replaceable, read_manifest
-from .places import Remote
+from ..manifest import NAME, Manifest, check_replaceable, read_manifest
+from ..places import Remote
 
 _NUMBERED = re.compile(r"parts-00([0-9a-f]{7})[0-9a-f]{7}")
 """A save's number, and then random digits. The folder of a local checkpoint that was uploaded is all random."""

@@ -17,12 +17,12 @@ from pserver_proto.tables.placement import Placement
 from pserver_proto.tables.spec import TableSpec
 from pserver_proto.wire.payload import decode_records
 
-from ..protocol.shards import Message, Op
-from .first_rows import FirstRows
-from .manifest import SavedTable
-from .progress import progress
-from .roots import Roots
-from .source import NewerIds, Source, Stored
+from ...protocol.shards import Message, Op
+from ..first_rows import FirstRows
+from ..manifest import SavedTable
+from ..progress import progress
+from ..roots import Roots
+from ..source import NewerIds, Source, Stored
 
 _MOST_ROWS = MAX_CHECKED_IDS // MAX_ROOT_FILES
 """A file with more ids is not offered to a shard, so that no request can pass the limit. No save makes one."""

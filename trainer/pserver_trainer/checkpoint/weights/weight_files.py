@@ -13,7 +13,7 @@ import numpy as np
 from pserver_kernels.arrays import HostArray
 from pserver_kernels.errors import BadValue
 
-from .places import Remote
+from ..places import Remote
 
 _NAME_OF_IDS = re.compile(r"(?i:(^|_)ids?)$|[a-z]I[dD]s?$")
 _SAFETENSORS_DTYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8"}

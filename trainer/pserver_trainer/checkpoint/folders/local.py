@@ -13,7 +13,7 @@ from pserver_proto.formats import atomic_files
 from pserver_proto.formats.atomic_files import Buffer
 from pserver_proto.formats.root_paths import ROWS_FOLDER
 
-from .manifest import NAME, Manifest, check_replaceable, read_manifest
+from ..manifest import NAME, Manifest, check_replaceable, read_manifest
 
 LOCK_FILE = "manifest.lock"
 

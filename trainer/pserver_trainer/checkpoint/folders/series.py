@@ -12,11 +12,11 @@ from pserver_proto.errors import CheckpointError
 from pserver_proto.formats import atomic_files
 from pserver_proto.formats.atomic_files import Buffer
 
+from ..manifest import SAVE, Base, Damaged, Manifest
+from ..places import Remote, anchored, names_in
 from .chain import MAX_LINKS, Link, check_follows
 from .flaws import altered_file, file_sizes, missing_file
-from .folders import Folder, folder_in
-from .manifest import SAVE, Base, Damaged, Manifest
-from .places import Remote, anchored, names_in
+from .folder import Folder, folder_in
 
 
 class SeriesFolder:

@@ -10,10 +10,10 @@ from typing import Protocol
 from pserver_proto.errors import CheckpointError
 from pserver_proto.formats.atomic_files import Buffer
 
-from .local_folder import LocalFolder
-from .manifest import SAVE, Damaged, Manifest
-from .places import Remote, anchored, place_of
-from .remote_folder import RemoteFolder
+from ..manifest import SAVE, Damaged, Manifest
+from ..places import Remote, anchored, place_of
+from .local import LocalFolder
+from .remote import RemoteFolder
 
 logger = logging.getLogger("pserver")
 

@@ -6,13 +6,13 @@ from typing import Any
 from pserver_proto.errors import CheckpointError
 from pserver_proto.formats.root_paths import ROWS_FOLDER
 
+from ..manifest import NAME, SAVE, Damaged, Manifest, SavedTable
+from ..places import names_in
 from .chain import MAX_LINKS, check_follows
 from .flaws import altered_file, file_sizes, missing_file
-from .folders import Folder, folder_to_read
-from .local_folder import LOCK_FILE
-from .manifest import NAME, SAVE, Damaged, Manifest, SavedTable
-from .places import names_in
-from .series_folder import SeriesFolder
+from .folder import Folder, folder_to_read
+from .local import LOCK_FILE
+from .series import SeriesFolder
 
 _TRIES = 3
 

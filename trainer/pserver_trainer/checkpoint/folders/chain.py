@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from pserver_proto.errors import CheckpointError
 
-from .folders import Folder
-from .manifest import Manifest
+from ..manifest import Manifest
+from .folder import Folder
 
 MAX_LINKS = 64
 """A series makes no longer chain, and none is read."""

@@ -12,8 +12,8 @@ from pserver_proto.limits import MAX_ROOT_FILES
 from pserver_proto.tables.placement import Placement
 from pserver_proto.wire.payload import Records, encode_chosen
 
-from ..protocol.shards import Lend, Message, Op
-from .progress import progress
+from ...protocol.shards import Lend, Message, Op
+from ..progress import progress
 from .verifying import TablePlan, Verified, Verifier
 
 

@@ -1,0 +1,1 @@
+"""Loading a checkpoint into shards. `loading.py` gives the order of the steps."""

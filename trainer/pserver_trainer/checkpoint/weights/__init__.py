@@ -1,0 +1,1 @@
+"""Exporting one table's weights to a single file, and importing them from one."""

@@ -53,10 +53,10 @@ class LocalShard:
             options = options._replace(flags=[*options.flags, f"--standby-of={self.addresses[1 - copy]}"])
         return ShardProcess(options, address)
 
-    def _standing(self, copy: int) -> pb.Standing | None:
+    def _standing(self, copy: int, timeout: float = _LOOK_SECONDS) -> pb.Standing | None:
         with contextlib.suppress(ShardUnavailable):
             if self.processes[copy].process.poll() is None:
-                return standing_of(self.addresses[copy], _credentials(self._options[0].flags), _LOOK_SECONDS)
+                return standing_of(self.addresses[copy], _credentials(self._options[0].flags), timeout)
         return None
 
     @property
@@ -82,7 +82,7 @@ class LocalShard:
 
     def promote(self) -> None:
         old = self._copy_to_replace()
-        heir = self._standing(1 - old)
+        heir = self._standing(1 - old, _PROMOTE_SECONDS)
         if not heir or heir.role == pb.Standing.JOINING:
             raise PServerError(
                 f"shard {self._options[0].shard} has no standby in step, so it is left as it is"

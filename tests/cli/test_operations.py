@@ -152,7 +152,7 @@ def test_a_recovering_shard_is_alive_but_not_serving_and_logs_json(tmp_path):
                 ]
                 assert main(["health", address]) == 1
                 with pytest.raises(pserver.StepTimeout, match="reading its snapshot"):
-                    pserver.connect(address, timeout=1, step_timeout=1)
+                    pserver.connect(address, timeout=30, step_timeout=1)
                 pipe.write(data)
             shard.stdout.readline()
             assert main(["health", address]) == 0

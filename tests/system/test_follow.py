@@ -162,7 +162,7 @@ def test_either_cluster_may_be_killed(tmp_path, start_follower, is_durable):
 
     def step_and_see_it():
         counting.step()
-        wait_until(lambda: served() == client.step)
+        wait_until(lambda: served() == client.step == follower.metric("step"))
 
     with (
         cluster(1, "source") as source,

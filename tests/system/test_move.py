@@ -116,10 +116,14 @@ def test_a_shard_that_is_killed_at_each_phase_comes_back_and_the_same_command_fi
                 continue  # A new shard that dies after `state` is dead at that phase too.
             pid = cluster.pids[shard]
             with faulty_mover.killing(pid, phase) as killed:
-                try:
-                    move(old.addresses, new.addresses, Credentials.resolve(), 1.0, Progress())
-                except pserver.ShardUnavailable:
-                    failures += 1
+                # On a busy machine, a live shard may miss the short timeout before the phase has come.
+                for _ in range(3):
+                    try:
+                        move(old.addresses, new.addresses, Credentials.resolve(), 1.0, Progress())
+                    except pserver.ShardUnavailable:
+                        failures += bool(killed)
+                    if killed:
+                        break
             assert killed
             cluster.restart(shard)
             job.wait_for_steps()

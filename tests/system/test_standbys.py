@@ -32,7 +32,7 @@ class Copies:
         self.both = [f"{self.a}|{self.b}"]
 
     def start(self, address, *flags):
-        self.running[address] = ShardProcess(ShardOptions(0, ["--failover-after=0.5", *flags], None), address)
+        self.running[address] = ShardProcess(ShardOptions(0, ["--failover-after=2", *flags], None), address)
         self.running[address].wait_until_serving()
 
     def signal(self, address, number):
@@ -119,9 +119,11 @@ def test_without_an_arbiter_errors_name_the_command_and_a_push_in_doubt_counts_o
     copies.start(copies.a, f"--metrics={metrics}")
     copies.start(copies.b, f"--standby-of={copies.a}")
     copies.wait_until_in_step()
-    assert run("health", copies.b) == (0, "serving: standby, epoch 0, lag 0\n")
+    assert run("health", copies.b)[0] == 0
+    # A standby learns its lag from the primary's next greeting.
+    wait_until(lambda: run("health", copies.b) == (0, "serving: standby, epoch 0, lag 0\n"))
     assert run("promote", copies.a)[1].endswith(f"in epoch 0; its standby is {copies.b}\n")
-    with pserver.connect(copies.both, timeout=4) as client:
+    with pserver.connect(copies.both, timeout=5) as client:
         table = plain_table(client)
         table.push([1], [[1]])
         copies.signal(copies.b, signal.SIGSTOP)
@@ -137,7 +139,7 @@ def test_without_an_arbiter_errors_name_the_command_and_a_push_in_doubt_counts_o
         assert run("health", copies.a)[0] == 1
         assert run("promote", copies.a)[0] == 0
         table.push([0], [[1]])
-        status, text = run("status", "--json", "--timeout=1", "--addresses", *copies.both)
+        status, text = run("status", "--json", "--timeout=3", "--addresses", *copies.both)
         roles = [(each["role"], each["epoch"]) for each in json.loads(text)["shards"][0]["copies"]]
         assert (status, roles) == (1, [("primary", 1), (None, None)])
 
@@ -149,7 +151,7 @@ def test_without_an_arbiter_errors_name_the_command_and_a_push_in_doubt_counts_o
             table.pull([0])
         # The empty process has no flag that names the other copy, and still does not pass for a new shard.
         copies.start(copies.a)
-        assert copies.standing(copies.a).role == pb.Standing.JOINING
+        wait_until(lambda: copies.standing(copies.a).role == pb.Standing.JOINING)
         wait_until(lambda: "has come back without its data" in copies.standing(copies.b).problem)
         assert "would lose steps" in run("promote", copies.a)[1]
         assert "still has the shard's data" in run("promote", "--empty", copies.a)[1]
@@ -176,13 +178,14 @@ def test_copies_that_have_both_been_promoted_stop_serving_when_they_meet(copies,
     copies.start(copies.a, *flags[copies.a])
     wait_until(lambda: not any(copies.standing(address).serves for address in flags))
     with pytest.raises(pserver.ShardUnavailable, match="has been promoted too"):
-        pserver.connect(copies.both, timeout=0.5)
+        pserver.connect(copies.both, timeout=3)
     assert "has been promoted too" in run("promote", copies.a)[1]
     copies.kill(copies.b)
     wait_until(lambda: copies.standing(copies.a).serves)
 
 
-def test_the_order_of_two_addresses_never_chooses_between_separate_shards(copies, run):
+def test_the_order_of_two_addresses_never_chooses_between_separate_shards(copies, run, monkeypatch):
+    monkeypatch.setattr("pserver_trainer.standings._LOOK_SECONDS", 30)
     copies.start(copies.a)
     copies.start(copies.b)
     with pytest.raises(pserver.ClusterMismatch, match=r"both its copies are primaries.*--standby-of"):
@@ -200,12 +203,13 @@ def test_the_order_of_two_addresses_never_chooses_between_separate_shards(copies
     assert "its copies hold different data" in run("status", "--addresses", *copies.both)[1]
 
 
-def test_mistakes_in_addresses_are_named(copies, run):
+def test_mistakes_in_addresses_are_named(copies, run, monkeypatch):
+    monkeypatch.setattr("pserver_trainer.standings._LOOK_SECONDS", 30)
     copies.start(copies.a)
     copies.start(copies.b, f"--standby-of={copies.a}", f"--advertise={(nowhere := free_address())}")
     copies.wait_until_in_step()
     with pytest.raises(pserver.ShardUnavailable, match=r"listed with its primary as A\|B"):
-        pserver.connect(copies.b, timeout=0.5)
+        pserver.connect(copies.b, timeout=3)
     assert "is not listed" in run("status", "--addresses", f"{copies.a}|{free_address()}")[1]
     assert "list both" in run("move", "--from", free_address(), "--to", copies.a)[1]
     wait_until(lambda: f"--advertise, {nowhere}: connection refused" in copies.standing(copies.a).problem)

@@ -65,10 +65,10 @@ class CopyHost:
         storage: "DataDir | None",
         arbiter: "Arbiter | None",
         new_caller: NewCaller,
-        on_change: Callable[[], Awaitable[None]],
+        on_report: Callable[[], Awaitable[None]],
     ) -> None:
         self._runner, self._storage, self._arbiter = runner, storage, arbiter
-        self._new_caller, self._on_change = new_caller, on_change
+        self._new_caller, self._on_report = new_caller, on_report
         self._lines: dict[Line, tuple[Caller, ThreadPoolExecutor]] = {}
         self._sync_lock = asyncio.Lock()
         self._shown: tuple[str, bool] | None = None
@@ -163,7 +163,7 @@ class CopyHost:
             if self._shown or not standing.serves or standing.pairing.primary_address:
                 logger.log(logging.WARNING if standing.problem else logging.INFO, "this copy is %s", text)
             self._shown = text, standing.serves
-            await self._on_change()
+        await self._on_report()
 
     def close(self) -> None:
         for caller, thread in self._lines.values():

@@ -4,6 +4,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from pserver.shard.net.copy_host import CopyHost
 from pserver.shard.net.standard_services import StandardServices
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.wire.grpc_options import CLIENT_OPTIONS, SERVICE
@@ -47,3 +48,15 @@ async def test_a_watcher_is_told_of_changes_and_a_stopping_shard_stays_unready(s
     await services.follow(None)
     assert (await watch.read()).status != SERVING
     assert await serving(stub) == ["liveness"]
+
+
+async def test_a_watcher_is_not_left_with_a_passing_state_that_only_a_check_has_seen(served):
+    (services, stub), standing = served, pb.Standing(serves=True)
+    host = CopyHost(None, None, None, None, services.refresh)
+    await services.follow(lambda: standing)
+    await host.report(standing)
+    standing.serves = False
+    assert await serving(stub) == ["liveness"]
+    standing.serves = True
+    await host.report(standing)
+    assert (await stub.Watch(health_pb2.HealthCheckRequest()).read()).status == SERVING

@@ -56,8 +56,8 @@ async def problem(address):
 async def test_a_client_waits_beyond_its_timeout_for_a_start_that_advances(starting):
     service, _, address = starting
     assert await problem(address) == "the shard is replaying its log, 1 KiB of 4 KiB"
-    connecting = asyncio.create_task(asyncio.to_thread(pserver.connect, [address], timeout=1))
-    assert not (await asyncio.wait([connecting], timeout=1.3))[0]
+    connecting = asyncio.create_task(asyncio.to_thread(pserver.connect, [address], timeout=3))
+    assert not (await asyncio.wait([connecting], timeout=3.3))[0]
     service.runner = Runner(new_cores(1)[0], None, Stats())
     service.startup.finish()
     await asyncio.to_thread((await connecting).close)

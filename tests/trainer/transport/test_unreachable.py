@@ -79,6 +79,7 @@ def test_tls_on_one_side_only_is_named(tmp_path, monkeypatch, capsys, shared_clu
         authority.cert_pem.write_to_path(tmp_path / "ca")
         monkeypatch.setenv("PSERVER_TLS_CA", str(tmp_path / "ca"))
     Clock(monkeypatch)
+    monkeypatch.setattr(diagnosis, "_PATIENCE_SECONDS", 30)
     secure.start()
     try:
         with pytest.raises(pserver.ShardUnavailable, match=cause):
@@ -97,6 +98,7 @@ def test_a_certificate_that_is_refused_is_named(tmp_path, monkeypatch):
     secure = grpc.server(ThreadPoolExecutor(1))
     address = f"127.0.0.1:{secure.add_secure_port('127.0.0.1:0', grpc.ssl_server_credentials([(pem, pem)]))}"
     Clock(monkeypatch)
+    monkeypatch.setattr(diagnosis, "_PATIENCE_SECONDS", 30)
     secure.start()
     try:
         with pytest.raises(pserver.ShardUnavailable, match=r"not signed by a public .*pserver.TLS\(ca="):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import importlib
 import logging
 import os
@@ -132,6 +133,9 @@ def _open_core(config: Config, threads: int, startup: Startup) -> tuple["ShardCo
     from .disk.store import DiskTier
     from .tables.catalog import Catalog
 
+    # A full garbage collection holds up every request while it visits Numba's many objects, which live for good.
+    # This must come before any table, since the collector could then not free it.
+    gc.freeze()
     limit = config.max_memory or memory.default_limit()
     disk = None
     if config.disk_dir is not None and backend.name == "cpu":

@@ -72,3 +72,8 @@ check-proto: .venv-proto/ready
 	touch $@
 
 include $(wildcard tests/*/*.mk)
+
+# What the optional suites would otherwise install when they first run.
+.PHONY: environments
+environments: $(addsuffix /installed,$(TORCH_VENV) $(DEPLOY_VENV) $(S3_VENV) $(CUDA_VENV) $(RELEASE_VENVS) $(ARBITER_TOOLS)) \
+	$(DEPLOY_VENV)/ray $(UV)

@@ -73,7 +73,8 @@ check-proto: .venv-proto/ready
 
 include $(wildcard tests/*/*.mk)
 
-# What the optional suites would otherwise install when they first run.
+# What the optional suites would otherwise install when they first run. With these in place, a parallel make starts
+# the suites in the order in which they are named.
 .PHONY: environments
 environments: $(addsuffix /installed,$(TORCH_VENV) $(DEPLOY_VENV) $(S3_VENV) $(CUDA_VENV) $(RELEASE_VENVS) $(ARBITER_TOOLS)) \
-	$(DEPLOY_VENV)/ray $(UV)
+	$(DEPLOY_VENV)/ray $(ETCD) $(KUSTOMIZE) $(WEED) .venv-oldest/bin/python .venv-newest/bin/python

@@ -6,9 +6,10 @@ DEPLOY_PYTEST := env PYTHONDONTWRITEBYTECODE= $(DEPLOY_VENV)/bin/pytest -v --tim
 KUSTOMIZE ?= $(or $(shell command -v kustomize),$(CURDIR)/.venv-kustomize/bin/kustomize)
 ETCD ?= $(CURDIR)/.venv-etcd/bin/etcd
 
-.PHONY: test-compose test-ray test-k8s docker-is-running
+.PHONY: test-compose test-ray test-k8s
 
-test-compose: docker-is-running $(DEPLOY_VENV)/installed $(ETCD)
+test-compose: $(DEPLOY_VENV)/installed $(ETCD)
+	@docker info > /dev/null || { echo "make test-compose needs a running Docker Engine"; exit 1; }
 	ETCD=$(ETCD) $(DEPLOY_PYTEST) tests/deploy/test_compose.py tests/deploy/test_compose_standbys.py
 
 # Ray looks beyond the machine as it starts, so it gets a network of loopback alone. With process ids
@@ -23,9 +24,6 @@ test-ray: $(DEPLOY_VENV)/ray release-sources
 
 test-k8s: $(DEPLOY_VENV)/installed $(KUSTOMIZE)
 	KUSTOMIZE=$(KUSTOMIZE) $(DEPLOY_PYTEST) tests/deploy/test_kubernetes.py
-
-docker-is-running:
-	@docker info > /dev/null || { echo "make test-compose needs a running Docker Engine"; exit 1; }
 
 $(DEPLOY_VENV)/installed: pyproject.toml tests/deploy/deploy.mk
 	$(PYTHON) -m venv $(DEPLOY_VENV)

@@ -113,7 +113,7 @@ def _run(world, root, *, forgetful):
             write = cut_gradients([(router, gradient, 1.0)], None, world.count, unshared)
             if (yield from outcome_of(session.write(write), session)):
                 rounds.acknowledged = max(rounds.acknowledged, step + 1)
-        yield from session.leave()
+        yield from again(session.leave)
 
     def await_a_step(session, seen):
         for _ in range(20):

@@ -79,7 +79,11 @@ class Journey:
             try:
                 yield from self._stalling(Mover(old, new, Watcher(self, leg)).run(), old)
                 break
-            except pserver.JobConflict:
+            except pserver.PServerError as error:
+                # Two movers may set each other back until one has used up its attempts.
+                is_worn_out = world.seen["two movers"] and "the move was given up" in str(error)
+                if not (isinstance(error, pserver.JobConflict) or is_worn_out):
+                    raise
                 world.seen["mover overtaken"] += 1
                 yield world.random.uniform(1, 4)
         self._start(leg + 1)

@@ -284,7 +284,10 @@ def replacing(world, folders):
 
     def loader(session):
         yield from _connect(session)
-        yield from again(lambda: load(session, folders.saved(world), None, optimizer_state=True))
+        while True:
+            with contextlib.suppress(pserver.OutOfSpace):
+                yield from again(lambda: load(session, folders.saved(world), None, optimizer_state=True))
+                return
 
     def strike():
         # A rank that is yet to join would rightly start a job of its own.

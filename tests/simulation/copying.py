@@ -24,7 +24,7 @@ from pserver_trainer.protocol.views import Reader, Wanted
 from tests.direct import catalog, connect, drop_tables, stored_rows
 
 from .invariants import Invariant, require
-from .ledger import FLOAT, again, outcome_of
+from .ledger import FLOAT, again, end_with, outcome_of
 from .scenarios import insist, save, seat, start
 from .simulator import HOP
 
@@ -113,7 +113,7 @@ def _run(world, root, *, forgetful):
             write = cut_gradients([(router, gradient, 1.0)], None, world.count, unshared)
             if (yield from outcome_of(session.write(write), session)):
                 rounds.acknowledged = max(rounds.acknowledged, step + 1)
-        yield from again(session.leave)
+        yield from end_with(session.leave())
 
     def await_a_step(session, seen):
         for _ in range(20):

@@ -98,6 +98,14 @@ def again(start):
             return (yield from start())
 
 
+def end_with(leaving):
+    """A rank's last operation. If shards hold it up for too long, the process fails, and is started again."""
+    try:
+        yield from leaving
+    except pserver.StepTimeout as error:
+        raise pserver.ShardUnavailable("the process ends with an error") from error
+
+
 def finish(session):
     """Finish the write that was left open, if there is one."""
     while (session.member or session.writer).pending or (session.member and session.member.postponed):

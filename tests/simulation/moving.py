@@ -22,7 +22,7 @@ from pserver_trainer.tally import Tally
 from tests.direct import drop_tables, stored_rows
 
 from .invariants import Invariant, require
-from .ledger import FLOAT, WAITS, again
+from .ledger import FLOAT, WAITS, again, end_with
 from .scenarios import seat
 from .simulator import HOP, World
 
@@ -216,10 +216,7 @@ class Model:
             elif (yield from call(session, lambda: self._batch(session, me, step))):
                 self.acknowledged.add(3 * step + me)
                 self.world.seen["push after a move"] += bool(session.shards.despite_move)
-        try:
-            yield from following(session, session.leave)
-        except pserver.StepTimeout as error:
-            raise pserver.ShardUnavailable("the process ends with an error") from error
+        yield from end_with(following(session, session.leave))
 
     def read(self, session, *, whole):
         yield from again(lambda: on_newest(session.shards, lambda shards: shards.open(bind=False)))

@@ -35,6 +35,7 @@ from .ledger import (
     Ledger,
     again,
     create_tables,
+    end_with,
     finish,
     is_start_of,
     one_row,
@@ -126,7 +127,7 @@ def training(world, folders):
             if world.random.random() < 0.3:
                 yield from ledger.read(session)
             yield from ledger.push(session, step, me, bad=step == bad_step and me == counts.index(STEPS))
-        yield from session.leave()
+        yield from end_with(session.leave())
 
     def saver(session):
         yield from session.open()
@@ -214,7 +215,7 @@ def resuming(world, folders):
         while (step := session.step) < STEPS:
             yield from ledger.read(session)
             yield from ledger.push(session, step, session.seat.rank)
-        yield from session.leave()
+        yield from end_with(session.leave())
 
     def reader(session):
         yield from session.open()
@@ -280,7 +281,7 @@ def replacing(world, folders):
         joined.append("taken")
         while (step := session.step) < 2:
             yield from new.push(session, step, 2)
-        yield from session.leave()
+        yield from end_with(session.leave())
 
     def loader(session):
         yield from _connect(session)
@@ -413,7 +414,7 @@ def looking_ahead(world, folders):
             # No step can come between the two pulls, since it would need this rank.
             plain = yield from ahead.pull(session, plain=True)
             require((found == plain).all(), Invariant.FRESH, f"early rows give {found}, not {plain}")
-        yield from session.leave()
+        yield from end_with(session.leave())
 
     for me in range(size):
         start(world, rank, seat(me, size))
@@ -449,7 +450,7 @@ def deleting(world, folders):
                 world.seen["delete"] += 1
             write = cut_gradients([(router, (ids, -np.ones((8, 1))), 1.0)], None, world.count, unshared)
             yield from outcome_of(session.write(write), session)
-        yield from session.leave()
+        yield from end_with(session.leave())
 
     def look(session):
         yield from session.open()

@@ -56,7 +56,7 @@ class SimulatedCopy:
         if self.store.joining is not None or self.world.disks == "none":
             self.store = Disk(joining=self.store.joining)
         self.core = self._recover()
-        standby_of = self.standby_of or self.store.joining or ""
+        standby_of = self.standby_of or self.store.joining or self._flag_for_an_empty_start()
         copy = Copy(
             self.core, self, Settings(self.address, standby_of, self.world.arbiter.name, FAILOVER_AFTER)
         )
@@ -65,6 +65,12 @@ class SimulatedCopy:
         self.copy = copy
         for task in copy.tasks():
             self.tasks.start(task)
+
+    def _flag_for_an_empty_start(self):
+        """With no arbiter, a copy that has lost its data needs --standby-of. A greeting in time does as well."""
+        (other,) = (each for each in self.pair.copies if each is not self)
+        has_lost_data = self.core.pair.is_new and other.core and other.core.pair.has_data
+        return other.address if has_lost_data and not (self.world.arbiter.name or self.early_greeting) else ""
 
     def _recover(self):
         world, store = self.world, self.store

@@ -100,9 +100,6 @@ class SimulatedPair:
         (heir,) = (each for each in self.copies if each is not victim)
         self.world.seen.update(["primary lost" if victim.core.pair.serves else "standby lost", "shard kill"])
         victim.crash(wipe=True)
-        if self.world.disks == "cached":
-            # A power cut that took the heir's part in the pair would leave no copy, and need an operator.
-            heir.store.synced = len(heir.store.log)
         if not self.world.arbiter.name:
             self.world.later(2 * FAILOVER_AFTER, self._promote, heir)
 

@@ -90,6 +90,10 @@ def without_flushing_before_the_arbiter_hears_of_a_standby(monkeypatch):
     monkeypatch.setattr(copies.SimulatedCopy, "flush", _nothing)
 
 
+def without_flushing_as_a_standby(monkeypatch):
+    monkeypatch.setattr(succession.Succession, "is_flushed", True)
+
+
 def without_syncing_before_acknowledging(monkeypatch):
     monkeypatch.setattr(copies.SimulatedCopy, "sync", _nothing)
 
@@ -137,6 +141,7 @@ RULES = {
     without_comparing_in_the_swap: (looking, Invariant.ONE_PRIMARY),
     without_refusing_a_copy_that_is_behind: (looking, Invariant.ONE_PRIMARY),
     without_flushing_before_the_arbiter_hears_of_a_standby: (looking, Invariant.ONE_PRIMARY),
+    without_flushing_as_a_standby: (looking, Invariant.PROGRESS),
     without_syncing_before_acknowledging: (churning, Invariant.DURABLE),
     without_meeting_the_standby_after_a_restart: (churning, Invariant.DURABLE),
     without_asking_the_arbiter_when_empty: (looking, Invariant.ONE_PRIMARY),

@@ -162,6 +162,24 @@ def test_without_an_arbiter_errors_name_the_command_and_a_push_in_doubt_counts_o
         copies.wait_until_in_step()
 
 
+def test_copies_that_name_each_other_never_pass_for_a_new_shard(copies, run):
+    copies.start(copies.a, f"--standby-of={copies.b}")
+    copies.start(copies.b, f"--standby-of={copies.a}")
+    assert run("promote", "--empty", copies.a)[0] == 0
+    copies.wait_until_in_step()
+    with pserver.connect(copies.both) as client:
+        table = plain_table(client)
+        table.push([0], [[1]])
+        copies.signal(copies.b, signal.SIGSTOP)  # So it cannot greet the copy that comes back empty.
+        copies.kill(copies.a)
+        copies.start(copies.a, f"--standby-of={copies.b}")
+        assert copies.standing(copies.a).role == pb.Standing.JOINING
+        copies.signal(copies.b, signal.SIGCONT)
+        assert run("promote", copies.b)[0] == 0
+        copies.wait_until_in_step()
+        assert column(table)[0] == -1
+
+
 def test_copies_that_have_both_been_promoted_stop_serving_when_they_meet(copies, run, tmp_path):
     flags = {
         copies.a: [f"--data-dir={tmp_path}/a"],

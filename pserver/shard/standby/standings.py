@@ -57,7 +57,8 @@ class Standings:
             standing.in_step = is_paired and is_ready and other.role == STANDBY
             standing.lag, standing.lag_seconds = leader.lag, leader.lag_seconds
         else:
-            standing.in_step = is_paired and pair.role == STANDBY and other.in_step
+            is_ready = pair.role == STANDBY and self._succession.is_flushed
+            standing.in_step = is_paired and is_ready and other.in_step
             standing.lag, standing.lag_seconds = other.lag, other.lag_seconds
         return standing
 

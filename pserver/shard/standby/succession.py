@@ -30,7 +30,18 @@ class Succession:
         """This copy is new, and becomes the primary if the arbiter knows no other."""
         self.is_founding = False
         """An operator is making this copy the primary of a new lineage."""
+        self._flushed: pb.Pairing | None = None
         self.problem = ""
+
+    @property
+    def is_flushed(self) -> bool:
+        """Whether a power cut would leave this copy its present role."""
+        return self._flushed is self._pair.pairing
+
+    async def flush(self) -> None:
+        pairing = self._pair.pairing
+        await self._host.flush()
+        self._flushed = pairing
 
     @property
     def is_registered(self) -> bool:
@@ -127,7 +138,7 @@ class Succession:
             if not (wanted := wish(entry)):
                 break
             if wanted.standby:
-                await host.flush()  # From now on that standby may take over, so no restart may forget it.
+                await self.flush()  # From now on that standby may take over, so no restart may forget it.
             if await host.swap_arbiter(version, with_entry(text, shard, wanted)):
                 entry = wanted
                 break

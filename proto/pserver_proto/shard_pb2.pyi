@@ -312,7 +312,7 @@ class Setting(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., numbers: _Optional[_Mapping[str, float]] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load", "generation", "waiting", "disk")
+    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load", "generation", "waiting", "disk", "keeps_expired")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
@@ -322,6 +322,7 @@ class TableInfo(_message.Message):
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     DISK_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_EXPIRED_FIELD_NUMBER: _ClassVar[int]
     spec: TableSpec
     steps: int
     written: bool
@@ -331,7 +332,8 @@ class TableInfo(_message.Message):
     generation: int
     waiting: int
     disk: DiskUse
-    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ..., generation: _Optional[int] = ..., waiting: _Optional[int] = ..., disk: _Optional[_Union[DiskUse, _Mapping]] = ...) -> None: ...
+    keeps_expired: bool
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ..., generation: _Optional[int] = ..., waiting: _Optional[int] = ..., disk: _Optional[_Union[DiskUse, _Mapping]] = ..., keeps_expired: bool = ...) -> None: ...
 
 class DiskUse(_message.Message):
     __slots__ = ("rows", "file_bytes", "cached_bytes", "hits", "misses")
@@ -737,7 +739,7 @@ class Round(_message.Message):
     def __init__(self, run: _Optional[int] = ..., number: _Optional[int] = ..., step: _Optional[int] = ..., load: _Optional[int] = ..., ready: _Optional[_Union[Commit, _Mapping]] = ..., last: _Optional[_Union[Commit, _Mapping]] = ..., waiting_for: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Freeze(_message.Message):
-    __slots__ = ("reader", "tables", "values_only", "track", "since", "count", "written_only")
+    __slots__ = ("reader", "tables", "values_only", "track", "since", "count", "written_only", "with_expired")
     class SinceEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -752,6 +754,7 @@ class Freeze(_message.Message):
     SINCE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_ONLY_FIELD_NUMBER: _ClassVar[int]
+    WITH_EXPIRED_FIELD_NUMBER: _ClassVar[int]
     reader: int
     tables: _containers.RepeatedScalarFieldContainer[str]
     values_only: bool
@@ -759,7 +762,8 @@ class Freeze(_message.Message):
     since: _containers.MessageMap[str, Moment]
     count: bool
     written_only: bool
-    def __init__(self, reader: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., values_only: bool = ..., track: bool = ..., since: _Optional[_Mapping[str, Moment]] = ..., count: bool = ..., written_only: bool = ...) -> None: ...
+    with_expired: bool
+    def __init__(self, reader: _Optional[int] = ..., tables: _Optional[_Iterable[str]] = ..., values_only: bool = ..., track: bool = ..., since: _Optional[_Mapping[str, Moment]] = ..., count: bool = ..., written_only: bool = ..., with_expired: bool = ...) -> None: ...
 
 class Moment(_message.Message):
     __slots__ = ("rows", "waiting")

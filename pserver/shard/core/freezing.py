@@ -56,7 +56,7 @@ def add_table(
                 slot_map.start_history()
         if slot_map.history:
             present.CopyFrom(slot_map.history.version(table.steps))
-        view.add(table, content, version if given.changes_only else None)
+        view.add(table, content, version if given.changes_only else None, with_expired=wanted.with_expired)
     if table.implied_rows and wanted.values_only and not wanted.written_only:
         given.rows = table.implied_rows
         if not given.changes_only:

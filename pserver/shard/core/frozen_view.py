@@ -40,13 +40,18 @@ class _Section:
     """The rows, or the waiting counts, of one table as they were. It watches the slot map for changes."""
 
     def __init__(
-        self, view: "FrozenView", table: Table, content: "pb.Scan.Content", since: pb.Version | None
+        self,
+        view: "FrozenView",
+        table: Table,
+        content: "pb.Scan.Content",
+        since: pb.Version | None,
+        grace: int,
     ) -> None:
         slot_map = table.waiting if content == pb.Scan.WAITING else table.rows
         assert slot_map
         self._view, self.table, self._slot_map = view, table, slot_map
-        self._content, self._steps = content, table.steps
-        self._changes = slot_map.changes(since, table.steps) if since else None
+        self._content, self._steps = content, table.steps - grace
+        self._changes = slot_map.changes(since, table.steps, grace) if since else None
         self.done = np.zeros(0 if self._changes and self._changes.is_empty else slot_map.end, np.bool_)
         self.slots = len(self.done)
         self._cursor = 0
@@ -157,9 +162,19 @@ class FrozenView:
         """How many slots it watches, at one byte each."""
         self.abandoned = False
 
-    def add(self, table: Table, content: "pb.Scan.Content", since: pb.Version | None = None) -> None:
-        """Without `since`, the view has all that is stored. With it, only what has changed, which must be known."""
-        self._add(_Section(self, table, content, since))
+    def add(
+        self,
+        table: Table,
+        content: "pb.Scan.Content",
+        since: pb.Version | None = None,
+        *,
+        with_expired: bool = False,
+    ) -> None:
+        """Without `since`, the view has all that is stored. With it, only what has changed, which must be known.
+
+        A copy that is to take writes needs `with_expired`, which adds the ids that are in the table's `grace`.
+        """
+        self._add(_Section(self, table, content, since, table.grace if with_expired else 0))
 
     def add_unwritten(self, table: Table) -> None:
         """The values of the table's `implied_rows` that `add` leaves out."""

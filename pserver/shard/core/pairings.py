@@ -23,7 +23,7 @@ def apply_pairing(shard: ShardCore, pairing: pb.Pairing, _: None) -> None:
 
 def enlist(shard: ShardCore, wanted: pb.Enlist, reply: pb.Reply, allocate: Allocate) -> Payload:
     """Open a view of every table, and a feed of the records that come after it."""
-    pair, freeze = shard.pair, pb.Freeze(track=True, since=wanted.since)
+    pair, freeze = shard.pair, pb.Freeze(track=True, since=wanted.since, with_expired=True)
     end_feed(shard)
     view = shard.views.open(wanted.copy, shard.now)
     try:

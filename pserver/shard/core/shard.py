@@ -255,9 +255,9 @@ class ShardCore:
             moment = (since or {}).get(table.spec.name, pb.Moment())
             if known := table.knows_changes(moment):
                 changes_only.add(table.spec.name)
-            view.add(table, pb.Scan.ROWS, moment.rows if known else None)
+            view.add(table, pb.Scan.ROWS, moment.rows if known else None, with_expired=True)
             if table.waiting:
-                view.add(table, pb.Scan.WAITING, moment.waiting if known else None)
+                view.add(table, pb.Scan.WAITING, moment.waiting if known else None, with_expired=True)
         return FrozenShard(state, parts, view, changes_only)
 
     def end_views_of(self, names: Iterable[str]) -> None:

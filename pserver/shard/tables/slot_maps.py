@@ -56,7 +56,7 @@ class DenseSlotMap(_Watched):
     def start_history(self) -> None:
         self.history = History(self.end, grows=False)
 
-    def changes(self, since: pb.Version, steps: int) -> Changes:
+    def changes(self, since: pb.Version, steps: int, grace: int) -> Changes:
         assert self.history
         return Changes(self.history, since, self.history.is_at(since), np.empty(0, np.int64))
 
@@ -95,12 +95,14 @@ class IndexedSlotMap(_Watched):
     def start_history(self) -> None:
         self.history = History(self.end, grows=True)
 
-    def changes(self, since: pb.Version, steps: int) -> Changes:
+    def changes(self, since: pb.Version, steps: int, grace: int) -> Changes:
+        """An id counts as gone `grace` steps after it has expired."""
         assert self.history
         removed, expiry = self.history.removed_since(since), None
         if self._lifetime is not None:
             touched, ids = (functools.partial(self._index.get, field=field) for field in (_TOUCHED, _ID))
-            expiry = Expiry(touched, ids, min(since.steps, steps) - self._lifetime, steps - self._lifetime)
+            kept_for = self._lifetime + grace
+            expiry = Expiry(touched, ids, min(since.steps, steps) - kept_for, steps - kept_for)
         # An id that has a slot again has been written since, and is found by that.
         gone = removed[self._index.find(removed) < 0]
         return Changes(self.history, since, self.history.is_at(since), gone, expiry)

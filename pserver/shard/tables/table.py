@@ -66,6 +66,8 @@ class Table:
         self._spec_hash = spec.spec_hash(shards)
         self.steps = 0
         """How many steps have named the table."""
+        self.grace = 0
+        """How many steps an id is kept after it has expired: 1 if a move has brought the table, for `counted` steps."""
         self._swept_at = -1
         self.written = False
         self.load = 0
@@ -107,6 +109,7 @@ class Table:
         """Take on what another copy of this table says of itself, before its rows are restored."""
         self.set_tag(info.spec.tag)
         self.steps, self.written, self.load = info.steps, info.written, info.load
+        self.grace = int(info.keeps_expired)
 
     def begin_load(self, load: int, info: pb.TableInfo) -> None:
         """Forget every id, for a load that will write all the rows again."""
@@ -172,6 +175,7 @@ class Table:
             bytes=footprint(self.spec, *self._slots_after(0, 0)),
             load=self.load,
             generation=self.generation,
+            keeps_expired=bool(self.grace),
         )
 
     def check_spec_hash(self, spec_hash: int) -> None:
@@ -234,7 +238,10 @@ class Table:
         return history.written_since(version, slots, or_absent=self.spec.expire_after is not None)
 
     def step(self, gradients: Sequence[Gradient], lr: float, scale: float, *, counted: bool = False) -> None:
-        """One update with the sum of `gradients`, in their order. If it is `counted`, `steps` includes it already."""
+        """One update with the sum of `gradients`, in their order.
+
+        If it is `counted`, `steps` includes it already, so it finds the ids that were there one step ago.
+        """
         if counted and self.steps:
             self.steps -= 1
         if len(gradients) == 1:
@@ -333,7 +340,7 @@ class Table:
             if isinstance(slot_map, IndexedSlotMap):
                 for left in range(min(size, slot_map.end), 0, -self.rows_per_piece):
                     with self._lock:
-                        slot_map.sweep(min(left, self.rows_per_piece), self.steps)
+                        slot_map.sweep(min(left, self.rows_per_piece), self.steps - self.grace)
 
     def sweep_all(self) -> None:
         """Rows expire only in steps, so writes that are refused again and again need not each pay for this."""
@@ -348,8 +355,9 @@ class Table:
         unseen = ids[self.rows.find(ids, self.steps) < 0]
         if not (self.waiting and use is Use.STEP):
             return unseen, ids[:0]
-        counts = self.waiting.counts(self.waiting.find(unseen, self.steps))
-        return unseen[counts + 1 >= self.spec.admit_after], unseen[counts == 0]
+        live = self.waiting.counts(self.waiting.find(unseen, self.steps))
+        kept = self.waiting.counts(self.waiting.find(unseen, self.steps - self.grace))
+        return unseen[kept + 1 >= self.spec.admit_after], unseen[live == 0]
 
     def is_large_beside(self, count: int) -> bool:
         """Whether making room for `count` ids that turn out not to be new stays within the table's footprint."""

@@ -28,7 +28,7 @@ class Copier:
     @property
     def wanted(self) -> Wanted:
         """The view for the next pass."""
-        return Wanted(track=True, since=dict(self._cursors), hurried=True)
+        return Wanted(track=True, since=dict(self._cursors), with_expired=True, hurried=True)
 
     def copy(self, view: View, steps: Mapping[str, int], between: Callable[[], Op[None]]) -> Op[int]:
         """One pass, which gives the tables these counts of steps. Returns the bytes of its rows."""
@@ -53,7 +53,7 @@ class Copier:
         }
         for name, listed in shares.items():
             for share in listed:
-                share.steps = steps[name]
+                share.steps, share.keeps_expired = steps[name], True
         specs = {name: TableSpec.from_message(listed[0].spec) for name, listed in shares.items()}
         self._cursors = {
             name: self._cursors[name] for name, table in view.tables.items() if table.changes_only

@@ -32,6 +32,7 @@ class Wanted:
     since: Mapping[str, str] = field(default_factory=dict)
     """A cursor for each table whose changes are enough."""
     written_only: bool = False
+    with_expired: bool = False
     hurried: bool = False
     """As in `ReadView`."""
 
@@ -209,6 +210,7 @@ class Reader:
             track=wanted.track,
             count=wanted.count,
             written_only=wanted.written_only,
+            with_expired=wanted.with_expired,
         )
         for name, cursor in wanted.since.items():
             check_cursor(cursor, f"table {name!r}")

@@ -312,7 +312,7 @@ class Setting(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., numbers: _Optional[_Mapping[str, float]] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class TableInfo(_message.Message):
-    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load", "generation", "waiting", "disk", "keeps_expired")
+    __slots__ = ("spec", "steps", "written", "rows", "bytes", "load", "generation", "waiting", "disk", "moved")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     WRITTEN_FIELD_NUMBER: _ClassVar[int]
@@ -322,7 +322,7 @@ class TableInfo(_message.Message):
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     DISK_FIELD_NUMBER: _ClassVar[int]
-    KEEPS_EXPIRED_FIELD_NUMBER: _ClassVar[int]
+    MOVED_FIELD_NUMBER: _ClassVar[int]
     spec: TableSpec
     steps: int
     written: bool
@@ -332,8 +332,8 @@ class TableInfo(_message.Message):
     generation: int
     waiting: int
     disk: DiskUse
-    keeps_expired: bool
-    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ..., generation: _Optional[int] = ..., waiting: _Optional[int] = ..., disk: _Optional[_Union[DiskUse, _Mapping]] = ..., keeps_expired: bool = ...) -> None: ...
+    moved: bool
+    def __init__(self, spec: _Optional[_Union[TableSpec, _Mapping]] = ..., steps: _Optional[int] = ..., written: bool = ..., rows: _Optional[int] = ..., bytes: _Optional[int] = ..., load: _Optional[int] = ..., generation: _Optional[int] = ..., waiting: _Optional[int] = ..., disk: _Optional[_Union[DiskUse, _Mapping]] = ..., moved: bool = ...) -> None: ...
 
 class DiskUse(_message.Message):
     __slots__ = ("rows", "file_bytes", "cached_bytes", "hits", "misses")
@@ -350,7 +350,7 @@ class DiskUse(_message.Message):
     def __init__(self, rows: _Optional[int] = ..., file_bytes: _Optional[int] = ..., cached_bytes: _Optional[int] = ..., hits: _Optional[int] = ..., misses: _Optional[int] = ...) -> None: ...
 
 class Rows(_message.Message):
-    __slots__ = ("table", "count", "ids_at", "values_at", "number", "complex", "dim", "lr", "layout", "version", "changed_only", "delete", "as_stored")
+    __slots__ = ("table", "count", "ids_at", "values_at", "number", "complex", "dim", "lr", "layout", "version", "changed_only", "delete", "as_stored", "counted")
     TABLE_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     IDS_AT_FIELD_NUMBER: _ClassVar[int]
@@ -364,6 +364,7 @@ class Rows(_message.Message):
     CHANGED_ONLY_FIELD_NUMBER: _ClassVar[int]
     DELETE_FIELD_NUMBER: _ClassVar[int]
     AS_STORED_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_FIELD_NUMBER: _ClassVar[int]
     table: str
     count: int
     ids_at: int
@@ -377,7 +378,8 @@ class Rows(_message.Message):
     changed_only: bool
     delete: bool
     as_stored: bool
-    def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., ids_at: _Optional[int] = ..., values_at: _Optional[int] = ..., number: _Optional[_Union[Number, str]] = ..., complex: bool = ..., dim: _Optional[int] = ..., lr: _Optional[float] = ..., layout: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., changed_only: bool = ..., delete: bool = ..., as_stored: bool = ...) -> None: ...
+    counted: bool
+    def __init__(self, table: _Optional[str] = ..., count: _Optional[int] = ..., ids_at: _Optional[int] = ..., values_at: _Optional[int] = ..., number: _Optional[_Union[Number, str]] = ..., complex: bool = ..., dim: _Optional[int] = ..., lr: _Optional[float] = ..., layout: _Optional[int] = ..., version: _Optional[_Union[Version, _Mapping]] = ..., changed_only: bool = ..., delete: bool = ..., as_stored: bool = ..., counted: bool = ...) -> None: ...
 
 class Version(_message.Message):
     __slots__ = ("history", "writes", "removals", "steps")
@@ -535,7 +537,7 @@ class Register(_message.Message):
     def __init__(self, writer: _Optional[int] = ..., after: _Optional[int] = ...) -> None: ...
 
 class Write(_message.Message):
-    __slots__ = ("writer", "number", "rows", "assign", "check_only", "reserve", "promised", "counted")
+    __slots__ = ("writer", "number", "rows", "assign", "check_only", "reserve", "promised")
     WRITER_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
@@ -543,7 +545,6 @@ class Write(_message.Message):
     CHECK_ONLY_FIELD_NUMBER: _ClassVar[int]
     RESERVE_FIELD_NUMBER: _ClassVar[int]
     PROMISED_FIELD_NUMBER: _ClassVar[int]
-    COUNTED_FIELD_NUMBER: _ClassVar[int]
     writer: int
     number: int
     rows: _containers.RepeatedCompositeFieldContainer[Rows]
@@ -551,8 +552,7 @@ class Write(_message.Message):
     check_only: bool
     reserve: int
     promised: bool
-    counted: bool
-    def __init__(self, writer: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., assign: bool = ..., check_only: bool = ..., reserve: _Optional[int] = ..., promised: bool = ..., counted: bool = ...) -> None: ...
+    def __init__(self, writer: _Optional[int] = ..., number: _Optional[int] = ..., rows: _Optional[_Iterable[_Union[Rows, _Mapping]]] = ..., assign: bool = ..., check_only: bool = ..., reserve: _Optional[int] = ..., promised: bool = ...) -> None: ...
 
 class Forget(_message.Message):
     __slots__ = ("writers",)
@@ -1021,7 +1021,7 @@ class Pairing(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., primary: _Optional[int] = ..., standby: _Optional[int] = ..., primary_address: _Optional[str] = ..., other_address: _Optional[str] = ..., gave_way: bool = ..., lineage: _Optional[int] = ...) -> None: ...
 
 class Standing(_message.Message):
-    __slots__ = ("role", "copy", "address", "index", "shards", "has_data", "pairing", "number", "arbiter", "in_step", "lag", "lag_seconds", "problem", "serves", "said_at")
+    __slots__ = ("role", "copy", "address", "index", "shards", "has_data", "pairing", "number", "arbiter", "in_step", "lag", "lag_seconds", "problem", "serves", "said_at", "flushed")
     class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         PRIMARY: _ClassVar[Standing.Role]
@@ -1045,6 +1045,7 @@ class Standing(_message.Message):
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     SERVES_FIELD_NUMBER: _ClassVar[int]
     SAID_AT_FIELD_NUMBER: _ClassVar[int]
+    FLUSHED_FIELD_NUMBER: _ClassVar[int]
     role: Standing.Role
     copy: int
     address: str
@@ -1060,7 +1061,8 @@ class Standing(_message.Message):
     problem: str
     serves: bool
     said_at: float
-    def __init__(self, role: _Optional[_Union[Standing.Role, str]] = ..., copy: _Optional[int] = ..., address: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ..., has_data: bool = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., number: _Optional[int] = ..., arbiter: _Optional[str] = ..., in_step: bool = ..., lag: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., problem: _Optional[str] = ..., serves: bool = ..., said_at: _Optional[float] = ...) -> None: ...
+    flushed: bool
+    def __init__(self, role: _Optional[_Union[Standing.Role, str]] = ..., copy: _Optional[int] = ..., address: _Optional[str] = ..., index: _Optional[int] = ..., shards: _Optional[int] = ..., has_data: bool = ..., pairing: _Optional[_Union[Pairing, _Mapping]] = ..., number: _Optional[int] = ..., arbiter: _Optional[str] = ..., in_step: bool = ..., lag: _Optional[int] = ..., lag_seconds: _Optional[float] = ..., problem: _Optional[str] = ..., serves: bool = ..., said_at: _Optional[float] = ..., flushed: bool = ...) -> None: ...
 
 class Greet(_message.Message):
     __slots__ = ("standing",)
@@ -1127,7 +1129,7 @@ class Promote(_message.Message):
     def __init__(self, empty: bool = ...) -> None: ...
 
 class Move(_message.Message):
-    __slots__ = ("number", "stage", "sources", "targets", "addresses", "torn", "counter", "carried")
+    __slots__ = ("number", "stage", "sources", "targets", "addresses", "torn", "counters", "carried")
     class Stage(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Move.Stage]
@@ -1156,13 +1158,20 @@ class Move(_message.Message):
         key: int
         value: Move.Numbers
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Move.Numbers, _Mapping]] = ...) -> None: ...
+    class CountersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     SOURCES_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     TORN_FIELD_NUMBER: _ClassVar[int]
-    COUNTER_FIELD_NUMBER: _ClassVar[int]
+    COUNTERS_FIELD_NUMBER: _ClassVar[int]
     CARRIED_FIELD_NUMBER: _ClassVar[int]
     number: int
     stage: Move.Stage
@@ -1170,9 +1179,9 @@ class Move(_message.Message):
     targets: _containers.RepeatedScalarFieldContainer[int]
     addresses: _containers.RepeatedScalarFieldContainer[str]
     torn: _containers.MessageMap[int, Move.Numbers]
-    counter: int
+    counters: _containers.ScalarMap[str, int]
     carried: int
-    def __init__(self, number: _Optional[int] = ..., stage: _Optional[_Union[Move.Stage, str]] = ..., sources: _Optional[_Iterable[int]] = ..., targets: _Optional[_Iterable[int]] = ..., addresses: _Optional[_Iterable[str]] = ..., torn: _Optional[_Mapping[int, Move.Numbers]] = ..., counter: _Optional[int] = ..., carried: _Optional[int] = ...) -> None: ...
+    def __init__(self, number: _Optional[int] = ..., stage: _Optional[_Union[Move.Stage, str]] = ..., sources: _Optional[_Iterable[int]] = ..., targets: _Optional[_Iterable[int]] = ..., addresses: _Optional[_Iterable[str]] = ..., torn: _Optional[_Mapping[int, Move.Numbers]] = ..., counters: _Optional[_Mapping[str, int]] = ..., carried: _Optional[int] = ...) -> None: ...
 
 class Carry(_message.Message):
     __slots__ = ("move", "number", "tables", "rows", "state")

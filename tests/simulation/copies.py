@@ -240,6 +240,9 @@ class SimulatedCopy:
             await self.flush()
 
     async def flush(self):
+        is_standby = self.world.disks == "cached" and self.core.pair.role == pb.Standing.STANDBY
+        if is_standby and self.world.fault("standby's flush fails"):
+            raise OSError("input/output error")
         store, count = self.store, len(self.store.log)
         if count > store.synced:
             await self.sleep(self.world.delay(slow=0.1))

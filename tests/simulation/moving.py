@@ -194,6 +194,8 @@ class Model:
         listed = [
             (router.on(shards), each, 1.0) for router, each in zip(self.routers, gradients, strict=True)
         ]
+        if me and not session.member:
+            del listed[me]  # Then the old shards may be ahead of each other in different tables.
         return session.write(cut_gradients(listed, None, shards.count, unshared))
 
     def _delete(self, session, step):

@@ -1,5 +1,6 @@
 """Shards with standbys keep every promise under any schedule, and break one without any of their rules."""
 
+import contextlib
 from collections import Counter
 
 import pytest
@@ -16,7 +17,7 @@ from .scenarios import Folders, contention
 FAULTS = ["primary lost", "standby lost", "restart", "power cut", "blackout", "pause", "records lost"]
 FAULTS += ["calls cut", "replies cut", "copies cut", "cut off", "call lost", "call repeated", "swap late"]
 FAULTS += ["kill at record", "kill at pairing", "kill at swap", "standby's disk full"]
-FAULTS += ["power cut with the standby ahead"]
+FAULTS += ["power cut with the standby ahead", "standby's flush fails"]
 PASSES = ["pass of changes", "pass with removals", "pass mid-round"]
 
 
@@ -53,6 +54,20 @@ def test_the_disk_tier_keeps_them_too(tmp_path):
     on_disk = Folders(tmp_path, on_disk=True)
     seen = sum((simulate_pairs(seed, on_disk) for seed in range(42)), Counter())
     assert seen["primary lost"] and seen["pass of changes"]
+
+
+def test_a_slow_flush_shows_on_both_copies_and_does_not_hold_up_a_takeover(monkeypatch):
+    with contextlib.closing(pairs.PairedWorld(0, disks="cached")) as world:
+        world._faults_left.clear()
+        primary, standby = world.shards[0].copies
+        monkeypatch.setattr(standby, "flush", lambda: standby.sleep(100))
+        standby.crash(wipe=True)
+        world._run_until(lambda: standby.copy and standby.core.pair.role == pair.STANDBY, 10, "no join")
+        settled = world.now + 1
+        world._run_until(lambda: world.now > settled, 2, "")
+        assert not any(each.copy.standings.own().in_step for each in (primary, standby))
+        primary.stop()
+        world._run_until(lambda: standby.core.pair.serves, 1, "no takeover within a second")
 
 
 async def _nothing(*_):

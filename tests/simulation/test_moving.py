@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 
 from pserver.shard.core import move_stage, moves
+from pserver.shard.core.frozen_view import FrozenView
 from pserver.shard.core.operations import OPERATIONS
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.errors import PServerError
@@ -130,9 +131,9 @@ def without_numbering_the_carries(monkeypatch):
 def without_emptying_a_table_that_comes_whole(monkeypatch):
     set_tables = copier.Copier._set_tables
 
-    def over_the_old_rows(self, view, steps):
+    def over_the_old_rows(self, view):
         self._specs = {}
-        return set_tables(self, view, steps)
+        return set_tables(self, view)
 
     monkeypatch.setattr(copier.Copier, "_set_tables", over_the_old_rows)
 
@@ -190,9 +191,19 @@ def without_counting_a_torn_push_once(monkeypatch):
     def uncounted(writer, shards):
         yield from follow(writer, shards)
         for message in writer.pending.values():
-            message.request.write.counted = False
+            for rows in message.request.write.rows:
+                rows.counted = False
 
     monkeypatch.setattr(Writer, "follow", uncounted)
+
+
+def without_a_counter_for_each_table(monkeypatch):
+    monkeypatch.setattr(attempt, "counters", lambda view: {})
+
+
+def without_expired_ids_in_a_snapshot(monkeypatch):
+    add = FrozenView.add
+    monkeypatch.setattr(FrozenView, "add", lambda *given, with_expired=False: add(*given))
 
 
 RULES = {
@@ -210,6 +221,8 @@ RULES = {
     without_carrying_write_numbers: (moving_writers, Invariant.ONCE, 195),
     without_leaving_out_what_old_shards_have_applied: (moving_writers, Invariant.ONCE, 0),
     without_counting_a_torn_push_once: (moving_writers, Invariant.ONCE, 68),
+    without_a_counter_for_each_table: (moving_writers, Invariant.ONCE, 0),
+    without_expired_ids_in_a_snapshot: (moving_writers, Invariant.ONCE, 2131),
 }
 """The search begins at a seed that is known to do, which only saves time."""
 

@@ -133,9 +133,10 @@ def test_without_an_arbiter_errors_name_the_command_and_a_push_in_doubt_counts_o
             table.pull([0])
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://{metrics}") as page:
             lines = page.read().decode().splitlines()
-        assert {'pserver_role{role="primary"} 1.0', "pserver_in_step 0.0", "pserver_lag_records 1.0"} < set(
-            lines
-        )
+        shown = dict(line.rsplit(" ", 1) for line in lines if not line.startswith("#"))
+        names = ['role{role="primary"}', "epoch", "in_step", "lag_records"]
+        assert [float(shown[f"pserver_{name}"]) for name in names] == [1, 0, 0, 1]
+        assert float(shown["pserver_lag_seconds"]) > 2
         assert run("health", copies.a)[0] == 1
         assert run("promote", copies.a)[0] == 0
         table.push([0], [[1]])

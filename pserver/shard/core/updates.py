@@ -31,6 +31,8 @@ class Update(NamedTuple):
     lr: float = 0.0
     deletes: bool = False
     """Whether it is the kind of assign that has no values, and deletes its ids."""
+    counted: bool = False
+    """As in `Rows`."""
 
 
 def checked_ids(table: Table, rows: pb.Rows, payload: Payload) -> Indices:
@@ -73,7 +75,7 @@ def prepare_update(table: Table, rows: pb.Rows, payload: Payload, operation: str
     staged = table.store.stage(values)
     if not staged.peak < spec.gradient_limit:
         check_gradient(spec, ids, values)
-    return Update(table, ids, values, Gradient(ids, staged), lr)
+    return Update(table, ids, values, Gradient(ids, staged), lr, counted=rows.counted)
 
 
 def by_table(updates: Iterable[Update]) -> dict[Table, list[Update]]:
@@ -102,14 +104,12 @@ def check_together(updates: Iterable[Update], members: int) -> None:
             check_gradient(spec, total.rows, total.values * scale)
 
 
-def apply_updates(
-    catalog: Catalog, updates: Iterable[Update], members: int, *, counted: bool = False
-) -> None:
+def apply_updates(catalog: Catalog, updates: Iterable[Update], members: int) -> None:
     """Apply, in order, the updates of one round or of one asynchronous write."""
     groups = by_table(updates)
     for table, group in groups.items():
         if gradients := [update.gradient for update in group if update.gradient]:
-            table.step(gradients, group[0].lr, _scale(table, members), counted=counted)
+            table.step(gradients, group[0].lr, _scale(table, members), counted=group[0].counted)
         else:
             for update in group:
                 if update.deletes:

@@ -72,7 +72,7 @@ def apply_write(shard: ShardCore, write: pb.Write, updates: list[Update]) -> Non
     writer = shard.writers.get(write.writer, shard.now)
     writer.last = write.number
     writer.refusal = None
-    apply_updates(shard.catalog, updates, members=1, counted=write.counted)
+    apply_updates(shard.catalog, updates, members=1)
 
 
 def remember_refusal(shard: ShardCore, write: pb.Write, refusal: Exception) -> None:

@@ -48,8 +48,13 @@ class Copy:
 
     def tasks(self) -> list[Coroutine[Any, Any, None]]:
         """They last as long as the process. They sleep for good if the shard has one copy and no arbiter."""
-        following = self._follower.run(self.standings.own)
-        return [self.greeter.run(), following, self._watch.keep_judging(), self._watch.keep_time()]
+        return [
+            self.greeter.run(),
+            self._follower.run(self.standings.own),
+            self._follower.keep_role_on_disk(),
+            self._watch.keep_judging(),
+            self._watch.keep_time(),
+        ]
 
     async def confirm(self, copy: int, reply: pb.Reply) -> None:
         """Wait until a reply to a client may go out, or raise NotPrimary. `copy` is the id that the request found."""

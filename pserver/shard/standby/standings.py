@@ -49,16 +49,16 @@ class Standings:
             arbiter=self._settings.arbiter,
             problem=self._problem(),
             said_at=self._host.now(),
+            flushed=self._succession.is_flushed,
         )
         is_paired = ids_of(other.pairing) == ids_of(pair.pairing) and not self._contact.is_lost
         if pair.role == PRIMARY:
             standing.serves = pair.is_alone or (pair.serves and not leader.is_stuck)
             is_ready = standing.serves and self._succession.is_registered
-            standing.in_step = is_paired and is_ready and other.role == STANDBY
+            standing.in_step = is_paired and is_ready and other.role == STANDBY and other.flushed
             standing.lag, standing.lag_seconds = leader.lag, leader.lag_seconds
         else:
-            is_ready = pair.role == STANDBY and self._succession.is_flushed
-            standing.in_step = is_paired and is_ready and other.in_step
+            standing.in_step = is_paired and pair.role == STANDBY and standing.flushed and other.in_step
             standing.lag, standing.lag_seconds = other.lag, other.lag_seconds
         return standing
 

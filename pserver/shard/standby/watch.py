@@ -4,7 +4,7 @@ import math
 
 from pserver_proto.errors import PServerError
 
-from ..core.pair import JOINING, PRIMARY, STANDBY, Pair
+from ..core.pair import JOINING, PRIMARY, Pair
 from .contact import Contact
 from .host import Host, Settings
 from .leader import Leader
@@ -75,13 +75,10 @@ class Watch:
             await self._leader.end_feed()
         if self._partner_has_given_way:
             await self._succession.go_alone(is_sure=True)
-        elif self._settings.arbiter and self._has_lost_partner:
-            await self._succession.go_alone(is_sure=False)
-        elif self._pair.role == STANDBY and not self._succession.is_flushed:
-            await self._succession.flush()  # If it forgot that it is the standby, it could never take over.
-            return False
         elif not self._settings.arbiter:
             return False
+        elif self._has_lost_partner:
+            await self._succession.go_alone(is_sure=False)
         elif self._owes_arbiter or self._host.now() > self._consulted_at + _REGISTER_SECONDS:
             await self._succession.register()
         else:

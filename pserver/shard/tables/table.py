@@ -67,7 +67,7 @@ class Table:
         self.steps = 0
         """How many steps have named the table."""
         self.grace = 0
-        """How many steps an id is kept after it has expired: 1 if a move has brought the table, for `counted` steps."""
+        """How far a `counted` step goes back, and so how long an expired id is kept: 1 step if a move brought it."""
         self._swept_at = -1
         self.written = False
         self.load = 0
@@ -109,7 +109,7 @@ class Table:
         """Take on what another copy of this table says of itself, before its rows are restored."""
         self.set_tag(info.spec.tag)
         self.steps, self.written, self.load = info.steps, info.written, info.load
-        self.grace = int(info.keeps_expired)
+        self.grace = int(info.moved)
 
     def begin_load(self, load: int, info: pb.TableInfo) -> None:
         """Forget every id, for a load that will write all the rows again."""
@@ -117,6 +117,7 @@ class Table:
         self.store.release()
         self.set_tag(info.spec.tag)
         self.steps = info.steps
+        self.grace = 0
         self._swept_at = -1
         self.written = True
         self.load = load
@@ -175,7 +176,7 @@ class Table:
             bytes=footprint(self.spec, *self._slots_after(0, 0)),
             load=self.load,
             generation=self.generation,
-            keeps_expired=bool(self.grace),
+            moved=bool(self.grace),
         )
 
     def check_spec_hash(self, spec_hash: int) -> None:
@@ -242,8 +243,8 @@ class Table:
 
         If it is `counted`, `steps` includes it already, so it finds the ids that were there one step ago.
         """
-        if counted and self.steps:
-            self.steps -= 1
+        before = max(self.steps - self.grace, 0) if counted else self.steps
+        number = before + 1
         if len(gradients) == 1:
             ids = gradients[0].ids
             contributions = [Contribution(gradients[0].staged)]
@@ -258,16 +259,16 @@ class Table:
             for start in range(0, len(ids), self.rows_per_piece):
                 with self._lock:
                     some = ids[start : start + self.rows_per_piece]
-                    pieces.append(self._slots_for(some, self.steps + 1, admit=self.waiting is not None))
+                    pieces.append(self._slots_for(some, number, before, admit=self.waiting is not None))
             slots = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-            numbers = coefficients(self.spec.optimizer, lr, self.steps + 1, scale)
-            seeds = rounding_seeds(self.spec.name, ids, self.steps + 1) if self.form.storage else None
+            numbers = coefficients(self.spec.optimizer, lr, number, scale)
+            seeds = rounding_seeds(self.spec.name, ids, number) if self.form.storage else None
             self.store.update(slots, contributions, numbers, seeds)
         else:
             self.rows.touch(ids, self.steps)  # The history counts the step, which ages rows all the same.
         if self.waiting:
             self.waiting.touch(ids[:0], self.steps)
-        self.steps += 1
+        self.steps = number
         self.written = True
         self.sweep(_SWEPT_PER_ID * len(ids) + 64)
 
@@ -276,7 +277,7 @@ class Table:
         for start in range(0, len(ids), self.rows_per_piece):
             some = slice(start, start + self.rows_per_piece)
             with self._lock:
-                self.store.write(self._slots_for(ids[some], self.steps), values[some])
+                self.store.write(self._slots_for(ids[some], self.steps, self.steps), values[some])
         self.written = True
 
     def delete(self, ids: Indices) -> None:
@@ -286,7 +287,7 @@ class Table:
             with self._lock:
                 if self.spec.is_dense:
                     some = some[self.rows.find(some, self.steps) >= 0]
-                    self.store.initialize(self._slots_for(some, self.steps), some)
+                    self.store.initialize(self._slots_for(some, self.steps, self.steps), some)
                     continue
                 assert isinstance(self.rows, IndexedSlotMap)
                 if self.waiting:
@@ -301,17 +302,17 @@ class Table:
         self.store.write(slots, values, np.zeros((len(slots), form.state_width), form.dtype))
 
     def _slots_for(
-        self, ids: Indices, step: Indices | int, *, admit: bool = False, fill: bool = True
+        self, ids: Indices, step: Indices | int, as_of: int, *, admit: bool = False, fill: bool = True
     ) -> Indices:
         """Find or make a slot for each distinct id, and note `step` as its last use.
 
-        With `admit`, an id that must wait longer for admission gets -1.
+        An id is new if it was not there after `as_of` steps. With `admit`, one that must wait longer gets -1.
         """
-        slots = self.rows.find(ids, self.steps)
+        slots = self.rows.find(ids, as_of)
         if isinstance(self.rows, IndexedSlotMap):
             (new,) = (slots < 0).nonzero()
             if self.waiting and len(new):
-                new = new[self._end_waits(self.waiting, ids[new], counting=admit)]
+                new = new[self._end_waits(self.waiting, ids[new], as_of, counting=admit)]
             if len(new):
                 self.store.reserve(self.rows.end_after(len(new)))
                 slots[new] = self.rows.add(ids[new])
@@ -320,13 +321,13 @@ class Table:
         self.rows.touch(slots[slots >= 0] if admit else slots, step)
         return slots
 
-    def _end_waits(self, waiting: IndexedSlotMap, ids: Indices, *, counting: bool) -> HostArray:
+    def _end_waits(self, waiting: IndexedSlotMap, ids: Indices, as_of: int, *, counting: bool) -> HostArray:
         """Count a step for each id, and say which are admitted."""
-        slots = waiting.find(ids, self.steps)
+        slots = waiting.find(ids, as_of)
         counts = waiting.counts(slots) + 1
         admitted = counts >= (self.spec.admit_after if counting else 0)
         waiting.remove(slots[admitted & (slots >= 0)])
-        self._set_waits(waiting, ids[~admitted], counts[~admitted], self.steps + 1)
+        self._set_waits(waiting, ids[~admitted], counts[~admitted], as_of + 1)
         return admitted
 
     def _set_waits(self, waiting: IndexedSlotMap, ids: Indices, counts: Indices, step: Indices | int) -> None:
@@ -436,7 +437,7 @@ class Table:
             assert self.waiting
             self._set_waits(self.waiting, ids, records["counts"], touched)
             return
-        slots = self._slots_for(ids, touched, fill=False)
+        slots = self._slots_for(ids, touched, self.steps, fill=False)
         if self.form.state_width and "state" not in records:
             self.store.initialize(slots, ids)
         self.store.write(slots, records["values"], records.get("state"))

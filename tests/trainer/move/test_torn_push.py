@@ -1,4 +1,4 @@
-"""The rest of a push that a move has cut in two finds the ids that expire in that very step."""
+"""The rest of a push that a move has cut in two counts once, and finds the ids that expire in that very step."""
 
 import numpy as np
 import pytest
@@ -8,6 +8,7 @@ from pserver.shard.core import pairings
 from pserver.shard.core.pair import Pair
 from pserver_kernels.arrays import aligned_bytes
 from pserver_proto import shard_pb2 as pb
+from pserver_trainer.connection import connection_of
 from tests.direct import new_cores
 
 from .network import Network
@@ -28,6 +29,33 @@ def about_to_expire(client):
 
 def push(table, ids):
     table.push(np.array(ids, np.int64), np.ones((len(ids), 1)))
+
+
+def is_write(request):
+    return request.HasField("write") and not request.write.check_only
+
+
+def before_next_write(network, address, action):
+    plain = network.around
+
+    def around(core, request, deliver):
+        if core is network.cores[address] and is_write(request):
+            network.around = plain
+            action()
+        return deliver()
+
+    network.around = around
+
+
+def cut_next_write(network, old, new, then):
+    """Move once old shard 0 has the write and shard 1 has not, and call `then` before the rest goes on."""
+
+    def move():
+        network.move(old, new)
+        assert network.cores[old[0]].move.record.torn
+        then()
+
+    before_next_write(network, old[1], move)
 
 
 def fill(core, state, view, kept=()):
@@ -76,20 +104,72 @@ def test_whatever_befalls_the_new_shard_before_the_rest_arrives(meanwhile):
     network = Network()
     calm, old, (new,) = network.add(2), network.add(2), network.add(1)
     push(about_to_expire(network.connect(calm)), [*ROWS, *WAITING])
-    table, plain, ends = about_to_expire(network.connect(old)), network.around, []
-
-    def move_once_only_shard_0_has_it(core, request, deliver):
-        if core is network.cores[old[1]] and request.HasField("write") and not request.write.check_only:
-            network.around = plain
-            network.move(old, [new])
-            assert network.cores[old[0]].move.record.torn
-            ends.append(meanwhile(network, new))
-        return deliver()
-
-    network.around = move_once_only_shard_0_has_it
+    table, ends = about_to_expire(network.connect(old)), []
+    cut_next_write(network, old, [new], lambda: ends.append(meanwhile(network, new)))
     push(table, [*ROWS, *WAITING])
     assert network.rows(ends) == network.rows(calm)
     assert table.contains([*ROWS, *WAITING]).all()
+
+
+def test_pushes_that_were_cut_on_different_shards_each_count_once():
+    network = Network()
+    old, new = network.add(2), network.add(1)
+    table, other = about_to_expire(network.connect(old)), network.connect(old)
+    plain = [other.table(name, height=2, dim=1, optimizer=pserver.SGD(lr=1)) for name in "uv"]
+    steps, unwatched = table.steps(), network.around
+
+    def push_the_others_to_shard_1_alone():
+        def around(core, request, deliver):
+            if not is_write(request):
+                return deliver()
+            network.around = unwatched
+            network._ask(1, connection_of(other).session.writer.pending[1])
+            network.move(old, new)
+            assert len(core.move.record.torn) == 2
+            return deliver()
+
+        network.around = around
+        other.push({each: ([0, 1], np.ones((2, 1))) for each in plain})
+
+    before_next_write(network, old[1], push_the_others_to_shard_1_alone)
+    push(table, [*ROWS, *WAITING])
+    assert [each.steps() for each in (table, *plain)] == [steps + 1, 1, 1]
+    assert table.contains([*ROWS, *WAITING]).all()
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_table_that_is_made_or_loaded_after_the_move_takes_the_rest_as_a_new_step(tmp_path, is_loaded):
+    network = Network()
+    old, new = network.add(2), network.add(1)
+    table = about_to_expire(client := network.connect(old))
+    steps = table.steps()
+    client.save(tmp_path / "saved")
+
+    def start_again():
+        other = network.connect(new)
+        if is_loaded:
+            other.load(tmp_path / "saved")
+        else:
+            other.drop_table("t")
+            about_to_expire(other)
+
+    cut_next_write(network, old, new, start_again)
+    push(table, ROWS)
+    assert table.steps() == steps + 1
+
+
+def test_a_pull_beside_the_rest_shows_no_other_id_that_has_expired(monkeypatch):
+    network = Network()
+    old, new = network.add(2), network.add(1)
+    table, seen = about_to_expire(network.connect(old)), []
+
+    def look_during_the_update():
+        held = network.cores[new[0]].catalog.get("t")
+        monkeypatch.setattr(held.store, "update", lambda *_: seen.append(held.contains(ROWS).any()))
+
+    cut_next_write(network, old, new, look_during_the_update)
+    push(table, WAITING)
+    assert seen == [False]
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from ..protocol.shards import Answers, Op, Shards, at_stage, infos_of
 from ..protocol.views import Reader, View
 from .brake import Brake
 from .copier import Copier
-from .handover import counts_of_steps, last_writes, merged_job
+from .handover import counters, last_writes, merged_job
 from .progress import Progress
 
 RANDOM_BITS = 24
@@ -115,9 +115,8 @@ class Attempt:
         while True:
             view = yield from self._freeze_between_drops()
             self._progress.begin_pass(view)
-            steps = {name: table.steps for name, table in view.tables.items()}
             try:
-                return view, (yield from self._copier.copy(view, steps, brake.work))
+                return view, (yield from self._copier.copy(view, brake.work))
             except ViewLost as error:
                 if not (views_left := views_left - 1):
                     raise PServerError(
@@ -157,8 +156,8 @@ class Attempt:
             view = yield from self._freeze()
             _check_no_load(view.infos)
             _check_little_is_left(view)
-            move.counter, steps = counts_of_steps(view)
-            yield from self._copier.copy(view, steps, self._show_life)
+            move.counters.update(counters(view))
+            yield from self._copier.copy(view, self._show_life)
         except (ViewLost, CheckpointError) as error:
             raise Setback(str(error)) from None
         writes = last_writes([paused[shard].reply.snapshot.writers for shard in range(old.count)])

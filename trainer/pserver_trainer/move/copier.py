@@ -1,7 +1,7 @@
 """Carries the rows of frozen views to the new shards: all of them at first, and after that what has changed."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from pserver_proto import shard_pb2 as pb
 from pserver_proto.tables.placement import Placement
@@ -30,9 +30,9 @@ class Copier:
         """The view for the next pass."""
         return Wanted(track=True, since=dict(self._cursors), with_expired=True, hurried=True)
 
-    def copy(self, view: View, steps: Mapping[str, int], between: Callable[[], Op[None]]) -> Op[int]:
-        """One pass, which gives the tables these counts of steps. Returns the bytes of its rows."""
-        yield from self._set_tables(view, steps)
+    def copy(self, view: View, between: Callable[[], Op[None]]) -> Op[int]:
+        """One pass. Returns the bytes of its rows."""
+        yield from self._set_tables(view)
         size = 0
         while not view.is_read:
             yield from between()
@@ -46,14 +46,14 @@ class Copier:
     def give_state(self, state: pb.Carry.State) -> Op[None]:
         yield from self._new.ask(self._new.each(carry=self._carry(state=state)))
 
-    def _set_tables(self, view: View, steps: Mapping[str, int]) -> Op[None]:
+    def _set_tables(self, view: View) -> Op[None]:
         count = self._new.count
         shares = {
             name: shares_of(list(sections_of(view.infos, name).values()), count) for name in view.tables
         }
         for name, listed in shares.items():
             for share in listed:
-                share.steps, share.keeps_expired = steps[name], True
+                share.steps, share.moved = view.tables[name].steps, True
         specs = {name: TableSpec.from_message(listed[0].spec) for name, listed in shares.items()}
         self._cursors = {
             name: self._cursors[name] for name, table in view.tables.items() if table.changes_only

@@ -41,16 +41,15 @@ def last_writes(by_shard: Sequence[Mapping[int, int]]) -> dict[int, list[int]]:
     return {writer: [numbers[writer] for numbers in by_shard] for writer in sorted(known)}
 
 
-def counts_of_steps(view: View) -> tuple[int, dict[str, int]]:
-    """The old shard whose counts the new ones take, and those counts.
+def counters(view: View) -> dict[str, int]:
+    """For each table, the old shard whose count of steps the new ones take, unless that is shard 0.
 
-    The shards' counts differ by the asynchronous pushes that only some have. A writer knows from the choice of shard
-    whether the rest of its push is to be counted.
+    The shards' counts differ by the asynchronous pushes that only some have. The highest is taken, since no row's last
+    step may lie ahead of it. A writer knows from the choice of shard whether the rest of its push is to be counted.
     """
-    sections = {name: sections_of(view.infos, name) for name in view.tables}
-    counter = max(range(view.shards.count), key=lambda shard: sum(s[shard].steps for s in sections.values()))
-    return counter, {
-        # A row's age is the count at its last step, which must not lie ahead of its table's.
-        name: table.steps if table.spec.expire_after else sections[name][counter].steps
-        for name, table in view.tables.items()
-    }
+    chosen = {}
+    for name, table in view.tables.items():
+        sections = sections_of(view.infos, name)
+        if shard := min(shard for shard, section in sections.items() if section.steps == table.steps):
+            chosen[name] = shard
+    return chosen

@@ -164,7 +164,8 @@ class Writer:
         messages = yield from recut(shards, rest)
         for message in messages.values():
             message.request.write.promised = False
-            message.request.write.counted |= move.counter not in rest
+            for rows in message.request.write.rows:
+                rows.counted |= move.counters.get(rows.table, 0) not in rest
         was_cut = self._was_cut or len(rest) < self.shards.count
         steps = not (rest or self._left_open or write.assign)
         # No call comes between these lines, so no Ctrl-C can.

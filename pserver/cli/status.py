@@ -90,7 +90,8 @@ def _disk_line(name: str, use: dict[str, Any]) -> list[Any]:
 
 
 def _copy_line(shard: dict[str, Any], copy: dict[str, Any]) -> list[Any]:
-    state = copy["problem"] or ("in step" if copy["in_step"] else "not in step")
+    behind = "no standby in step" if copy["role"] == "primary" else "not in step"
+    state = copy["problem"] or ("in step" if copy["in_step"] else behind)
     return [shard["shard"], copy["address"], copy["role"], copy["epoch"], copy["lag"], state]
 
 

@@ -137,6 +137,7 @@ class SimulatedCopy:
         respond(answer)
 
     async def _serve_client(self, request, payload):
+        self.copy.admit()
         identity = self.core.pair.copy
         reply, result = handle(self.core, request, payload, self.world.now)
         self.copy.leader.has_work.notify()

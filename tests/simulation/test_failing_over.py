@@ -1,13 +1,16 @@
 """Shards with standbys keep every promise under any schedule, and break one without any of their rules."""
 
 import contextlib
+import math
 from collections import Counter
 
 import pytest
 
 from pserver.shard.core import feed, pair
 from pserver.shard.standby import copy, greeter, joiner, leader, succession
-from pserver_proto.errors import PServerError
+from pserver_proto import shard_pb2 as pb
+from pserver_proto.errors import PServerError, ShardUnavailable
+from pserver_proto.wire.payload import EMPTY
 
 from . import copies, pairs
 from .failing_over import churning, looking, simulate_pairs
@@ -68,6 +71,20 @@ def test_a_slow_flush_shows_on_both_copies_and_does_not_hold_up_a_takeover(monke
         assert not any(each.copy.standings.own().in_step for each in (primary, standby))
         primary.stop()
         world._run_until(lambda: standby.core.pair.serves, 1, "no takeover within a second")
+
+
+def test_a_primary_that_cannot_answer_does_not_log_its_clients_retries():
+    with contextlib.closing(pairs.PairedWorld(0, disks="cached")) as world:
+        world._faults_left.clear()
+        primary, standby = world.shards[0].copies
+        standby.stop()
+        world.cut_until[primary.address, "arbiter"] = math.inf
+        answers, first = [], primary.core.pair.number
+        for count in range(1, 6):
+            primary.receive(pb.Request(register=pb.Register(writer=1)), EMPTY, answers.append)
+            world._run_until(lambda count=count: len(answers) == count, 10, "no answer")
+        assert all(isinstance(each, ShardUnavailable) for each in answers)
+        assert primary.core.pair.number == first + 1
 
 
 async def _nothing(*_):

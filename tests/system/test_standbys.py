@@ -166,6 +166,7 @@ def test_without_an_arbiter_errors_name_the_command_and_a_push_in_doubt_counts_o
 def test_copies_that_name_each_other_never_pass_for_a_new_shard(copies, run):
     copies.start(copies.a, f"--standby-of={copies.b}")
     copies.start(copies.b, f"--standby-of={copies.a}")
+    wait_until(lambda: f"`pserver promote --empty {copies.a}`" in copies.standing(copies.b).problem)
     assert run("promote", "--empty", copies.a)[0] == 0
     copies.wait_until_in_step()
     with pserver.connect(copies.both) as client:
@@ -179,6 +180,23 @@ def test_copies_that_name_each_other_never_pass_for_a_new_shard(copies, run):
         assert run("promote", copies.b)[0] == 0
         copies.wait_until_in_step()
         assert column(table)[0] == -1
+
+
+def test_a_copy_that_has_the_only_data_and_standby_of_says_how_to_serve_it(copies, run, tmp_path):
+    copies.start(copies.a, data := f"--data-dir={tmp_path}")
+    with pserver.connect(copies.a) as client:
+        plain_table(client).push([0], [[1]])
+    copies.kill(copies.a)
+    copies.start(copies.a, data, f"--standby-of={copies.b}")
+    copies.start(copies.b, f"--standby-of={copies.a}")
+    for said in (copies.standing(copies.a).problem, run("promote", copies.a)[1]):
+        assert "start it without the flag until the other copy has joined" in said
+    for flags in ([], [f"--standby-of={copies.b}"]):
+        copies.kill(copies.a)
+        copies.start(copies.a, data, *flags)
+        copies.wait_until_in_step()
+    with pserver.connect(copies.both) as client:
+        assert column(client.table("t"))[0] == -1
 
 
 def test_copies_that_have_both_been_promoted_stop_serving_when_they_meet(copies, run, tmp_path):
@@ -211,10 +229,10 @@ def test_the_order_of_two_addresses_never_chooses_between_separate_shards(copies
         pserver.connect(copies.both)
     with pserver.connect(copies.b) as client:
         plain_table(client).push([0], [[1]])
-    with pserver.connect(copies.both) as client:
-        assert column(client.table("t"))[0] == -1
+    with pytest.raises(pserver.ClusterMismatch, match=f"are primaries; start {copies.a} with --standby-of"):
+        pserver.connect(copies.both)
     status, text = run("status", "--addresses", *copies.both)
-    assert status == 1 and "its other copy is a primary too" in text
+    assert status == 1 and "both its copies are primaries" in text
     with pserver.connect(copies.a) as client:
         plain_table(client)
     with pytest.raises(pserver.ClusterMismatch, match="its copies hold different data"):
@@ -222,7 +240,7 @@ def test_the_order_of_two_addresses_never_chooses_between_separate_shards(copies
     assert "its copies hold different data" in run("status", "--addresses", *copies.both)[1]
 
 
-def test_mistakes_in_addresses_are_named(copies, run, monkeypatch):
+def test_mistakes_in_addresses_are_named(copies, run, monkeypatch, caplog):
     monkeypatch.setattr("pserver_trainer.standings._LOOK_SECONDS", 30)
     copies.start(copies.a)
     copies.start(copies.b, f"--standby-of={copies.a}", f"--advertise={(nowhere := free_address())}")
@@ -231,6 +249,8 @@ def test_mistakes_in_addresses_are_named(copies, run, monkeypatch):
         pserver.connect(copies.b, timeout=3)
     assert "is not listed" in run("status", "--addresses", f"{copies.a}|{free_address()}")[1]
     assert "list both" in run("move", "--from", free_address(), "--to", copies.a)[1]
+    assert run("move", "--timeout=1", "--from", free_address(), "--to", f"{copies.a}|{nowhere}")[0] == 1
+    assert f"--to: {nowhere} does not answer" in caplog.text
     wait_until(lambda: f"--advertise, {nowhere}: connection refused" in copies.standing(copies.a).problem)
     assert run("status", "--addresses", *copies.both)[0] == 1
 

@@ -58,8 +58,11 @@ def why_no_pair(standings: Sequence[pb.Standing]) -> str:
         return (
             "its copies hold different data; empty the one that you can spare, and start it with --standby-of"
         )
-    if sum(each.serves and not each.has_data for each in standings) > 1:
-        return "both its copies are primaries; start one of them with --standby-of"
+    # An empty process in the place of an earlier copy is about to be greeted, and then joins.
+    known = {each.pairing.other_address for each in standings}
+    if sum(each.serves and each.address not in known for each in standings) > 1:
+        empty = next((each.address for each in reversed(standings) if not each.has_data), "one of them")
+        return f"both its copies are primaries; start {empty} with --standby-of"
     return ""
 
 

@@ -57,6 +57,8 @@ def _turn_away(shard: ShardCore, request: pb.Request) -> pb.Failure | None:
             "it has come back without its tables, or another shard has taken its address; "
             "load a checkpoint, and use --data-dir so that a shard survives restarts"
         )
+        if shard.move.record.stage == pb.Move.ARRIVED:
+            message = "a move has filled this address since the client last called; connect again"
         return pb.Failure(code=pb.Failure.CLUSTER_MISMATCH, message=message, try_other_copy=True)
     if not shard.move.is_closed or operation_of(request).during_moves:
         return None

@@ -46,6 +46,11 @@ class Pair:
         return self.is_named and not self.number
 
     @property
+    def is_held_back(self) -> bool:
+        """Whether it has a shard's data and no partner, and would be serving but for --standby-of."""
+        return self.stands_down and self.has_data and not self.pairing.primary_address
+
+    @property
     def other_address(self) -> str:
         pairing = self.pairing
         return pairing.other_address if self.copy == pairing.primary else pairing.primary_address

@@ -87,11 +87,10 @@ class Runner:
                 return await self._execute(request, operation, payload, allocate)
         answer = await self._execute(request, operation, payload, allocate)
         if operation.name == "move" and _announces_outcome(request) and not answer[0].HasField("failure"):
-            logger.info("the cluster has moved to %s", ",".join(request.move.addresses))
-            if self._storage:
-                await self.beside(
-                    self._storage.log.flush
-                )  # Even without --fsync, no power cut may undo a move.
+            where = "here" if request.move.stage == pb.Move.ARRIVED else "away"
+            logger.info("the cluster has moved %s, to %s", where, ",".join(request.move.addresses))
+            if self._storage:  # Even without --fsync, no power cut may undo a move.
+                await self.beside(self._storage.log.flush)
         return answer
 
     async def take_piece(self, key: int, number: int) -> freezing.Taken:

@@ -155,8 +155,8 @@ class Service:
         self, runner: "Runner", request: pb.Request, payload: Payload, allocate: Allocate
     ) -> tuple[pb.Reply, Payload]:
         pair = runner.core.pair
-        if self.copy and not pair.serves:
-            raise self.copy.standings.refusal()
+        if self.copy and not pair.is_alone:
+            self.copy.admit()
         identity = pair.copy
         executor = self.rankings if self.rankings and request.HasField("rank_view") else runner
         reply, result = await executor.execute(request, payload, allocate)

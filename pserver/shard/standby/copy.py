@@ -56,6 +56,11 @@ class Copy:
             self._watch.keep_time(),
         ]
 
+    def admit(self) -> None:
+        """Raise NotPrimary if no reply could go out. Otherwise retries might fill the log faster than it is copied."""
+        if not self.leader.can_answer:
+            raise self.standings.refusal()
+
     async def confirm(self, copy: int, reply: pb.Reply) -> None:
         """Wait until a reply to a client may go out, or raise NotPrimary. `copy` is the id that the request found."""
         was_served = self.pair.serves and reply.failure.code != pb.Failure.NOT_PRIMARY

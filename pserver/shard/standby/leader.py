@@ -62,6 +62,10 @@ class Leader:
             return True
         return self.lag_seconds > self._settings.failover_after + _SECONDS_FOR_ARBITER
 
+    @property
+    def can_answer(self) -> bool:
+        return self._pair.is_alone or (self._pair.serves and not self.is_stuck)
+
     async def confirm(self, copy: int) -> bool:
         """Wait until a reply that has just been made may go out, or say that it never may."""
         pair = self._pair
@@ -104,7 +108,9 @@ class Leader:
                 f"{joiner.arbiter or 'not set'}; give both copies the same --arbiter"
             )
         if pair.role != PRIMARY and self._settings.standby_of and pair.is_new and not joiner.has_data:
-            raise NotPrimary("it is not a primary; if the shard is new, start one copy without --standby-of")
+            raise NotPrimary(
+                f"it is not a primary; if the shard is new, run `pserver promote --empty {self._settings.address}`"
+            )
         if pair.role != PRIMARY:
             raise NotPrimary("it is not a primary")
         if joiner.has_data and joiner.pairing.lineage != self._core.lineage:

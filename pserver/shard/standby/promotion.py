@@ -12,6 +12,10 @@ from .succession import Succession
 
 _POLL_SECONDS = 0.02
 _STORE_SECONDS = 10.0
+HELD_BACK = (
+    "it holds data of its own, but has --standby-of; to serve that data, start it without the flag until the other "
+    "copy has joined, and to join that copy instead, start it with an empty --data-dir"
+)
 
 
 class Promotion:
@@ -31,6 +35,8 @@ class Promotion:
 
     async def promote(self, other: pb.Standing | None) -> None:
         pair = self._pair
+        if pair.is_held_back:
+            raise ClusterMismatch(HELD_BACK)
         has_standby = pair.role == PRIMARY and other and other.copy == pair.pairing.standby
         if has_standby and self._leader.lag_seconds <= self._settings.failover_after:
             return  # All is well, or this is a repeat.

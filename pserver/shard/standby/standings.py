@@ -10,6 +10,7 @@ from .entries import ids_of
 from .follower import Follower
 from .host import Host, Settings
 from .leader import Leader
+from .promotion import HELD_BACK
 from .succession import Succession
 
 _WHY_NOT = {
@@ -53,7 +54,7 @@ class Standings:
         )
         is_paired = ids_of(other.pairing) == ids_of(pair.pairing) and not self._contact.is_lost
         if pair.role == PRIMARY:
-            standing.serves = pair.is_alone or (pair.serves and not leader.is_stuck)
+            standing.serves = leader.can_answer
             is_ready = standing.serves and self._succession.is_registered
             standing.in_step = is_paired and is_ready and other.role == STANDBY and other.flushed
             standing.lag, standing.lag_seconds = leader.lag, leader.lag_seconds
@@ -74,6 +75,8 @@ class Standings:
                 f"the copy at {self._contact.address} has been promoted too, and this one has logged "
                 f"{self._pair.number:,} records; stop the one whose writes you can spare, and start it with no data"
             )
+        if self._pair.is_held_back:
+            return f"{HELD_BACK} ({self._follower.problem or 'it has not been able to join'})"
         is_following = self._pair.role == PRIMARY or (
             self._pair.role == STANDBY and self._contact.standing.in_step
         )
@@ -99,9 +102,11 @@ class Standings:
             if not stranger.has_data:
                 return f"{other} has come back without its data; to go on and let it join, run {promote}"
         if self._contact.is_lost:
-            return f"{other} does not answer; if that copy is dead, run {promote}"
+            return f"{other} does not answer; if that copy is dead, and has not been promoted, run {promote}"
         if pair.is_unmet or self._leader.lag_seconds > self._settings.failover_after:
-            return f"it is waiting for {other}; to go on without that copy, run {promote}"
+            return (
+                f"it is waiting for {other}; unless that copy has been promoted, {promote} goes on without it"
+            )
         return ""
 
     def _one_way(self) -> str:

@@ -150,7 +150,8 @@ class DataDir:
             if (identity.index, identity.shards) != (catalog.shard, catalog.shards):
                 raise StorageError(
                     f"{str(self._folder)!r} holds shard {identity.index} of {identity.shards}, not "
-                    f"{catalog.shard} of {catalog.shards}; to change the count, use `pserver move`"
+                    f"{catalog.shard} of {catalog.shards}; pass --shard {identity.index} --shards {identity.shards}, "
+                    "or another --data-dir, and use `pserver move` to change the count"
                 )
             if core is None:
                 core = ShardCore(catalog, identity.lineage)

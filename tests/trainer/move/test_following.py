@@ -146,6 +146,16 @@ def test_a_table_on_the_disk_tier_needs_a_target_that_has_one(network, tmp_path)
     assert not any(core.move.record.number for core in network.cores.values())
 
 
+def test_a_client_that_has_slept_through_a_move_away_and_back_is_told_to_connect_again(network):
+    home, away, back = network.add(1), network.add(1), network.add(1)
+    table = make_tables(network.connect(home))[0]
+    network.move(home, away)
+    network.cores[home[0]] = network.cores.pop(back[0])
+    network.move(away, home)
+    with pytest.raises(pserver.ClusterMismatch, match=r"a move has filled this address.*connect again"):
+        table.pull([0])
+
+
 def test_a_shard_that_knows_no_moves_is_named(network):
     old, new = network.add(1), network.add(2)
     network.around = lambda core, _, deliver: (

@@ -1,6 +1,7 @@
 """The mover's process: its connections, and what it prints."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +21,8 @@ from ..transport.driver import Transport
 from ..transport.offers import Wishes
 from .mover import Mover
 from .progress import Progress
+
+logger = logging.getLogger("pserver")
 
 _BUSY_SECONDS = 1800.0
 """How long a shard may be busy, as it is while it makes room for a large table, or during a load."""
@@ -76,9 +79,15 @@ class Printed(Progress):
 
 def _check_standbys_are_listed(target: Sequence[str], credentials: Credentials) -> None:
     """Clients that follow would not know where to turn after a failover."""
-    singles = [address for address in target if len(copies_of(address)) == 1]
-    for address, standing in standings_of(singles, credentials).items():
-        if standing.pairing.standby:
+    listed = [copy for address in target for copy in copies_of(address)]
+    found = standings_of(listed, credentials)
+    for address in listed:
+        standing = found.get(address)
+        if not standing and address not in target:
+            logger.warning(
+                "--to: %s does not answer; check it, since clients will be given that address", address
+            )
+        if standing and standing.pairing.standby and address in target:
             pairing = standing.pairing
             raise ClusterMismatch(
                 f"--to: {address} is one of a shard's two copies; list both, "

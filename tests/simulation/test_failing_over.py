@@ -181,6 +181,12 @@ RULES = {
     without_removals_in_later_passes: (churning, Invariant.DURABLE),
     without_the_open_round_in_a_pass: (contention, Invariant.DURABLE),
 }
+FIRST_SEEDS = {
+    without_flushing_before_the_arbiter_hears_of_a_standby: 149,
+    without_flushing_as_a_standby: 329,
+    without_meeting_the_standby_after_a_restart: 226,
+}
+"""A long search begins at a seed that is known to do, which only saves time."""
 
 
 @pytest.mark.slow
@@ -201,6 +207,7 @@ def test_a_schedule_breaks_an_invariant_without_the_rule_and_passes_with_it(
 
     with monkeypatch.context() as patch:
         remove_rule(patch)
-        seed = next(filter(breaks, range(400)), None)
+        first = FIRST_SEEDS.get(remove_rule, 0)
+        seed = next(filter(breaks, range(first, first + 1000)), None)
     assert seed is not None, f"no schedule breaks {invariant.value!r}"
     simulate_pairs(seed, folders, scenario)

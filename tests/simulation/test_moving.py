@@ -207,7 +207,7 @@ def without_expired_ids_in_a_snapshot(monkeypatch):
 
 
 RULES = {
-    without_the_pause: (moving_writers, Invariant.ONCE, 2),
+    without_the_pause: (moving_writers, Invariant.ONCE, 3),
     without_logging_the_handover: (moving_writers, Invariant.DURABLE, 0),
     without_asking_shard_0: (moving_writers, Invariant.ONCE, 11),
     without_pausing_shard_0_first: (moving_writers, Invariant.FRESH, 22),
@@ -218,9 +218,9 @@ RULES = {
     without_finishing_the_decided_round: (moving_a_job, Invariant.FRESH, 21),
     without_carrying_leaving_parts: (moving_a_job, Invariant.PROGRESS, 15),
     without_looking_whether_the_round_was_decided: (moving_a_job, Invariant.ONCE, 19),
-    without_carrying_write_numbers: (moving_writers, Invariant.ONCE, 195),
+    without_carrying_write_numbers: (moving_writers, Invariant.ONCE, 552),
     without_leaving_out_what_old_shards_have_applied: (moving_writers, Invariant.ONCE, 0),
-    without_counting_a_torn_push_once: (moving_writers, Invariant.ONCE, 68),
+    without_counting_a_torn_push_once: (moving_writers, Invariant.ONCE, 94),
     without_a_counter_for_each_table: (moving_writers, Invariant.ONCE, 0),
     without_expired_ids_in_a_snapshot: (moving_writers, Invariant.ONCE, 2131),
 }

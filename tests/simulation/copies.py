@@ -241,8 +241,8 @@ class SimulatedCopy:
             await self.flush()
 
     async def flush(self):
-        is_standby = self.world.disks == "cached" and self.core.pair.role == pb.Standing.STANDBY
-        if is_standby and self.world.fault("standby's flush fails"):
+        if self.world.disks == "cached" and self.world.fault("flush fails"):
+            self.world.later(2 * FAILOVER_AFTER, self.crash)  # An operator restarts it, as its problem says.
             raise OSError("input/output error")
         store, count = self.store, len(self.store.log)
         if count > store.synced:

@@ -144,7 +144,7 @@ class PairedWorld(World):
             "kill at swap": 0.2,
         }
         rates |= {"kill at pairing": 0.15, "kill at record": 0.01, "standby's disk full": 0.01}
-        rates |= {"power cut with the standby ahead": 0.1, "standby's flush fails": 0.1}
+        rates |= {"power cut with the standby ahead": 0.1, "flush fails": 0.1}
         self._rates |= {name: rate * self.random.choice([0, 1, 1]) for name, rate in rates.items()}
         self._rates["upset"] = rates["upset"]
         self.shards = [SimulatedPair(self, index) for index in range(self.count)]

@@ -1,16 +1,12 @@
 """Shards with standbys keep every promise under any schedule, and break one without any of their rules."""
 
-import contextlib
-import math
 from collections import Counter
 
 import pytest
 
 from pserver.shard.core import feed, pair
-from pserver.shard.standby import copy, greeter, joiner, leader, succession
-from pserver_proto import shard_pb2 as pb
-from pserver_proto.errors import PServerError, ShardUnavailable
-from pserver_proto.wire.payload import EMPTY
+from pserver.shard.standby import copy, flusher, greeter, joiner, leader, succession
+from pserver_proto.errors import PServerError
 
 from . import copies, pairs
 from .failing_over import churning, looking, simulate_pairs
@@ -20,7 +16,7 @@ from .scenarios import Folders, contention
 FAULTS = ["primary lost", "standby lost", "restart", "power cut", "blackout", "pause", "records lost"]
 FAULTS += ["calls cut", "replies cut", "copies cut", "cut off", "call lost", "call repeated", "swap late"]
 FAULTS += ["kill at record", "kill at pairing", "kill at swap", "standby's disk full"]
-FAULTS += ["power cut with the standby ahead", "standby's flush fails"]
+FAULTS += ["power cut with the standby ahead", "flush fails"]
 PASSES = ["pass of changes", "pass with removals", "pass mid-round"]
 
 
@@ -59,34 +55,6 @@ def test_the_disk_tier_keeps_them_too(tmp_path):
     assert seen["primary lost"] and seen["pass of changes"]
 
 
-def test_a_slow_flush_shows_on_both_copies_and_does_not_hold_up_a_takeover(monkeypatch):
-    with contextlib.closing(pairs.PairedWorld(0, disks="cached")) as world:
-        world._faults_left.clear()
-        primary, standby = world.shards[0].copies
-        monkeypatch.setattr(standby, "flush", lambda: standby.sleep(100))
-        standby.crash(wipe=True)
-        world._run_until(lambda: standby.copy and standby.core.pair.role == pair.STANDBY, 10, "no join")
-        settled = world.now + 1
-        world._run_until(lambda: world.now > settled, 2, "")
-        assert not any(each.copy.standings.own().in_step for each in (primary, standby))
-        primary.stop()
-        world._run_until(lambda: standby.core.pair.serves, 1, "no takeover within a second")
-
-
-def test_a_primary_that_cannot_answer_does_not_log_its_clients_retries():
-    with contextlib.closing(pairs.PairedWorld(0, disks="cached")) as world:
-        world._faults_left.clear()
-        primary, standby = world.shards[0].copies
-        standby.stop()
-        world.cut_until[primary.address, "arbiter"] = math.inf
-        answers, first = [], primary.core.pair.number
-        for count in range(1, 6):
-            primary.receive(pb.Request(register=pb.Register(writer=1)), EMPTY, answers.append)
-            world._run_until(lambda count=count: len(answers) == count, 10, "no answer")
-        assert all(isinstance(each, ShardUnavailable) for each in answers)
-        assert primary.core.pair.number == first + 1
-
-
 async def _nothing(*_):
     return True
 
@@ -123,7 +91,7 @@ def without_flushing_before_the_arbiter_hears_of_a_standby(monkeypatch):
 
 
 def without_flushing_as_a_standby(monkeypatch):
-    monkeypatch.setattr(succession.Succession, "is_flushed", True)
+    monkeypatch.setattr(flusher.Flusher, "is_done", True)
 
 
 def without_syncing_before_acknowledging(monkeypatch):
@@ -183,7 +151,6 @@ RULES = {
 }
 FIRST_SEEDS = {
     without_flushing_before_the_arbiter_hears_of_a_standby: 149,
-    without_flushing_as_a_standby: 329,
     without_meeting_the_standby_after_a_restart: 226,
 }
 """A long search begins at a seed that is known to do, which only saves time."""

@@ -229,6 +229,8 @@ def test_the_order_of_two_addresses_never_chooses_between_separate_shards(copies
         pserver.connect(copies.both)
     with pserver.connect(copies.b) as client:
         plain_table(client).push([0], [[1]])
+    with pserver.connect([f"{copies.b}|{copies.b.replace('127.0.0.1', 'localhost')}"]) as client:
+        assert column(client.table("t"))[0] == -1
     with pytest.raises(pserver.ClusterMismatch, match=f"are primaries; start {copies.a} with --standby-of"):
         pserver.connect(copies.both)
     status, text = run("status", "--addresses", *copies.both)

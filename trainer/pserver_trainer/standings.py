@@ -60,7 +60,7 @@ def why_no_pair(standings: Sequence[pb.Standing]) -> str:
         )
     # An empty process in the place of an earlier copy is about to be greeted, and then joins.
     known = {each.pairing.other_address for each in standings}
-    if sum(each.serves and each.address not in known for each in standings) > 1:
+    if len({each.copy for each in standings if each.serves and each.address not in known}) > 1:
         empty = next((each.address for each in reversed(standings) if not each.has_data), "one of them")
         return f"both its copies are primaries; start {empty} with --standby-of"
     return ""

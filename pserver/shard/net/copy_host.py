@@ -144,7 +144,7 @@ class CopyHost:
 
     async def discard_data(self, primary: str) -> None:
         if storage := self._storage:
-            logger.info("emptying the data directory, for a copy of %s", primary or "a new shard")
+            logger.info("emptying the data directory, to start this copy afresh")
             await self._runner.between_snapshots(lambda: storage.discard(primary))
 
     async def keep_data(self) -> None:

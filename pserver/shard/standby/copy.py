@@ -51,7 +51,7 @@ class Copy:
         return [
             self.greeter.run(),
             self._follower.run(self.standings.own),
-            self._follower.keep_role_on_disk(),
+            self._succession.flusher.run(self._succession.changed),
             self._watch.keep_judging(),
             self._watch.keep_time(),
         ]

@@ -10,7 +10,7 @@ from pserver_proto.wire.payload import Payload
 
 from ..core import dispatch
 from ..core.feed import unpack
-from ..core.pair import PRIMARY, STANDBY
+from ..core.pair import PRIMARY
 from ..core.shard import ShardCore
 from .contact import Contact
 from .host import Host, Settings
@@ -33,7 +33,6 @@ class Follower:
         self.joiner = Joiner(core, host, settings, succession)
         self._beat = 0
         self._rest = _FIRST_REST_SECONDS
-        self._flush_failure: OSError | None = None
         self.problem = ""
 
     @property
@@ -61,26 +60,8 @@ class Follower:
                 await self._host.sleep(pause)
                 pause = min(2 * pause, _LAST_PAUSE_SECONDS)
 
-    async def keep_role_on_disk(self) -> None:
-        """A standby that forgot its role in a power cut could never take over. Neither replies nor a takeover wait."""
-        while True:
-            if self._pair.role != STANDBY or self._succession.is_flushed or self._flush_failure:
-                await self._succession.changed.wait()
-                continue
-            try:
-                await self._succession.flush()
-            except OSError as error:
-                self._flush_failure = error
-
     async def _follow(self, address: str) -> None:
         pair, host = self._pair, self._host
-        if failure := self._flush_failure:
-            try:
-                await self._step_aside(
-                    failure
-                )  # The system may have dropped records, and would not say so again.
-            finally:
-                self._flush_failure = None
         await host.sync()
         if not self._can_follow:
             return

@@ -50,16 +50,17 @@ class Standings:
             arbiter=self._settings.arbiter,
             problem=self._problem(),
             said_at=self._host.now(),
-            flushed=self._succession.is_flushed,
+            flushed=self._succession.flusher.is_done,
         )
         is_paired = ids_of(other.pairing) == ids_of(pair.pairing) and not self._contact.is_lost
+        is_safe = is_paired and standing.flushed and other.flushed
         if pair.role == PRIMARY:
             standing.serves = leader.can_answer
             is_ready = standing.serves and self._succession.is_registered
-            standing.in_step = is_paired and is_ready and other.role == STANDBY and other.flushed
+            standing.in_step = is_safe and is_ready and other.role == STANDBY
             standing.lag, standing.lag_seconds = leader.lag, leader.lag_seconds
         else:
-            standing.in_step = is_paired and pair.role == STANDBY and standing.flushed and other.in_step
+            standing.in_step = is_safe and pair.role == STANDBY and other.in_step
             standing.lag, standing.lag_seconds = other.lag, other.lag_seconds
         return standing
 
@@ -81,9 +82,8 @@ class Standings:
             self._pair.role == STANDBY and self._contact.standing.in_step
         )
         following = "" if is_following else self._follower.problem
-        return (
-            self._wait() or self._other_lineage() or following or self._succession.problem or self._one_way()
-        )
+        lesser = following or self._succession.problem or self._one_way()
+        return self._wait() or self._other_lineage() or self._succession.flusher.problem or lesser
 
     def _wait(self) -> str:
         pair, promote = self._pair, f"`pserver promote {self._settings.address}`"

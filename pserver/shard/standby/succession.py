@@ -10,6 +10,7 @@ from ..core.pair import JOINING, PRIMARY, STANDBY
 from ..core.shard import ShardCore
 from .contact import Contact
 from .entries import entry_in, ids_of, is_later, with_entry
+from .flusher import Flusher
 from .host import Host, Settings
 
 Wish = Callable[[pb.Pairing | None], pb.Pairing | None]
@@ -30,18 +31,8 @@ class Succession:
         """This copy is new, and becomes the primary if the arbiter knows no other."""
         self.is_founding = False
         """An operator is making this copy the primary of a new lineage."""
-        self._flushed: pb.Pairing | None = None
+        self.flusher = Flusher(core.pair, host)
         self.problem = ""
-
-    @property
-    def is_flushed(self) -> bool:
-        """Whether a power cut would leave this copy its present role."""
-        return self._flushed is self._pair.pairing
-
-    async def flush(self) -> None:
-        pairing = self._pair.pairing
-        await self._host.flush()
-        self._flushed = pairing
 
     @property
     def is_registered(self) -> bool:
@@ -138,7 +129,7 @@ class Succession:
             if not (wanted := wish(entry)):
                 break
             if wanted.standby:
-                await self.flush()  # From now on that standby may take over, so no restart may forget it.
+                await self.flusher.flush()  # That standby may now take over, so no restart may forget it.
             if await host.swap_arbiter(version, with_entry(text, shard, wanted)):
                 entry = wanted
                 break

@@ -165,7 +165,8 @@ class SimulatedCopy:
             self.world.seen["shard kill"] += 1
             self.world.cut_until[self.address, other.address] = self.world.now + FAILOVER_AFTER
             self.world.later(0, other.crash, True)
-        if has_primary and not essential and self.world.fault("standby's disk full"):
+        is_following = has_primary and not self.core.pair.serves
+        if is_following and not essential and self.world.fault("standby's disk full"):
             raise OutOfSpace("its disk is full")
         store = self.store
         store.log.append((record.SerializeToString(), payload.copy()))

@@ -113,6 +113,8 @@ class Fuzzer:
             self.distort(present[self.random.choice([*sorted(present), *TEXTS[:5]])])
         elif field.name == "torn":
             self.distort(present[self.random.choice(INTEGERS)])
+        elif field.name == "counters":
+            present[self.random.choice(NAMES)] = self.extreme(field.message_type.fields_by_name["value"])
         elif field.name == "writers" and not hasattr(present, "append"):
             present[self.random.choice(INTEGERS)] = self.random.choice(INTEGERS)
         elif field.message_type and field.message_type.GetOptions().map_entry:
@@ -288,6 +290,8 @@ class Fuzzer:
         writer, chance = self.random.randrange(2), self.random.random()
         number = self.count(self.core.writers.numbers().get(writer, 0) + self.random.randint(1, 30))
         rows = self.assigned_rows() if chance < 0.3 else self.rows()
+        for each in rows:
+            each.counted = number % 3 == 0
         return pb.Write(writer=writer, number=number, rows=rows, assign=chance < 0.3, check_only=chance > 0.9)
 
     def pin(self):
@@ -399,7 +403,8 @@ class Fuzzer:
     def carry_tables(self):
         names = self.random.sample(NAMES, self.random.choice([1, 2, 3, 3]))
         tables = [
-            pb.TableInfo(spec=self.spec(name), steps=self.count(4), rows=self.count(2)) for name in names
+            pb.TableInfo(spec=self.spec(name), steps=self.count(4), rows=self.count(2), moved=True)
+            for name in names
         ]
         return self.next_carry(tables=pb.Carry.Tables(tables=tables))
 

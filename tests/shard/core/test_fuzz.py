@@ -126,8 +126,8 @@ def test_nothing_that_is_accepted_is_fatal(seeds, tmp_path, quick_storage):
 
 
 VIEW_RUNS = [
-    range(5),
-    pytest.param(range(5, 30), marks=pytest.mark.slow),
+    range(20),
+    pytest.param(range(20, 30), marks=pytest.mark.slow),
     pytest.param(range(30, 400), marks=pytest.mark.soak),
 ]
 

@@ -78,7 +78,9 @@ def test_packed_kernels_move_sixteen_bytes_at_a_time(file):
         assert bool(wide) == bool(re.search(r"<\w+,[248]", name)), name
         # The flat kernels have a tail of single elements, and a row has one mean square.
         if wide and file != "flat.cu" and "mean_squares" not in name:
-            assert all(".v" in store for store in re.findall(r"\bst\.\S*", bodies[symbol])), name
+            narrow = [store for store in re.findall(r"\bst\.\S*", bodies[symbol]) if ".v" not in store]
+            # A place in a list, which an atomic addition gives out, takes one number.
+            assert len(narrow) == len(re.findall(r"\batom\.\S*add", bodies[symbol])), name
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,19 @@ def test_array_kernels_stride_over_a_small_grid(gpu, monkeypatch, width):
     assert_same(compute(gpu, "float32", width, count), compute(CPU, "float32", width, count))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("width", [1, 8, 20])
+def test_ids_are_summed_in_order_at_every_length_where_the_kernels_change_step(gpu, dtype, width):
+    """The lengths lie around the one from which an id is hot, and around one and two tiles of either dtype."""
+    rng = np.random.default_rng(width)
+    lengths = [1, 2, 5, 6, *(edge + off for edge in (128, 224, 448, 896) for off in (-1, 0, 1)), 1]
+    ids = rng.permutation(np.repeat(np.arange(len(lengths)), lengths))
+    values = random_values(rng, (len(ids), width), dtype)
+    values[:, 1:2] = -0.0  # Padding a sum with +0 would lose this sign.
+    found = gpu.merge(gpu.xp.asarray(ids), gpu.xp.asarray(values))
+    assert_same([gpu.to_host(each) for each in found], CPU.merge(ids, values))
+
+
 @pytest.mark.parametrize(("width", "height"), [(128, 20_000), (400_000, 3)], ids=["many rows", "wide rows"])
 def test_calls_larger_than_a_piece(gpu, width, height):
     assert_same(*(train(each, "float32", width, Rule.ADAM, height) for each in (gpu, CPU)))

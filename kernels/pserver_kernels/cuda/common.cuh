@@ -1,5 +1,5 @@
-// What every kernel file starts with. No kernel uses a barrier, shared memory or a floating-point atomic,
-// so a result never depends on the order in which threads run.
+// What every kernel file starts with. No kernel uses a floating-point atomic, so a result never depends on the
+// order in which threads run.
 
 typedef long long i64;
 typedef unsigned long long u64;
@@ -118,6 +118,9 @@ template <class T> INLINE T* locate(const i64* blocks, i64 shift, i64 pitch, i64
 }
 
 // ---- The grid ----
+
+// A thread that only moves rows has this many in flight, so that the wait for one overlaps the wait for the others.
+constexpr int ROWS_AT_ONCE = 4;
 
 // A block's x runs along a row and its y across rows. A kernel on flat arrays has one thread a "row".
 INLINE i64 first_row() { return i64(blockIdx.x) * blockDim.y + threadIdx.y; }

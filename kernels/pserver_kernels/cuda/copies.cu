@@ -1,8 +1,5 @@
 // Moving rows of any dtype. A row is `width` words of type W, and a thread moves N words at a time.
 
-// Each thread has this many rows in flight, so that the wait for one overlaps the wait for the others.
-constexpr int ROWS_AT_ONCE = 4;
-
 struct Unchanged {
     template <class P> INLINE P operator()(P words) const { return words; }
 };

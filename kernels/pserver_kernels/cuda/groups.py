@@ -6,10 +6,13 @@ import cupy
 import numpy as np
 
 from ..arrays import Array, Indices
-from .device import Device, c_type, pack_size
+from .device import THREADS, Device, c_type, pack_size
+from .sources import ROWS_AT_ONCE
 
 HOT = 128
 """An id with this many rows or more is summed apart from the others."""
+_HOT_BLOCKS = 2048
+"""Only the GPU knows how many ids are hot, so this many blocks share whatever work there is."""
 
 
 class Runs(NamedTuple):
@@ -19,8 +22,6 @@ class Runs(NamedTuple):
     inverse: Array
     """Where each input is in `distinct`."""
     order: Array
-    run_at: Array
-    """The run of each place in `order`."""
     bounds: Array
     """Run r is `order[bounds[r]:bounds[r + 1]]`."""
 
@@ -35,19 +36,18 @@ def find_runs(device: Device, ids: Array) -> Runs:
     runs = int(run_at[-1]) + 1
     distinct, bounds, inverse = (device.empty((size,), np.int64) for size in (runs, runs + 1, count))
     device.launch("list_runs", count, 1, ids, order, run_at, count, distinct, bounds, inverse)
-    return Runs(distinct, inverse, order, run_at, bounds)
+    return Runs(distinct, inverse, order, bounds)
 
 
 def sum_runs(device: Device, runs: Runs, values: Array) -> Array:
     (count, width), real = values.shape, c_type(values.dtype)
     sums = device.empty((len(runs.distinct), width), values.dtype)
     pack = pack_size(values.itemsize, width, values, sums)
-    inputs = (values, width, runs.order, runs.bounds)
-    device.launch(f"sum_short_runs<{real},{pack}>", len(sums), width // pack, *inputs, len(sums), HOT, sums)
+    hot_runs = cupy.zeros((1 + count // HOT,), np.uint64)
+    arrays, threads = (values, width, runs.order, runs.bounds, hot_runs, sums), -(-len(sums) // ROWS_AT_ONCE)
+    device.launch(f"sum_short_runs<{real},{pack}>", threads, width // pack, *arrays, len(sums), HOT)
     if count - len(sums) >= HOT - 1:
-        device.launch(
-            f"sum_hot_runs<{real}>", -(-count // HOT), width, *inputs, runs.run_at, count, HOT, sums
-        )
+        device.launch(f"sum_hot_runs<{real}>", _HOT_BLOCKS, THREADS, *arrays)
     return sums
 
 

@@ -7,7 +7,7 @@ from ..rules import Rule
 OPTIONS = ("--std=c++17", "--fmad=false")
 CACHE_REMEDY = "CuPy must be able to write its cache of kernels, so point CUPY_CACHE_DIR at a writable folder"
 ROWS_AT_ONCE = 4
-"""The rows that a thread of `take` or `gather` moves, as in copies.cu."""
+"""The rows that a thread of `take`, `gather` or `sum_short_runs` moves, as in common.cuh."""
 
 _REALS = ("float", "double")
 _PACKS = ("float,4", "float,1", "double,2", "double,1")

@@ -25,7 +25,9 @@ def empty(shape, dtype=float):
 
 
 def zeros(shape, dtype=float):
-    return from_host(np.zeros(shape, dtype))
+    array = new_array(shape, dtype)
+    cuda.get_current_stream().queue.append(lambda: array.contents.fill(0))
+    return array
 
 
 def asarray(a, dtype=None):

@@ -1,13 +1,17 @@
 // Enough of CUDA to compile the kernels as C++ and run a grid one thread at a time.
 
+#include <ucontext.h>
+
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <string>
 #include <type_traits>
 #include <utility>
 
 #define __global__ static
 #define __device__
+#define __shared__ static
 #define __launch_bounds__(...)
 #define __forceinline__ inline
 
@@ -21,6 +25,8 @@ static Dimensions threadIdx, blockIdx, blockDim, gridDim;
 template <class T> void atomicMax(T* place, T value) {
     if (value > *place) *place = value;
 }
+
+template <class T> T atomicAdd(T* place, T value) { return std::exchange(*place, *place + value); }
 
 template <class To, class From> To same_bits(From from) {
     To to;
@@ -57,20 +63,67 @@ void call(void (*kernel)(Parameters...), const long long* arguments, std::index_
     kernel(same_bits<Parameters>(arguments[I])...);
 }
 
-// Each argument is in the low bytes of a word. Threads run last to first, the order least likely to hide a
-// kernel that depends on one.
+// A thread with a stack of its own, so that it can stop at a barrier.
+struct Fiber {
+    ucontext_t context;
+    bool has_ended;
+    alignas(16) char stack[1 << 15];
+};
+static Fiber fibers[1024], *running;
+static ucontext_t scheduler;
+static std::function<void()> body;
+
+static void start(Fiber& fiber) {
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
+    fiber.context.uc_link = &scheduler;
+    fiber.has_ended = false;
+    makecontext(&fiber.context, +[] { body(), running->has_ended = true; }, 0);
+}
+
+// Run a thread to its next barrier or its end, and say whether it has ended.
+static bool resume(unsigned thread) {
+    threadIdx = {thread % blockDim.x, thread / blockDim.x};
+    running = &fibers[thread];
+    swapcontext(&scheduler, &running->context);
+    return std::exchange(running, nullptr)->has_ended;
+}
+
+// Threads run last to first, the order least likely to hide a kernel that depends on one. All must meet the same
+// barriers, so if the last meets none, the others need no fibers.
+static void run_block() {
+    const unsigned last = blockDim.x * blockDim.y - 1;
+    start(fibers[last]);
+    bool has_ended = resume(last);
+    for (unsigned thread = last; thread-- > 0;) {
+        threadIdx = {thread % blockDim.x, thread / blockDim.x};
+        has_ended ? body() : start(fibers[thread]);
+    }
+    if (has_ended) return;
+    while (true) {
+        for (unsigned thread = last; thread-- > 0;)
+            if (resume(thread) != has_ended) __builtin_trap();
+        if (has_ended) return;
+        has_ended = resume(last);
+    }
+}
+
+// Each argument is in the low bytes of a word.
 template <class... Parameters>
 void launch(
     void (*kernel)(Parameters...), unsigned blocks, unsigned x, unsigned y, const long long* arguments) {
     gridDim = {blocks, 1};
     blockDim = {x, y};
-    for (blockIdx.x = blocks; blockIdx.x-- > 0;)
-        for (threadIdx.y = y; threadIdx.y-- > 0;)
-            for (threadIdx.x = x; threadIdx.x-- > 0;)
-                call(kernel, arguments, std::index_sequence_for<Parameters...>());
+    body = [=] { call(kernel, arguments, std::index_sequence_for<Parameters...>()); };
+    for (blockIdx.x = blocks; blockIdx.x-- > 0;) run_block();
 }
 
 }  // namespace shim
+
+static void __syncthreads() {
+    if (!shim::running) __builtin_trap();
+    swapcontext(&shim::running->context, &shim::scheduler);
+}
 
 #define EXPORT(number, ...)                                                                            \
     extern "C" const char* signature_##number() { return shim::signature(__VA_ARGS__); }               \

@@ -44,6 +44,10 @@ class SimulatedCopy:
         self._parts_to_take = 0
         self.start()
 
+    @property
+    def other(self):
+        return next(each for each in self.pair.copies if each is not self)
+
     # Its life.
 
     def start(self):
@@ -68,7 +72,7 @@ class SimulatedCopy:
 
     def _flag_for_an_empty_start(self):
         """With no arbiter, a copy that has lost its data needs --standby-of. A greeting in time does as well."""
-        (other,) = (each for each in self.pair.copies if each is not self)
+        other = self.other
         has_lost_data = self.core.pair.is_new and other.core and other.core.pair.has_data
         return other.address if has_lost_data and not (self.world.arbiter.name or self.early_greeting) else ""
 
@@ -158,7 +162,7 @@ class SimulatedCopy:
         return hash(self.address) % 2**32
 
     def append(self, record, payload, *, essential):
-        (other,) = (each for each in self.pair.copies if each is not self)
+        other = self.other
         has_primary = other.copy and other.core.pair.serves
         is_ahead = has_primary and self.world.disks == "synced" and other.store.synced < len(other.store.log)
         if is_ahead and self.world.fault("power cut with the standby ahead"):

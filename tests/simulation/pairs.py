@@ -73,7 +73,7 @@ class SimulatedPair:
         return check
 
     def _check_standby(self, primary, number):
-        (other,) = (each for each in self.copies if each is not primary)
+        other = primary.other
         if not other.core or other.core.pair.copy != primary.core.pair.pairing.standby:
             return
         record = primary.store.by_number.get(number)
@@ -97,7 +97,7 @@ class SimulatedPair:
 
     def lose(self, victim):
         """Kill a copy and delete its data. Without an arbiter, an operator then promotes the other."""
-        (heir,) = (each for each in self.copies if each is not victim)
+        heir = victim.other
         self.world.seen.update(["primary lost" if victim.core.pair.serves else "standby lost", "shard kill"])
         victim.crash(wipe=True)
         if not self.world.arbiter.name:

@@ -83,6 +83,7 @@ __global__ void sum_short_runs(
             for (int k = 0; k < ROWS_AT_ONCE; ++k)
                 if (edges[k + 1] - edges[k] < hot)
                     totals[k] = add_rows(totals[k], values + c, width, order, edges[k] + 1, edges[k + 1]);
+            // With `store`, NVRTC 12 splits the first of these into four narrow stores.
 #pragma unroll
             for (int k = 0; k < ROWS_AT_ONCE; ++k)
                 if (first + k < runs) reinterpret_cast<Reals<T, N>*>(sums + c)[(first + k) * (width / N)] = totals[k];
@@ -94,6 +95,7 @@ __global__ void sum_short_runs(
     }
 }
 
+// BLOCK must equal THREADS in device.py.
 constexpr int BLOCK = 256, WARP = 32, HOT_COLUMNS = 8;
 
 // A block of BLOCK threads sums HOT_COLUMNS columns of one hot run, a tile of rows at a time. Its first warp adds one

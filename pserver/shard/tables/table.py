@@ -357,7 +357,7 @@ class Table:
         if not (self.waiting and use is Use.STEP):
             return unseen, ids[:0]
         live = self.waiting.counts(self.waiting.find(unseen, self.steps))
-        kept = self.waiting.counts(self.waiting.find(unseen, self.steps - self.grace))
+        kept = self.waiting.counts(self.waiting.find(unseen, self.steps - self.grace)) if self.grace else live
         return unseen[kept + 1 >= self.spec.admit_after], unseen[live == 0]
 
     def is_large_beside(self, count: int) -> bool:

@@ -82,12 +82,12 @@ def _check_standbys_are_listed(target: Sequence[str], credentials: Credentials) 
     listed = [copy for address in target for copy in copies_of(address)]
     found = standings_of(listed, credentials)
     for address in listed:
-        standing = found.get(address)
-        if not standing and address not in target:
+        standing, is_listed_alone = found.get(address), address in target
+        if not (standing or is_listed_alone):
             logger.warning(
                 "--to: %s does not answer; check it, since clients will be given that address", address
             )
-        if standing and standing.pairing.standby and address in target:
+        if standing and standing.pairing.standby and is_listed_alone:
             pairing = standing.pairing
             raise ClusterMismatch(
                 f"--to: {address} is one of a shard's two copies; list both, "
